@@ -1,0 +1,35 @@
+"""Share GPU machines across a team.
+
+Every public name is imported on first use, so that keepers and the command line, which pass
+through this file, start without ZeroMQ or cloudpickle.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["App", "Client", "Context", "GpuyardError", "TaskContext", "connect", "task_context"]
+
+if TYPE_CHECKING:
+    from gpuyard.driver.client import App, Client, connect
+    from gpuyard.driver.context import Context
+    from gpuyard.driver.task import TaskContext, task_context
+    from gpuyard.model.errors import GpuyardError
+else:
+    _HOMES = {
+        "App": "driver.client",
+        "Client": "driver.client",
+        "connect": "driver.client",
+        "Context": "driver.context",
+        "TaskContext": "driver.task",
+        "task_context": "driver.task",
+        "GpuyardError": "model.errors",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gpuyard' has no attribute {name!r}")
+        return getattr(import_module(f"gpuyard.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,21 @@
+"""Errors meant for people. Anything else that escapes is a bug, and keeps its traceback."""
+
+
+class GpuyardError(Exception):
+    """A request was refused or could not be carried out. The message says what to do."""
+
+    exit_code = 125
+
+
+class BadInput(GpuyardError, ValueError):
+    """An argument, a setting or a file is malformed, whatever the cluster holds."""
+
+    exit_code = 2
+
+
+class Unavailable(GpuyardError):
+    """A master or worker is out of reach. The same request may work later."""
+
+
+class Denied(GpuyardError):
+    """The token is not, or is no longer, one of this cluster's."""

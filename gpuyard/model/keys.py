@@ -1,0 +1,170 @@
+"""Every setting that gpuyard reads: its name, its grammar and its default.
+
+docs/settings.md gives their meanings, and a test keeps the two in step.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from gpuyard.model.errors import BadInput
+from gpuyard.model.spec import DEFAULT_GRACE_S
+from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
+
+T = TypeVar("T", covariant=True)
+N = TypeVar("N", int, float)
+
+KNOWN: dict[str, "Key[Any]"] = {}
+"""By lower-case name. A `*` stands for the name of a resource."""
+
+
+class Key(Generic[T]):
+    def __init__(self, name: str, parse: Callable[[str], T], default: T) -> None:
+        self.name, self.parse, self.default = name, parse, default
+        KNOWN[name.lower()] = self
+
+
+def integer(text: str) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,10}", text):
+        raise BadInput(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def positive(parse: Callable[[str], N]) -> Callable[[str], N]:
+    def checked(text: str) -> N:
+        if (value := parse(text)) <= 0:
+            raise BadInput(f"{text!r} must be more than 0")
+        return value
+
+    return checked
+
+
+def count(text: str) -> int:
+    if (value := integer(text)) < 0:
+        raise BadInput(f"{text!r} must be 0 or more")
+    return value
+
+
+def port(text: str) -> int:
+    if (value := count(text)) > 65535:
+        raise BadInput(f"{text!r} is not a port: the highest is 65535")
+    return value
+
+
+def choice(*options: str) -> Callable[[str], str]:
+    def chosen(text: str) -> str:
+        for option in options:
+            if option.lower() == text.lower():
+                return option
+        raise BadInput(f"{text!r} is not one of {', '.join(options)}")
+
+    return chosen
+
+
+def boolean(text: str) -> bool:
+    return choice("true", "false")(text) == "true"
+
+
+def paths(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def whole_amount(text: str) -> int:
+    if (amount := parse_amount(text)) % WHOLE:
+        raise BadInput(f"{text!r} is not a whole number; only tasks can share a device")
+    return amount
+
+
+def part_of(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]{0,3})/([1-9][0-9]{0,3})", text)
+    if not match or int(match[1]) > int(match[2]):
+        raise BadInput(f"{text!r} is not a part such as 1/2 or 2/2")
+    return int(match[1]), int(match[2])
+
+
+def pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise BadInput(f"{text!r} is not a regular expression: {error}") from None
+    return text
+
+
+POLICIES = ("CORES_FREE_DESC", "CORES_FREE_ASC", "MEMORY_FREE_DESC", "MEMORY_FREE_ASC", "WORKER_ID")
+_size, _time, _number = positive(parse_size), positive(parse_duration), positive(integer)
+
+# The master
+SPREAD_OUT_APPS = Key("spark.deploy.spreadOutApps", boolean, None)
+SPREAD_OUT = Key("spark.deploy.spreadOut", boolean, None)
+SPREAD_OUT_DRIVERS = Key("spark.deploy.spreadOutDrivers", boolean, None)
+SELECTION_POLICY = Key("spark.deploy.workerSelectionPolicy", choice(*POLICIES), None)
+DEFAULT_CORES = Key("spark.deploy.defaultCores", parse_cores, None)
+MAX_DRIVERS = Key("spark.deploy.maxDrivers", _number, None)
+MAX_EXECUTOR_RETRIES = Key("spark.deploy.maxExecutorRetries", integer, 10)
+WORKER_TIMEOUT = Key("spark.worker.timeout", _time, 60.0)
+DEAD_PERSISTENCE = Key("spark.dead.worker.persistence", count, 15)
+LEASE = Key("gpuyard.master.lease", _time, 600.0)
+RETURN_GRACE = Key("gpuyard.master.returnGrace", parse_duration, 1800.0)
+MAX_FILE_SIZE = Key("gpuyard.master.maxFileSize", _size, 64 * 1024)
+CORES_PER_GPU = Key("gpuyard.master.coresPerGpu", parse_cores, parse_cores(1))
+MEMORY_PER_GPU = Key("gpuyard.master.memoryPerGpu", parse_size, 0)
+
+# A worker
+WORKER_RESOURCES_FILE = Key("spark.worker.resourcesFile", str, None)
+WORKER_AMOUNT = Key("spark.worker.resource.*.amount", integer, None)
+WORKER_SCRIPT = Key("spark.worker.resource.*.discoveryScript", str, None)
+WORKER_VENDOR = Key("spark.worker.resource.*.vendor", str, None)
+DISCOVERY_TIMEOUT = Key("gpuyard.worker.discoveryTimeout", _time, 20.0)
+READING_INTERVAL = Key("gpuyard.worker.readingInterval", _time, 2.0)
+DEVICE_PART = Key("gpuyard.worker.devicePart", part_of, (1, 1))
+LOG_LIMIT = Key("gpuyard.worker.logLimit", _size, 1024)
+MAX_UNPACKED_SIZE = Key("gpuyard.worker.maxUnpackedSize", _size, 256 * 1024)
+
+# An application
+MASTER = Key("spark.master", str, None)
+APP_NAME = Key("spark.app.name", str, None)
+DEPLOY_MODE = Key("spark.submit.deployMode", choice("client", "cluster"), "client")
+WAIT_COMPLETION = Key("spark.standalone.submit.waitAppCompletion", boolean, False)
+QUEUE = Key("spark.yarn.queue", str, "default")
+PY_FILES = Key("spark.submit.pyFiles", paths, list[str]())
+FILES = Key("spark.files", paths, list[str]())
+ARCHIVES = Key("spark.archives", paths, list[str]())
+PYTHON = Key("spark.pyspark.python", str, None)
+DRIVER_PYTHON = Key("spark.pyspark.driver.python", str, None)
+REDACTION = Key("spark.redaction.regex", pattern, "(?i)secret|password|token|access[.]?key")
+KILL_GRACE = Key("gpuyard.app.killGrace", parse_duration, DEFAULT_GRACE_S)
+WAIT_FOR_WORKERS = Key("gpuyard.app.waitForWorkers", boolean, False)
+CLEAN_ENV = Key("gpuyard.app.cleanEnv", boolean, False)
+SIMULATE_GPUS = Key("gpuyard.app.simulateGpus", count, None)
+
+DRIVER_CORES = Key("spark.driver.cores", parse_cores, parse_cores(1))
+DRIVER_MEMORY = Key("spark.driver.memory", _size, 1024)
+DRIVER_AMOUNT = Key("spark.driver.resource.*.amount", whole_amount, 0)
+DRIVER_SCRIPT = Key("spark.driver.resource.*.discoveryScript", str, None)
+DRIVER_VENDOR = Key("spark.driver.resource.*.vendor", str, None)
+DRIVER_RESOURCES_FILE = Key("spark.driver.resourcesFile", str, None)
+DRIVER_HOST = Key("spark.driver.host", str, None)
+DRIVER_BIND_ADDRESS = Key("spark.driver.bindAddress", str, None)
+DRIVER_PORT = Key("spark.driver.port", port, 0)
+SUPERVISE = Key("spark.driver.supervise", boolean, False)
+
+EXECUTOR_CORES = Key("spark.executor.cores", parse_cores, None)
+EXECUTOR_MEMORY = Key("spark.executor.memory", _size, 1024)
+EXECUTOR_INSTANCES = Key("spark.executor.instances", count, None)
+EXECUTOR_AMOUNT = Key("spark.executor.resource.*.amount", whole_amount, 0)
+EXECUTOR_SCRIPT = Key("spark.executor.resource.*.discoveryScript", str, None)
+EXECUTOR_VENDOR = Key("spark.executor.resource.*.vendor", str, None)
+CORES_MAX = Key("spark.cores.max", parse_cores, None)
+EXECUTOR_ENV_PREFIX = "spark.executorEnv."
+
+TASK_CPUS = Key("spark.task.cpus", parse_cores, parse_cores(1))
+TASK_AMOUNT = Key("spark.task.resource.*.amount", parse_amount, 0)
+TASK_MAX_FAILURES = Key("spark.task.maxFailures", _number, 4)
+
+DYNAMIC = Key("spark.dynamicAllocation.enabled", boolean, None)
+MIN_EXECUTORS = Key("spark.dynamicAllocation.minExecutors", count, 0)
+MAX_EXECUTORS = Key("spark.dynamicAllocation.maxExecutors", _number, 2**31 - 1)
+INITIAL_EXECUTORS = Key("spark.dynamicAllocation.initialExecutors", count, 0)
+BACKLOG_TIMEOUT = Key("spark.dynamicAllocation.schedulerBacklogTimeout", _time, 1.0)
+SUSTAINED_TIMEOUT = Key("spark.dynamicAllocation.sustainedSchedulerBacklogTimeout", _time, None)
+IDLE_TIMEOUT = Key("spark.dynamicAllocation.executorIdleTimeout", parse_duration, 60.0)

@@ -1,0 +1,133 @@
+"""Settings as users write them: `--conf K=V` and properties files, checked once on the way in."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput
+from gpuyard.model.keys import Key
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 1 << 20
+_RESOURCE = re.compile(r"(spark\.(?:worker|driver|executor|task)\.resource\.)([^.]*)(.*)")
+
+
+class Settings:
+    """Layers of settings, a later one winning. Bad values are refused here, not where used."""
+
+    def __init__(self, *layers: Mapping[str, object]) -> None:
+        self.text: dict[str, str] = {}
+        self.warnings: list[str] = []
+        for layer in layers:
+            for name, value in layer.items():
+                if value is not None:
+                    text = str(value).lower() if isinstance(value, bool) else str(value)
+                    self.text[self._canonical(name.strip())] = text.strip()
+        for name in self.text:
+            if key := _lookup(name):
+                self._parsed(key, name)
+
+    def __getitem__(self, key: Key[T]) -> T:
+        return self._parsed(key, key.name)
+
+    def __contains__(self, key: Key[Any]) -> bool:
+        return key.name in self.text
+
+    def per_resource(self, key: Key[T]) -> dict[str, T]:
+        """The values of a key with a `*`, by resource."""
+        names = (name for name in sorted(self.text) if _lookup(name) is key)
+        return {name.split(".")[3]: self._parsed(key, name) for name in names}
+
+    def amounts(self, key: Key[int]) -> dict[str, int]:
+        return {name: amount for name, amount in self.per_resource(key).items() if amount}
+
+    def under(self, prefix: str) -> dict[str, str]:
+        return {k.removeprefix(prefix): v for k, v in self.text.items() if k.startswith(prefix)}
+
+    def redacted(self) -> dict[str, str]:
+        secret = re.compile(self[keys.REDACTION]).search
+        return {k: "(redacted)" if secret(k) or secret(v) else v for k, v in self.text.items()}
+
+    def _parsed(self, key: Key[T], name: str) -> T:
+        if name not in self.text:
+            return key.default
+        try:
+            return key.parse(self.text[name])
+        except BadInput as error:
+            remark = " (a comment needs a line of its own)" if "#" in self.text[name] else ""
+            raise BadInput(f"{name}: {error}{remark}") from None
+
+    def _canonical(self, name: str) -> str:
+        """The key's own spelling. Spark has hundreds of keys, so most strangers only warn."""
+        lower = name.lower()
+        if lower.startswith(keys.EXECUTOR_ENV_PREFIX.lower()):
+            return keys.EXECUTOR_ENV_PREFIX + name[len(keys.EXECUTOR_ENV_PREFIX) :]
+        resource = _RESOURCE.fullmatch(lower)
+        if key := _lookup(name):
+            if resource and not re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", resource[2]):
+                raise BadInput(f"{name}: a resource's name takes letters, digits, _ and - only")
+            return key.name.replace("*", resource[2]) if resource else key.name
+        strict = bool(resource) or lower.startswith("gpuyard.")
+        nearest = _nearest(lower, cutoff=0.5 if strict else 0.87)
+        hint = f"; did you mean {nearest}?" if nearest else ""
+        if strict:
+            raise BadInput(f"{name!r} is not a setting{hint}")
+        if nearest or not lower.startswith("spark."):
+            self.warnings.append(f"ignoring {name!r}, which is not a setting of gpuyard{hint}")
+        return name
+
+
+def _lookup(name: str) -> Key[Any] | None:
+    return keys.KNOWN.get(_RESOURCE.sub(r"\1*\3", name.lower(), count=1))
+
+
+def _nearest(name: str, cutoff: float) -> str | None:
+    import difflib
+
+    parts = name.split(".")
+    resource = parts[3] if len(parts) > 3 else "gpu"
+    known = [key.name.replace("*", resource) for key in keys.KNOWN.values()]
+    spelled = {key.lower(): key for key in known}
+    close = difflib.get_close_matches(name[:200], spelled, n=1, cutoff=cutoff)
+    return spelled[close[0]] if close else None
+
+
+def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
+    """`K=V` arguments, split at the first `=`."""
+    parsed = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals or not name.strip():
+            raise BadInput(f"{flag} {pair!r} is not of the form NAME=VALUE")
+        parsed[name.strip()] = value
+    return parsed
+
+
+def read_text(path: str | Path, what: str) -> str:
+    """A small text file that a user wrote."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {what} {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise BadInput(f"{what} {path} is not UTF-8 text; save it as UTF-8")
+    if len(text) > MAX_FILE_BYTES:
+        raise BadInput(f"{what} {path} is over the limit of 1 MiB; is it the right file?")
+    return text
+
+
+def read_properties(path: str | Path) -> dict[str, str]:
+    import javaproperties
+
+    lines = read_text(path, "the properties file").split("\n")
+    try:
+        # To Java, a blank after a backslash ends the line there, which no one means or sees.
+        return javaproperties.loads("\n".join(line.strip() for line in lines))
+    except ValueError as error:
+        raise BadInput(f"{path}: {error}; write a backslash as \\\\") from None

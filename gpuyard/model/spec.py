@@ -1,0 +1,151 @@
+"""What a user asks for. One definition serves the command line, Python, the wire and the store.
+
+An application has named groups, and a group asks for a number of alike containers. Arguments,
+paths and the environment are bytes, because that is what they are to the kernel. The limits in
+the annotations are checked whenever a spec is decoded.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from gpuyard.model.devices import GPU, NAME, Devices
+from gpuyard.model.units import CORE, WHOLE, format_size, plural, ratio
+
+Name = Annotated[str, Meta(pattern=NAME)]
+Count = Annotated[int, Meta(ge=0, le=1 << 48)]
+Positive = Annotated[int, Meta(gt=0, le=1 << 48)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+
+JOB, DRIVER, EXECUTOR = "job", "driver", "executor"
+"""The names of the built-in groups."""
+
+DEFAULT_GRACE_S = 10.0
+
+
+class Ask(Struct, frozen=True, omit_defaults=True):
+    """The size of one container."""
+
+    millicores: Count = 0
+    memory_mib: Count = 0
+    resources: tuple[tuple[Name, Positive], ...] = ()  # in shares; see units.WHOLE
+
+    def __post_init__(self) -> None:
+        if len(dict(self.resources)) < len(self.resources):
+            raise ValueError("a resource is named twice")
+        if any(amount > WHOLE and amount % WHOLE for _, amount in self.resources):
+            raise ValueError("an amount above one device must be whole")
+
+    def __str__(self) -> str:
+        parts = [describe_amount(name, amount) for name, amount in self.resources]
+        if self.millicores:
+            parts.append(plural(ratio(self.millicores, CORE), "core"))
+        if self.memory_mib:
+            parts.append(format_size(self.memory_mib))
+        return ", ".join(parts) or "nothing"
+
+
+def describe_amount(resource: str, amount: int) -> str:
+    if resource != GPU:
+        return f"{ratio(amount, WHOLE)} {resource}"
+    count = ratio(amount, WHOLE)
+    return f"{count:.3g} of a GPU" if 0 < amount < WHOLE else plural(count, "GPU")
+
+
+class Shipped(Struct, frozen=True, omit_defaults=True):
+    """A file that travels through the master, and appears as `name` in a container's folder."""
+
+    name: bytes
+    digest: Digest
+    size: Count
+    unpack: bool = False
+    executable: bool = False
+    importable: bool = False
+
+    def __post_init__(self) -> None:
+        if self.name in (b"", b".", b"..") or b"/" in self.name or b"\0" in self.name:
+            raise ValueError(f"{self.name!r} is not a plain file name")
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    """Starts one of gpuyard's own Python programs, under the user's interpreter."""
+
+    role: Literal["driver", "executor"]
+    python: bytes
+    required: bool = False  # the user named this interpreter, so the worker's will not do
+
+
+class Program(Struct, frozen=True, omit_defaults=True):
+    argv: tuple[bytes, ...]
+    env: dict[bytes, bytes] = {}
+    cwd: bytes | None = None  # None: a folder of the container's own
+    files: tuple[Shipped, ...] = ()
+    entry: Entry | None = None
+    raw: bool = False  # leave {{placeholders}} alone
+
+    def __post_init__(self) -> None:
+        if not self.argv and self.entry is None:
+            raise ValueError("the command is empty")
+        texts = (*self.argv, *self.env, *self.env.values(), self.cwd or b"")
+        if b"\0" in b"".join(texts):
+            raise ValueError("a NUL byte cannot be part of a command or its environment")
+        if any(not key or b"=" in key for key in self.env):
+            raise ValueError("the name of an environment variable is empty or contains '='")
+
+
+class Policy(StrEnum):
+    """What the end of one of a group's containers means."""
+
+    DECIDE = "decide"  # the application ends as this container did
+    SUPERVISE = "supervise"  # the same if it succeeded; otherwise it is run again
+    REPLACE = "replace"  # another takes its place
+
+
+class GroupSpec(Struct, frozen=True, omit_defaults=True):
+    name: Name
+    ask: Ask
+    program: Program | None = None  # None: hold the resources for a process outside gpuyard
+    policy: Policy = Policy.DECIDE
+    count: Count | None = 1  # None: as many as fit
+    max_millicores: Count | None = None  # over all of its containers
+    grows: bool = False  # a container takes a worker's free cores, in steps of the ask
+    unstated: frozenset[Literal["cores", "memory"]] = frozenset()  # left to the master's defaults
+
+
+class Attachment(Struct, frozen=True, omit_defaults=True):
+    """A client-mode driver: it runs where it was started, and the application ends with it."""
+
+    host_id: str
+    host: str
+    found: Devices = {}  # what it sees on its own host
+    chosen: frozenset[str] = frozenset()  # resources that its own script or file listed
+
+
+class AppSpec(Struct, frozen=True, omit_defaults=True):
+    name: Annotated[str, Meta(max_length=1000)]
+    groups: Annotated[tuple[GroupSpec, ...], Meta(max_length=64)]
+    queue: Name = "default"
+    conf: dict[str, str] = {}
+    attachment: Attachment | None = None
+    wait_for_workers: bool = False
+    grace_s: Seconds = DEFAULT_GRACE_S
+    shipped: tuple[Shipped, ...] = ()  # uploaded by `submit`, for the driver to give its executors
+
+    def __post_init__(self) -> None:
+        if len({group.name for group in self.groups}) < len(self.groups):
+            raise ValueError("two groups have one name")
+
+    def files(self) -> list[Shipped]:
+        programs = [group.program for group in self.groups if group.program]
+        return [*self.shipped, *(file for program in programs for file in program.files)]
+
+    def without_secrets(self) -> "AppSpec":
+        """What is kept of an application that has ended."""
+        groups = tuple(
+            replace(group, program=group.program and replace(group.program, env={}))
+            for group in self.groups
+        )
+        return replace(self, groups=groups, conf={})

@@ -1,0 +1,146 @@
+"""Life cycles, and what workers and the master tell each other about them."""
+
+import re
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpuyard.model.devices import Devices
+from gpuyard.model.errors import BadInput
+from gpuyard.model.spec import Count, Name, Positive
+
+ContainerId = Annotated[str, Meta(pattern=r"^[0-9]{1,18}-[0-9]{1,18}\Z")]
+"""The application's id and the container's serial number within it: `42-3`."""
+
+
+class AppState(StrEnum):
+    NEW = "NEW"
+    NEW_SAVING = "NEW_SAVING"
+    SUBMITTED = "SUBMITTED"
+    ACCEPTED = "ACCEPTED"
+    RUNNING = "RUNNING"
+    FINISHED = "FINISHED"
+    FAILED = "FAILED"
+    KILLED = "KILLED"
+
+    @property
+    def ended(self) -> bool:
+        return self not in NEXT_APP_STATES
+
+
+NEXT_APP_STATES = {
+    AppState.NEW: {AppState.NEW_SAVING},
+    AppState.NEW_SAVING: {AppState.SUBMITTED},
+    AppState.SUBMITTED: {AppState.ACCEPTED},
+    AppState.ACCEPTED: {AppState.RUNNING, AppState.FAILED, AppState.KILLED},
+    AppState.RUNNING: {AppState.FINISHED, AppState.FAILED, AppState.KILLED},
+}
+
+
+class ContainerState(StrEnum):
+    LAUNCHING = "LAUNCHING"
+    RUNNING = "RUNNING"
+    EXITED = "EXITED"  # by itself, with any code
+    FAILED = "FAILED"  # it could not start on that worker
+    KILLED = "KILLED"  # because it was asked to stop
+    LOST = "LOST"  # its worker, keeper or lease went away
+    WITHDRAWN = "WITHDRAWN"  # it is certain never to have started, so it leaves no record
+
+    @property
+    def ended(self) -> bool:
+        return self not in (ContainerState.LAUNCHING, ContainerState.RUNNING)
+
+
+class WorkerState(StrEnum):
+    ALIVE = "ALIVE"
+    UNKNOWN = "UNKNOWN"  # not connected, and not yet silent for long enough to be dead
+    DEAD = "DEAD"
+
+
+class Role(StrEnum):
+    ADMIN = "admin"
+    USER = "user"
+    WORKER = "worker"
+    CONTAINER = "container"
+
+
+class Transition(Struct, frozen=True):
+    state: AppState
+    at: float
+
+
+class Hold(Struct, frozen=True, array_like=True):
+    resource: str
+    address: str
+    share: Positive
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True):
+    """What one container holds on one worker."""
+
+    millicores: Count = 0
+    memory_mib: Count = 0
+    holds: tuple[Hold, ...] = ()
+
+    def addresses(self) -> dict[str, list[str]]:
+        held: dict[str, list[str]] = {}
+        for hold in self.holds:
+            held.setdefault(hold.resource, []).append(hold.address)
+        return held
+
+    def among(self, devices: Devices) -> Devices:
+        """The held devices themselves, in the order of the holds."""
+        return {
+            name: tuple(d for at in held for d in devices.get(name, ()) if d.address == at)
+            for name, held in self.addresses().items()
+        }
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    state: ContainerState
+    exit_code: int | None = None
+    reason: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.state.ended:
+            raise ValueError(f"{self.state} is not an outcome")
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """All that a worker knows of a container. A later report replaces an earlier one."""
+
+    id: ContainerId
+    allocation: Allocation
+    started: bool = False
+    pid: int | None = None
+    outcome: Outcome | None = None
+    lingering: bool = False  # it has an outcome, but some process of it will not die
+
+    @property
+    def holding(self) -> bool:
+        return self.outcome is None or self.lingering
+
+
+class Offer(Struct, frozen=True, omit_defaults=True):
+    """Who a worker is, and what it has."""
+
+    name: Name
+    instance: str  # kept in its work folder: the same worker, whatever its name
+    boot_id: str
+    host_id: str
+    host: str  # where other machines reach it
+    millicores: Count
+    memory_mib: Count
+    devices: Devices = {}
+    labels: dict[str, str] = {}
+    name_is_default: bool = False  # the master may add a suffix to tell two such workers apart
+    problem: str | None = None
+
+
+def parse_app_id(text: str | int) -> int:
+    """`42`, or the same in Spark's or YARN's spelling."""
+    pattern = r"(?:(?:driver|app)-[0-9]+-|application_[0-9]+_)?([0-9]{1,14})"
+    if match := re.fullmatch(pattern, str(text).strip()):
+        return int(match[1])
+    raise BadInput(f"{text!r} is not an application id; `gpuyard apps --all` lists them")

@@ -1,0 +1,1 @@
+"""How the parts find, trust and talk to each other: ZeroMQ with CURVE, carrying MessagePack."""

@@ -1,0 +1,70 @@
+"""Where a master is, and how this host looks from there."""
+
+import os
+import re
+import socket
+from typing import NamedTuple
+
+from gpuyard.model.errors import BadInput, Unavailable
+
+DEFAULT_PORT = 7077
+EVERYWHERE = "0.0.0.0"
+LOOPBACK = "127.0.0.1"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def resolved(self) -> "Address":
+        """With a numeric host. ZeroMQ would hide a failed look-up, and prefer IPv6."""
+        try:
+            found = socket.getaddrinfo(self.host.encode(), None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            raise Unavailable(f"the name {self.host!r} does not resolve") from None
+        return Address(str(min(found, key=lambda entry: entry[0])[4][0]), self.port)
+
+
+def parse_url(url: str) -> tuple[Address, ...]:
+    """`gpuyard://host:7077`, `spark://h1:7077,h2:7077` or `host:port`."""
+    rest = re.sub(r"(?i)^(gpuyard|spark)://", "", url.strip()).removesuffix("/")
+    found = []
+    for part in rest.split(","):
+        pattern = r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+))(?::([0-9]{1,5}))?"
+        match = re.fullmatch(pattern, part.strip())
+        if not match or not 0 < int(match[3] or DEFAULT_PORT) < 65536 or rest == "yarn":
+            raise BadInput(f"{url!r} is not a master's address; write gpuyard://HOST:7077")
+        found.append(Address(match[1] or match[2], int(match[3] or DEFAULT_PORT)))
+    return tuple(found)
+
+
+def format_url(*addresses: Address) -> str:
+    return "gpuyard://" + ",".join(map(str, addresses))
+
+
+def is_loopback(ip: str) -> bool:
+    return ip.startswith("127.") or ip == "::1"
+
+
+def route_to(peer: Address) -> str:
+    """This host's address on the way to a resolved peer. Connecting UDP sends no packet."""
+    family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(peer)
+        return str(probe.getsockname()[0])
+
+
+def boot_id() -> str:
+    path = "/proc/sys/kernel/random/boot_id"
+    if not os.path.exists(path):  # not Linux, so no worker runs here to be compared with
+        return ""
+    with open(path) as file:
+        return file.read().strip()
+
+
+def host_id() -> str:
+    """Equal for two processes that share devices. Host names alone repeat too often."""
+    return f"{socket.gethostname()}/{boot_id()}"

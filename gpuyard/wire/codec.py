@@ -1,0 +1,66 @@
+"""A packet is one frame, `[version, ref, message]`, then any number of frames of plain bytes.
+
+Unknown fields are ignored, so releases that only add fields can be mixed under one version.
+"""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gpuyard.model.errors import BadInput
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 8 << 20
+
+T = TypeVar("T")
+
+
+class Message(Struct, tag=True, frozen=True, omit_defaults=True):
+    """The class name is the tag, and so is part of the protocol."""
+
+
+class _Envelope(Struct, array_like=True):
+    version: int
+    ref: int  # a reply repeats its request's; 0 wants no reply
+    body: Raw
+
+
+class Malformed(BadInput):
+    def __init__(self, problem: str, ref: int = 0) -> None:
+        super().__init__(problem)
+        self.ref = ref
+
+
+_ENVELOPE = msgspec.msgpack.Decoder(_Envelope)
+_BAD = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+
+
+def encode(message: Message, ref: int = 0) -> bytes:
+    try:
+        return msgspec.msgpack.encode((VERSION, ref, message))
+    except UnicodeEncodeError as error:
+        raise BadInput(f"{error.object!r} is not UTF-8 text") from None
+    except OverflowError:
+        raise BadInput("a number in the request is too large") from None
+
+
+class Decoder(Generic[T]):
+    def __init__(self, union: Any) -> None:
+        self._body: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(union)
+
+    def __call__(self, frame: bytes | memoryview) -> tuple[int, T]:
+        try:
+            envelope = _ENVELOPE.decode(frame)
+        except _BAD as error:
+            raise Malformed(f"not a gpuyard message: {error}") from None
+        if envelope.version != VERSION:
+            raise Malformed(
+                f"protocol version {envelope.version} was sent to a gpuyard that speaks "
+                f"version {VERSION}; install the same release on both machines",
+                envelope.ref,
+            )
+        try:
+            return envelope.ref, self._body.decode(envelope.body)
+        except _BAD as error:
+            raise Malformed(f"malformed message: {str(error)[:500]}", envelope.ref) from None

@@ -1,0 +1,75 @@
+"""What a worker and the master say to each other.
+
+Each connection opens with `Register`, which holds all that the worker knows, so a message lost
+with the previous connection needs no retry of its own.
+"""
+
+from gpuyard.model.devices import Reading
+from gpuyard.model.spec import Program
+from gpuyard.model.states import Allocation, ContainerId, Offer, Report
+from gpuyard.wire.codec import Message
+from gpuyard.wire.requests import LogData, Ping, ReadLog, Refusal
+
+
+class Register(Message, frozen=True):
+    offer: Offer
+    reports: list[Report]
+    readings: dict[str, Reading]  # by GPU address
+    sent_at: float  # on the worker's clock; only ever echoed
+
+
+class Heartbeat(Message, frozen=True):
+    sent_at: float
+    readings: dict[str, Reading] | None = None  # None: as before
+
+
+class Update(Message, frozen=True):
+    report: Report
+
+
+class Goodbye(Message, frozen=True):
+    pass
+
+
+FromWorker = Register | Heartbeat | Update | Goodbye | LogData
+
+
+class Welcome(Message, frozen=True):
+    name: str
+    timeout_s: float
+    sent_at: float
+
+
+class Heard(Message, frozen=True):
+    """Renews the leases of the worker's containers, counting from `sent_at`."""
+
+    sent_at: float
+
+
+class Resync(Message, frozen=True):
+    """The master does not count this connection as a live worker: connect and register again."""
+
+
+class Launch(Message, frozen=True):
+    id: ContainerId
+    allocation: Allocation
+    program: Program | None
+    attempt: int
+    token: str
+    tag: int
+    grace_s: float
+    lease_s: float | None = None
+
+
+class Stop(Message, frozen=True):
+    id: ContainerId
+    grace_s: float
+
+
+class Forget(Message, frozen=True):
+    """The container's end is on the master's disk."""
+
+    id: ContainerId
+
+
+ToWorker = Welcome | Heard | Resync | Launch | Stop | Forget | ReadLog | Ping | Refusal

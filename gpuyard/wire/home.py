@@ -1,0 +1,147 @@
+"""`GPUYARD_HOME`: saved credentials, and where daemons keep their folders."""
+
+import os
+import socket
+import stat
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.model.errors import GpuyardError, Unavailable
+from gpuyard.model.settings import read_text
+from gpuyard.wire.address import LOOPBACK, Address, format_url, parse_url
+from gpuyard.wire.tokens import Token
+
+LOGIN, LOCAL = "login.json", "local.json"
+FORMAT = 1
+
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "ceph", "lustre", "gpfs", "beegfs", "panfs", "wekafs", "9p"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs", "fuse.gcsfuse", "fuse.s3fs"),
+)
+
+
+class Contact(NamedTuple):
+    """All that it takes to talk to a cluster."""
+
+    addresses: tuple[Address, ...]
+    token: Token
+
+    @property
+    def url(self) -> str:
+        return format_url(*self.addresses)
+
+
+class Saved(Struct, omit_defaults=True):
+    """A cluster remembered by `gpuyard login`, or by a master for its own home."""
+
+    format: int
+    url: str
+    token: str | None = None
+    worker_token: str | None = None
+    loopback_on: str | None = None  # the host on which that master also answers on loopback
+
+    def addresses(self) -> tuple[Address, ...]:
+        found = parse_url(self.url)
+        if self.loopback_on == socket.gethostname():
+            return (Address(LOOPBACK, found[0].port),)
+        return found
+
+
+def home() -> Path:
+    if given := os.environ.get("GPUYARD_HOME"):
+        return Path(given).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_state_path("gpuyard")
+
+
+def private_folder(path: Path) -> Path:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.chmod(0o700)
+    except OSError as error:
+        raise GpuyardError(f"cannot make the private folder {path}: {error.strerror}") from None
+    return path
+
+
+def network_file_system(path: Path) -> str | None:
+    """The type of the file system under `path`, if it is a network one."""
+    import psutil
+
+    real = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest.fstype if nearest and nearest.fstype.startswith(_NETWORK_FILE_SYSTEMS) else None
+
+
+def local_disk() -> Path:
+    """The home, or a stand-in on this host's own disk when the home is a network share."""
+    if not network_file_system(home()):
+        return private_folder(home())
+    path = Path(f"/var/tmp/gpuyard-{os.getuid()}-{zlib.crc32(bytes(home())):08x}")
+    path.mkdir(mode=0o700, exist_ok=True)
+    found = path.lstat()
+    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
+        raise GpuyardError(f"{path} is not a folder of yours; give --state or --work-dir")
+    return path
+
+
+def save(name: str, saved: Saved) -> None:
+    path = private_folder(home()) / name
+    scratch = path.with_suffix(f".{os.getpid()}")
+    with open(scratch, "wb", opener=lambda file, flags: os.open(file, flags, 0o600)) as file:
+        file.write(msgspec.json.encode(saved))
+    scratch.replace(path)
+
+
+def load(path: Path) -> Saved | None:
+    if not os.path.exists(path):
+        return None
+    try:
+        saved = msgspec.json.decode(read_text(path, "the saved cluster"), type=Saved)
+    except msgspec.DecodeError as error:
+        raise GpuyardError(f"{path} is damaged ({error}); delete it and log in again") from None
+    if saved.format > FORMAT:
+        raise GpuyardError(f"{path} was written by a newer gpuyard; upgrade this one")
+    return saved
+
+
+def find_contact(
+    url: str | None = None, token_file: str | None = None, *, as_worker: bool = False
+) -> Contact:
+    """Arguments, then the environment, then the saved login, then this home's own master."""
+    url = url or os.environ.get("GPUYARD_MASTER")
+    addresses = parse_url(url) if url else None
+    token = None
+    if token_file:
+        token = Token.parse(read_text(token_file, "the token file"), token_file)
+    elif text := os.environ.get("GPUYARD_TOKEN"):
+        token = Token.parse(text, "GPUYARD_TOKEN")
+    if addresses and token:
+        return Contact(addresses, token)
+
+    known = []
+    for name in (LOGIN, LOCAL):
+        if saved := load(home() / name):
+            texts = (saved.worker_token, saved.token)
+            text = next(filter(None, texts if as_worker else texts[::-1]), "")
+            known.append(Contact(saved.addresses(), Token.parse(text, str(home() / name))))
+    if not known:
+        missing = f"no token for {url}" if url else "no cluster to talk to"
+        raise Unavailable(
+            f"{missing}: run `gpuyard login {url or 'URL'}`, or start a master here with "
+            f"`gpuyard local` or `gpuyard master` (looked in {home()})"
+        )
+
+    def likeness(contact: Contact) -> tuple[bool, bool]:
+        if token:
+            return contact.token.server_key == token.server_key, False
+        pairs = [(a, b) for a in contact.addresses for b in addresses or ()]
+        return any(a == b for a, b in pairs), any(a.port == b.port for a, b in pairs)
+
+    best = max(known, key=likeness)
+    return Contact(addresses or best.addresses, token or best.token)

@@ -1,0 +1,157 @@
+"""The dialling end of one encrypted connection.
+
+ZeroMQ would reconnect in silence, deliver stale messages afterwards, and never mention a refused
+key. A `Link` is instead good for one connection: its monitor turns the first failure into
+`LinkDown`, and the owner dials a new one and resends what it must.
+"""
+
+import itertools
+import sys
+from collections.abc import Callable
+from enum import Enum
+from typing import Generic, NamedTuple, TypeVar
+
+import zmq
+
+from gpuyard.model.errors import BadInput, Unavailable
+from gpuyard.wire.address import Address
+from gpuyard.wire.codec import MAX_MESSAGE_BYTES, Decoder, Message, encode
+from gpuyard.wire.loop import Loop
+from gpuyard.wire.tokens import Token
+
+T = TypeVar("T")
+
+CONNECT_TIMEOUT_S = 3
+PEER_TIMEOUT_S = 120
+BATCH = 256
+
+_SERIALS = itertools.count()
+
+
+class Cause(Enum):
+    NO_ANSWER = "nothing answers there"
+    UNKNOWN_NAME = "that name does not resolve"
+    TOKEN_REFUSED = "it refused the token"
+    STRANGER = "what answers there does not hold the key that the token names"
+    CLOSED = "the connection was closed"
+    SILENT = "it does not reply"
+
+
+class LinkDown(Unavailable):
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause.value)
+        self.cause = cause
+
+
+class Packet(NamedTuple, Generic[T]):
+    ref: int
+    message: T
+    blobs: list[memoryview]
+
+
+def tune(socket: zmq.Socket[bytes], address: Address) -> None:
+    """Lets TCP notice a vanished peer. ZMTP's heartbeats would time out behind a large message."""
+    socket.linger = 0
+    socket.ipv6 = ":" in address.host
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = PEER_TIMEOUT_S // 4
+    socket.tcp_keepalive_cnt = 3
+    socket.tcp_maxrt = PEER_TIMEOUT_S * 1000
+
+
+class Link(Generic[T]):
+    def __init__(self, address: Address, token: Token, decode: Decoder[T]) -> None:
+        try:
+            self.peer = address.resolved()
+        except Unavailable:
+            raise LinkDown(Cause.UNKNOWN_NAME) from None
+        self.up = False
+        self._decode = decode
+        self._loop: Loop | None = None
+        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket = socket
+        tune(socket, self.peer)
+        socket.sndhwm = socket.rcvhwm = 0  # every protocol above bounds what it has in flight
+        socket.reconnect_ivl = 1 << 30
+        socket.connect_timeout = CONNECT_TIMEOUT_S * 1000
+        socket.curve_serverkey = token.server_key
+        socket.curve_publickey = token.holder.public
+        socket.curve_secretkey = token.holder.secret
+        self._monitor = socket.get_monitor_socket(addr=f"inproc://link-{next(_SERIALS)}")
+        self._poller = zmq.Poller()
+        self._poller.register(socket, zmq.POLLIN)
+        self._poller.register(self._monitor, zmq.POLLIN)
+        socket.connect(f"tcp://{self.peer}")
+
+    def send(self, message: Message, ref: int = 0, *blobs: bytes) -> None:
+        """Queues a message. Whether it arrived is for the reply, or `LinkDown`, to tell."""
+        frame = encode(message, ref)
+        if len(frame) > MAX_MESSAGE_BYTES:
+            raise BadInput(f"the request takes {len(frame) >> 20} MiB; the limit is 8 MiB")
+        try:
+            self._socket.send_multipart([frame, *blobs], zmq.NOBLOCK, copy=not blobs)
+        except zmq.Again:
+            return  # the connection is gone, as the monitor is about to say
+
+    def receive(self, timeout_s: float | None = 0) -> Packet[T] | None:
+        """The next message, or None if the time ran out or the link has just come up."""
+        timeout_ms = None if timeout_s is None else max(0, round(timeout_s * 1000))
+        ready = dict(self._poller.poll(timeout_ms))
+        if self._socket in ready:  # first, so that a peer's last words are not lost
+            self.up = True
+            head, *blobs = self._socket.recv_multipart(copy=False)
+            return Packet(*self._decode(head.buffer), [blob.buffer for blob in blobs])
+        while self._monitor.poll(0):
+            if (cause := self._event()) is not None:
+                raise LinkDown(cause)
+        return None
+
+    def serve(
+        self,
+        loop: Loop,
+        on_packet: Callable[[Packet[T]], object],
+        on_down: Callable[[LinkDown], object],
+    ) -> None:
+        """Has `loop` deliver this link's messages, and close it when it fails."""
+
+        def drain() -> None:
+            for _ in range(BATCH):
+                try:
+                    packet = self.receive()
+                except LinkDown as down:
+                    self.close()
+                    on_down(down)
+                    return
+                if packet:
+                    on_packet(packet)
+                if not packet or self._socket.closed:
+                    return
+
+        self._loop = loop
+        loop.watch(self._socket, drain)
+        loop.watch(self._monitor, drain)
+
+    def close(self, linger_s: float = 0) -> None:
+        if self._socket.closed:
+            return
+        if self._loop:
+            self._loop.unwatch(self._socket)
+            self._loop.unwatch(self._monitor)
+        self._socket.disable_monitor()  # or the next event would freeze the whole context
+        self._monitor.close(0)
+        self._socket.close(round(linger_s * 1000))
+
+    def _event(self) -> Cause | None:
+        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+        match event:
+            case zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self.up = True
+            case zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                return Cause.TOKEN_REFUSED
+            case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
+                return Cause.STRANGER
+            case zmq.EVENT_DISCONNECTED:
+                return Cause.CLOSED
+            case zmq.EVENT_CONNECT_RETRIED:
+                return Cause.NO_ANSWER
+        return None

@@ -1,0 +1,104 @@
+"""The listening end, for a master or a driver: only holders of a known key get a connection."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from gpuyard.model.errors import GpuyardError, Unavailable
+from gpuyard.wire.address import Address
+from gpuyard.wire.codec import Message, encode
+from gpuyard.wire.link import BATCH, tune
+from gpuyard.wire.loop import Loop
+from gpuyard.wire.tokens import KeyPair
+
+_DOMAIN = b"gpuyard"
+
+
+class Peer(NamedTuple):
+    route: bytes  # chosen by the peer or by ZeroMQ; says where to reply, and proves nothing
+    key: str  # its public key, proven by the handshake
+
+
+class Sent(Enum):
+    YES = "queued"
+    FULL = "the peer is not reading"
+    GONE = "the connection is closed"
+
+
+class Listener:
+    def __init__(
+        self,
+        loop: Loop,
+        address: Address,
+        keys: KeyPair,
+        admits: Callable[[str], bool],
+        on_frames: Callable[[Peer, list[memoryview]], object],
+        max_frame_bytes: int = -1,
+    ) -> None:
+        self._loop, self._admits, self._on_frames = loop, admits, on_frames
+        self._context = zmq.Context()  # its own, since a context has one ZAP handler
+        self._zap = self._context.socket(zmq.ROUTER)
+        self._zap.sndhwm = self._zap.rcvhwm = 0
+        self._zap.bind("inproc://zeromq.zap.01")
+        self._socket = socket = self._context.socket(zmq.ROUTER)
+        socket.router_mandatory = 1
+        socket.sndhwm = 100_000
+        socket.backlog = 4096
+        socket.maxmsgsize = max_frame_bytes
+        socket.curve_server = True
+        socket.curve_secretkey = keys.secret
+        socket.zap_domain = _DOMAIN
+        socket.zap_enforce_domain = 1  # with no handler, refuse everyone rather than no one
+        try:
+            bound = address.resolved()
+            tune(socket, bound)
+            socket.bind(f"tcp://{bound}")
+        except (zmq.ZMQError, Unavailable) as error:
+            self._context.destroy(0)
+            why = zmq.strerror(error.errno or 0) if isinstance(error, zmq.ZMQError) else error
+            raise GpuyardError(f"cannot listen on {address}: {why}") from None
+        endpoint = socket.get_string(zmq.LAST_ENDPOINT)
+        self.address = Address(bound.host, int(endpoint.rpartition(":")[2]))
+        loop.watch(self._zap, self._authenticate)
+        loop.watch(socket, self._drain)
+
+    def send(self, route: bytes, message: Message, ref: int = 0, *blobs: bytes) -> Sent:
+        """Never blocks: a slow peer must not slow the rest."""
+        try:
+            frames = [route, encode(message, ref), *blobs]
+            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=not blobs)
+        except zmq.Again:
+            return Sent.FULL
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return Sent.GONE
+        return Sent.YES
+
+    def close(self, linger_s: float = 0) -> None:
+        self._loop.unwatch(self._zap)
+        self._loop.unwatch(self._socket)
+        self._context.destroy(round(linger_s * 1000))
+
+    def _drain(self) -> None:
+        for _ in range(BATCH):
+            try:
+                route, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+            except zmq.Again:
+                return
+            peer = Peer(route.bytes, str(frames[0].get("User-Id")))
+            self._on_frames(peer, [frame.buffer for frame in frames])
+
+    def _authenticate(self) -> None:
+        """Answers ZAP (ZeroMQ RFC 27) from the owner's loop, so the keys need no lock."""
+        for _ in range(BATCH):
+            try:
+                route, _, version, request, *_, credential = self._zap.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                return
+            key: bytes = z85.encode(credential)
+            verdict = [b"200", b"OK", key] if self._admits(key.decode()) else [b"400", b"No", b""]
+            self._zap.send_multipart([route, b"", version, request, *verdict, b""])

@@ -1,0 +1,158 @@
+"""A client's conversation with the master, across as many connections as it takes."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpuyard.model.errors import Denied, GpuyardError, Unavailable
+from gpuyard.wire.address import Address
+from gpuyard.wire.codec import Decoder
+from gpuyard.wire.home import Contact
+from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown
+from gpuyard.wire.requests import Refusal, Reply, Request
+
+R = TypeVar("R")
+
+FIRST_CONTACT_S = 2.0
+PATIENCE_S = 5.0
+FOREVER = math.inf
+REPLY_TIMEOUT_S = 10.0
+
+_decode = Decoder[Reply](Reply)
+
+
+def explain(down: LinkDown, address: Address) -> GpuyardError:
+    """A failed connection to a master, in words that say what to do."""
+    if down.cause is Cause.TOKEN_REFUSED:
+        return Denied(
+            f"the master at {address} refused the token: it was revoked, or never issued there. "
+            "Ask an admin for a new one (`gpuyard token create`), then run `gpuyard login`"
+        )
+    if down.cause is Cause.STRANGER:
+        return Denied(
+            f"the token is not for the master at {address}: it belongs to another cluster, or "
+            "that port is not a gpuyard master. Check the address, or run `gpuyard login`"
+        )
+    return Unavailable(
+        f"cannot reach the master at {address}: {down}. "
+        "Check that `gpuyard master` is running, and that this is its address"
+    )
+
+
+class Session:
+    """Requests in flight are sent again on each new connection. For one thread at a time.
+
+    A master that was never reached is given up on quickly. One that goes away is waited for as
+    long as `patience_s` says, since it may only be restarting.
+    """
+
+    def __init__(self, contact: Contact, known_good: bool = False) -> None:
+        """`known_good`: this master has answered before, on some other session."""
+        self.contact, self.known_good = contact, known_good
+        self.patience_s = PATIENCE_S
+        self.notify: Callable[[str], object] | None = None
+        self.peer: Address | None = None  # as resolved, once it has been reached
+        self._link: Link[Reply] | None = None
+        self._dials = 0
+        self._refs = 0
+        self._open: dict[int, Request] = {}
+        self._heard_at = 0.0
+        self._failing_since: float | None = None
+        self._notified = False
+
+    def call(self, request: Request, expected: type[R]) -> R:
+        ref = self.post(request)
+        try:
+            while True:
+                if (answer := self.take()) and answer[0] == ref:
+                    return expect(answer[1], expected)
+        finally:
+            self._open.pop(ref, None)
+
+    def post(self, request: Request) -> int:
+        self._refs += 1
+        if not self._open:
+            self._heard_at = time.monotonic()
+        if self._link:
+            self._link.send(request, self._refs)
+        self._open[self._refs] = request
+        return self._refs
+
+    def take(self, timeout_s: float = FOREVER) -> tuple[int, Reply] | None:
+        """The next reply to any open request, or None once the time has run out."""
+        deadline = time.monotonic() + timeout_s
+        while True:
+            try:
+                if answer := self._receive(deadline):
+                    return answer
+            except LinkDown as down:
+                self._recover(down, deadline)
+            if time.monotonic() >= deadline:
+                return None
+
+    def abandon(self) -> None:
+        """Drops the open requests; their replies will be ignored."""
+        self._open.clear()
+        self._failing_since, self._notified = None, False
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+            self._link = None
+
+    @property
+    def _address(self) -> Address:
+        return self.contact.addresses[self._dials % len(self.contact.addresses)]
+
+    def _receive(self, deadline: float) -> tuple[int, Reply] | None:
+        if self._link is None:
+            self._link = Link(self._address, self.contact.token, _decode)
+            self._heard_at = time.monotonic()
+            for ref, request in self._open.items():
+                self._link.send(request, ref)
+        held_s = max((getattr(r, "wait_s", 0) for r in self._open.values()), default=0)
+        was_up = self._link.up
+        silent_at = self._heard_at + (held_s + REPLY_TIMEOUT_S if was_up else CONNECT_TIMEOUT_S)
+        packet = self._link.receive(min(deadline, silent_at) - time.monotonic())
+        if self._link.up:
+            self.peer, self.known_good = self._link.peer, True
+            self._reached()
+        if packet is None:
+            if self._link.up == was_up and time.monotonic() >= silent_at:
+                if self._failing_since is None:
+                    self._failing_since = self._heard_at
+                raise LinkDown(Cause.SILENT)
+            return None
+        self._heard_at, self._failing_since = time.monotonic(), None
+        return (packet.ref, packet.message) if self._open.pop(packet.ref, None) else None
+
+    def _reached(self) -> None:
+        if self._notified and self.notify:
+            self.notify("the master is back")
+        self._notified = False
+
+    def _recover(self, down: LinkDown, deadline: float) -> None:
+        error = explain(down, self._address)
+        self.close()
+        self._dials += 1
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        failing_s = now - self._failing_since
+        all_tried = self._dials >= len(self.contact.addresses)
+        patience_s = self.patience_s if self.known_good else FIRST_CONTACT_S
+        if down.cause is Cause.TOKEN_REFUSED or (all_tried and failing_s >= patience_s):
+            self.abandon()
+            raise error from None
+        if self.known_good and failing_s > 1 and self.notify and not self._notified:
+            self._notified = True
+            self.notify("the master is out of reach; waiting for it (running work is not affected)")
+        time.sleep(max(0, min(0.02 + failing_s / 4, 1, deadline - now)))
+
+
+def expect(reply: Reply, expected: type[R]) -> R:
+    if isinstance(reply, Refusal):
+        raise reply.error()
+    assert isinstance(reply, expected), reply
+    return reply

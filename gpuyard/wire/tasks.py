@@ -1,0 +1,59 @@
+"""What a driver says to its executors and their slots. Pickles travel in frames of their own.
+
+Both ends run the same release, which is checked before an executor starts, so this part of the
+wire may change freely.
+"""
+
+from gpuyard.wire.codec import Message
+
+TOKEN_VARIABLE = "GPUYARD_DRIVER_TOKEN"
+
+
+class ExecutorHello(Message, frozen=True):
+    container: str
+    worker: str
+    millicores: int
+    addresses: dict[str, list[str]]
+
+
+class SlotEnded(Message, frozen=True):
+    ticket: int
+    how: str
+
+
+class SlotHello(Message, frozen=True):
+    ticket: int
+
+
+class Done(Message, frozen=True):
+    """Answers `Setup` and `Run`. One frame follows: the result, or the exception."""
+
+    traceback: str | None = None
+
+
+ToDriver = ExecutorHello | SlotEnded | SlotHello | Done
+
+
+class Accepted(Message, frozen=True):
+    pass
+
+
+class StartSlot(Message, frozen=True):
+    ticket: int  # new for each process, so that a dead one's late message is known for what it is
+    addresses: dict[str, list[str]]
+
+
+class Setup(Message, frozen=True):
+    """One frame follows: the initializer and its arguments."""
+
+    import_path: list[bytes]
+
+
+class Run(Message, frozen=True):
+    """The arguments follow, and then the function, unless it is the same as last time."""
+
+    task: int
+    attempt: int
+
+
+FromDriver = Accepted | StartSlot | Setup | Run
