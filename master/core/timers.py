@@ -1,0 +1,46 @@
+"""Deadlines on the core's own clock. None is stored: a restart sets each one afresh."""
+
+import heapq
+from enum import IntEnum
+
+
+class Alarm(IntEnum):
+    WORKER_SILENT = 1  # by worker name
+    WORKER_FORGOTTEN = 2  # by worker name
+    CONTAINER_LOST = 3  # by container id
+    DRIVER_GONE = 4  # by application id
+    BACKOFF_OVER = 5  # by "application/group"
+
+
+Key = tuple[Alarm, str]
+
+
+class Timers:
+    """Putting a deadline off, as every heartbeat does, is one dictionary write."""
+
+    def __init__(self) -> None:
+        self._due: dict[Key, float] = {}
+        self._heap: list[tuple[float, Key]] = []
+
+    def set(self, alarm: Alarm, subject: object, at: float) -> None:
+        key = alarm, str(subject)
+        if key not in self._due or at < self._due[key]:
+            heapq.heappush(self._heap, (at, key))
+        self._due[key] = at
+
+    def get(self, alarm: Alarm, subject: object) -> float | None:
+        return self._due.get((alarm, str(subject)))
+
+    def cancel(self, alarm: Alarm, subject: object) -> None:
+        self._due.pop((alarm, str(subject)), None)
+
+    def pop(self, now: float) -> Key | None:
+        while self._heap and self._heap[0][0] <= now:
+            _, key = heapq.heappop(self._heap)
+            if (at := self._due.get(key)) is None:
+                continue
+            if at <= now:
+                del self._due[key]
+                return key
+            heapq.heappush(self._heap, (at, key))
+        return None

@@ -1,0 +1,174 @@
+"""Events that come from workers, or from their silence."""
+
+import itertools
+
+from msgspec.structs import replace
+
+from gpuyard.master.core import containers, policy
+from gpuyard.master.core.ledger import Node
+from gpuyard.master.core.records import Container
+from gpuyard.master.core.state import Cluster, Forget, Stop
+from gpuyard.master.core.timers import Alarm
+from gpuyard.model.devices import Reading
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import DEFAULT_GRACE_S, Policy
+from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
+
+LEASE_MARGIN_S = 2.0
+"""Covers a keeper's last SIGKILL, and clocks that run at slightly different rates."""
+
+
+def register(
+    cluster: Cluster, offer: Offer, reports: list[Report], readings: dict[str, Reading]
+) -> Node:
+    """A worker says all that it has and runs, and the master's view is made to match."""
+    offer = replace(offer, name=_name_for(cluster, offer))
+    node = cluster.nodes.setdefault(offer.name, Node(offer))
+    before = node.offer
+    cluster.names.pop(before.instance, None)
+    cluster.names[offer.instance] = node.name
+    node.set_offer(offer)
+    node.state, node.readings = WorkerState.ALIVE, readings
+    cluster.effects.workers[node.name] = node
+    cluster.effects.notes.append(f"worker {node.name} registered from {offer.host}")
+    cluster.timers.cancel(Alarm.WORKER_FORGOTTEN, node.name)
+    cluster.worth_scheduling = True
+    heartbeat(cluster, node)
+
+    for holder in node.holdings.keys() - node.containers.keys():
+        node.release(holder)
+    for driver in cluster.unmanaged.get(offer.host_id, {}).values():
+        node.hold(driver.id, driver.allocation)
+
+    # Only a worker that cannot have lost a record is believed when it says "never started".
+    remembers = (before.instance, before.boot_id) == (offer.instance, offer.boot_id)
+    reported = {each.id for each in reports}
+    unknown = [c for c in node.containers.values() if c.id not in reported]
+    for container in unknown:
+        if remembers and container.started_at is None:
+            withdraw(cluster, container)
+    what = "has no record of it" if before.boot_id == offer.boot_id else "was rebooted"
+    _lose(cluster, unknown, f"worker {node.name} {what}")
+
+    for container in node.containers.values():
+        cluster.timers.cancel(Alarm.CONTAINER_LOST, container.id)
+        if container.stop_grace_s is not None:
+            cluster.effects.orders.append(Stop(node.name, container.id, container.stop_grace_s))
+    for each in reports:
+        report(cluster, node, each)
+    return node
+
+
+def _name_for(cluster: Cluster, offer: Offer) -> str:
+    if offer.instance in cluster.names:
+        return cluster.names[offer.instance]
+    for number in itertools.count(1):
+        name = offer.name if number == 1 else f"{offer.name[:120]}-{number}"
+        other = cluster.nodes.get(name)
+        if other is None or (other.state is not WorkerState.ALIVE and not other.containers):
+            return name
+        if not offer.name_is_default:
+            if other.state is WorkerState.DEAD:
+                return name
+            break
+    raise GpuyardError(
+        f"a worker named {offer.name} is registered already, at {cluster.nodes[name].offer.host}. "
+        "Give this one another --name, or wait until that one is declared dead"
+    )
+
+
+def heartbeat(cluster: Cluster, node: Node, readings: dict[str, Reading] | None = None) -> None:
+    node.heard_at = cluster.now
+    deadline = cluster.now + cluster.config.worker_timeout_s
+    cluster.timers.set(Alarm.WORKER_SILENT, node.name, deadline)
+    if readings is not None:
+        if _unusable(readings) != _unusable(node.readings):
+            cluster.worth_scheduling = True
+        node.readings = readings
+
+
+def _unusable(readings: dict[str, Reading]) -> set[str]:
+    return {address for address, reading in readings.items() if not reading.usable}
+
+
+def report(cluster: Cluster, node: Node, news: Report) -> None:
+    if container := node.containers.get(news.id):
+        if news.started:
+            containers.started(cluster, container, news.pid)
+        if news.outcome is None:
+            return
+        outcome = news.outcome
+        if outcome.state is ContainerState.WITHDRAWN and container.started_at is not None:
+            outcome = Outcome(ContainerState.LOST, reason=f"worker {node.name} lost track of it")
+        policy.ended(cluster, container, outcome)
+    if news.holding:
+        # It is over for the master, but what it holds is not free until the worker says so.
+        node.hold(news.id, news.allocation)
+        if news.outcome is None:
+            cluster.effects.orders.append(Stop(node.name, news.id, DEFAULT_GRACE_S))
+    else:
+        cluster.worth_scheduling |= node.release(news.id)
+        cluster.effects.orders.append(Forget(node.name, news.id))
+
+
+def withdraw(cluster: Cluster, container: Container) -> None:
+    """The launch is certain not to have reached the worker, so the container is placed again."""
+    if container.outcome is None:
+        policy.ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
+
+
+def disconnected(cluster: Cluster, node: Node) -> None:
+    """Its containers run on. It gets no more, and has until the timeout to come back."""
+    if node.state is WorkerState.ALIVE:
+        node.state = WorkerState.UNKNOWN
+        cluster.effects.notes.append(f"worker {node.name} is disconnected")
+
+
+def goodbye(cluster: Cluster, node: Node) -> None:
+    disconnected(cluster, node)
+    if not node.containers:
+        declare_dead(cluster, node)
+
+
+def declare_dead(cluster: Cluster, node: Node) -> None:
+    """Executors are replaced at once. A job may well be running still, so it is waited for."""
+    node.state = WorkerState.DEAD
+    cluster.effects.workers[node.name] = node
+    cluster.effects.notes.append(f"worker {node.name} is dead")
+    cluster.timers.cancel(Alarm.WORKER_SILENT, node.name)
+    forget_at = cluster.now + cluster.config.dead_persistence_s
+    cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, forget_at)
+    replaceable = []
+    for container in node.containers.values():
+        app = cluster.apps[container.app]
+        if container.stopping or app.groups[container.group].spec.policy is Policy.REPLACE:
+            replaceable.append(container)
+        elif container.lease_s is not None:
+            wait_s = container.lease_s + app.spec.grace_s + LEASE_MARGIN_S
+            cluster.timers.set(Alarm.CONTAINER_LOST, container.id, node.heard_at + wait_s)
+        else:
+            wait_s = cluster.config.return_grace_s
+            cluster.timers.set(Alarm.CONTAINER_LOST, container.id, cluster.now + wait_s)
+    _lose(cluster, replaceable, f"worker {node.name} went silent")
+
+
+def give_up(cluster: Cluster, container: Container) -> None:
+    _lose(cluster, [container], f"worker {container.worker} went silent and did not return")
+
+
+def forget(cluster: Cluster, node: Node) -> None:
+    if node.containers:
+        again = cluster.now + cluster.config.dead_persistence_s
+        cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, again)
+        return
+    del cluster.nodes[node.name], cluster.names[node.offer.instance]
+    cluster.effects.workers[node.name] = None
+
+
+def _lose(cluster: Cluster, lost: list[Container], reason: str) -> None:
+    """One lost worker is one failure for a group, however many of its executors were there."""
+    last = {(container.app, container.group): container for container in lost}
+    for container in lost:
+        if container.outcome is None:
+            counts = last[container.app, container.group] is container
+            policy.ended(cluster, container, Outcome(ContainerState.LOST, reason=reason), counts)

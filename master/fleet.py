@@ -1,0 +1,150 @@
+"""The master's side of its connections to workers: their messages in, the core's orders out."""
+
+import itertools
+from dataclasses import dataclass
+from typing import assert_never
+
+from gpuyard.master.core import state, workers
+from gpuyard.master.core.ledger import Node
+from gpuyard.master.core.state import Cluster
+from gpuyard.master.keyring import Keyring
+from gpuyard.master.outbox import Call, Outbox
+from gpuyard.model.errors import Unavailable
+from gpuyard.model.states import WorkerState
+from gpuyard.wire import control
+from gpuyard.wire.codec import Message
+from gpuyard.wire.listener import Listener, Peer, Sent
+from gpuyard.wire.requests import LogData, Ping, ReadLog, Refusal
+
+RELAY_PATIENCE_S = 3.0
+
+
+@dataclass
+class _Relay:
+    """A client's read of a log, on its way to the worker that has it."""
+
+    call: Call
+    request: ReadLog
+    worker: str
+    deadline: float
+
+
+class Fleet:
+    def __init__(self, cluster: Cluster, keyring: Keyring, outbox: Outbox, wire: Listener) -> None:
+        self._cluster, self._keyring, self._outbox, self._wire = cluster, keyring, outbox, wire
+        self._peers: dict[str, Peer] = {}
+        self._names: dict[Peer, str] = {}
+        self._relays: dict[int, _Relay] = {}
+        self._relay_ids = itertools.count(1)
+        self._welcomes: list[tuple[str, control.Welcome]] = []
+
+    def handle(self, call: Call, message: control.FromWorker) -> None:
+        cluster = self._cluster
+        if isinstance(message, control.Register):
+            self._register(call.peer, message)
+            return
+        node = cluster.nodes.get(self._names.get(call.peer, ""))
+        if node is None or node.state is not WorkerState.ALIVE:
+            self._outbox.reply(call.peer, 0, control.Resync())
+            return
+        match message:
+            case control.Heartbeat(sent_at, readings):
+                workers.heartbeat(cluster, node, readings)
+                self._outbox.reply(call.peer, 0, control.Heard(sent_at))
+            case control.Update(report):
+                workers.report(cluster, node, report)
+            case control.Goodbye():
+                self._hang_up(node.name)
+                workers.goodbye(cluster, node)
+            case LogData():
+                relay = self._relays.get(call.ref)
+                if relay and relay.worker == node.name:
+                    del self._relays[call.ref]
+                    if self._keyring.identify(relay.call.peer.key):
+                        self._wire.send(relay.call.peer.route, message, relay.call.ref)
+            case _:
+                assert_never(message)
+
+    def _register(self, peer: Peer, message: control.Register) -> None:
+        cluster, offer = self._cluster, message.offer
+        self._send(offer.name, Ping())  # finds out whether that name's last holder is still there
+        if peer in self._names:
+            self._hang_up(self._names[peer])
+        node = workers.register(cluster, offer, message.reports, message.readings)
+        self._hang_up(node.name)
+        self._peers[node.name], self._names[peer] = peer, node.name
+        welcome = control.Welcome(node.name, cluster.config.worker_timeout_s, message.sent_at)
+        self._welcomes.append((node.name, welcome))
+
+    def read_log(self, call: Call, request: ReadLog, worker: str) -> None:
+        relay_id = next(self._relay_ids)
+        deadline = self._cluster.now + request.wait_s + RELAY_PATIENCE_S
+        self._relays[relay_id] = _Relay(call, request, worker, deadline)
+        node = self._cluster.nodes.get(worker)
+        if node is None or node.state is WorkerState.DEAD:
+            self._relays[relay_id].deadline = self._cluster.now
+        self._send(worker, request, relay_id)
+
+    def dispatch(self, orders: list[state.Order]) -> None:
+        """Call once the orders are on disk."""
+        welcomes, self._welcomes = self._welcomes, []
+        for name, welcome in welcomes:
+            self._send(name, welcome)
+        for order in orders:
+            match order:
+                case state.Start():
+                    if order.container.outcome is None and not self._launch(order):
+                        workers.withdraw(self._cluster, order.container)
+                case state.Stop():
+                    self._send(order.worker, control.Stop(order.container_id, order.grace_s))
+                case state.Forget():
+                    self._send(order.worker, control.Forget(order.container_id))
+        if returned := {name for name, _ in welcomes}:
+            for relay_id, relay in self._relays.items():
+                if relay.worker in returned:
+                    self._send(relay.worker, relay.request, relay_id)
+
+    def _launch(self, order: state.Start) -> bool:
+        container, app = order.container, order.group.app
+        launch = control.Launch(
+            container.id,
+            container.allocation,
+            order.group.spec.program,
+            container.attempt,
+            self._keyring.app_token(app.id, app.record.user).reveal(),
+            self._keyring.tag(container.id),
+            app.spec.grace_s,
+            container.lease_s,
+        )
+        return self._send(order.worker, launch)
+
+    def tick(self) -> None:
+        for relay_id, relay in list(self._relays.items()):
+            if relay.deadline <= self._cluster.now:
+                del self._relays[relay_id]
+                why = f"the log of {relay.request.container} is on {relay.worker}, now out of reach"
+                self._outbox.reply(relay.call.peer, relay.call.ref, Refusal.of(Unavailable(why)))
+
+    def evict_revoked(self, refusal: Refusal) -> None:
+        for peer, name in list(self._names.items()):
+            if self._keyring.identify(peer.key) is None:
+                self._outbox.reply(peer, 0, refusal)
+                self._lost(name)
+
+    def _send(self, worker: str, message: Message, ref: int = 0) -> bool:
+        peer = self._peers.get(worker)
+        if peer and self._wire.send(peer.route, message, ref) is Sent.YES:
+            return True
+        self._lost(worker)
+        return False
+
+    def _lost(self, worker: str) -> None:
+        """Whatever it missed is made good when it registers again."""
+        self._hang_up(worker)
+        node: Node | None = self._cluster.nodes.get(worker)
+        if node:
+            workers.disconnected(self._cluster, node)
+
+    def _hang_up(self, worker: str) -> None:
+        if peer := self._peers.pop(worker, None):
+            del self._names[peer]

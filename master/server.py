@@ -1,0 +1,196 @@
+"""The master's one loop: drain a batch, decide, commit once, then send."""
+
+import getpass
+import logging
+import re
+import resource
+import socket
+import sqlite3
+import time
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from gpuyard.master.core import clock, recovery, scheduler
+from gpuyard.master.core.config import Config
+from gpuyard.master.core.state import Cluster
+from gpuyard.master.desk import REVOKED, Desk
+from gpuyard.master.files import Files
+from gpuyard.master.fleet import Fleet
+from gpuyard.master.keyring import Keyring
+from gpuyard.master.outbox import Call, Outbox
+from gpuyard.master.store import Store, StoreError
+from gpuyard.model import keys
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.model.states import Role
+from gpuyard.wire import control, home
+from gpuyard.wire import requests as rq
+from gpuyard.wire.address import EVERYWHERE, Address, format_url, is_loopback
+from gpuyard.wire.codec import MAX_MESSAGE_BYTES, Decoder, Malformed
+from gpuyard.wire.listener import Listener, Peer
+from gpuyard.wire.loop import Loop
+
+log = logging.getLogger(__name__)
+
+TICK_S = 0.5
+MAX_STEP_S = 2.0
+"""The most that the core's clock moves at once. A stalled master must not blame its workers."""
+
+_FROM_WORKER = frozenset(get_args(control.FromWorker))
+_ADMIN_ONLY = {rq.CreateToken, rq.ListTokens, rq.RevokeToken, rq.ListAudit}
+_FROM_USER = frozenset(get_args(rq.Request)) - _ADMIN_ONLY - {rq.GetFile}
+MAY_SEND = {
+    Role.ADMIN: _FROM_WORKER | frozenset(get_args(rq.Request)),
+    Role.USER: _FROM_USER,
+    Role.CONTAINER: _FROM_USER,
+    Role.WORKER: _FROM_WORKER | {rq.Hello, rq.GetFile},
+}
+
+_decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWorker)
+
+
+class Master:
+    def __init__(self, loop: Loop, address: Address, folder: Path, settings: Settings) -> None:
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each peer costs a descriptor
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+        self._loop, self._config = loop, Config.of(settings)
+        self._store = Store(folder)
+        self._files = Files(folder / "files", settings[keys.MAX_FILE_SIZE])
+        self._outbox = Outbox()
+        self._stepped_at = time.monotonic()
+        self._load_keys()
+        self._wire = Listener(
+            loop, address, self._keyring.server, self._admits, self._receive, MAX_MESSAGE_BYTES
+        )
+        bound = self._wire.address
+        everywhere = bound.host in (EVERYWHERE, "::")
+        self.url = format_url(
+            Address(socket.gethostname() if everywhere else address.host, bound.port)
+        )
+        self._info = rq.ClusterInfo(
+            self.url, Role.ADMIN, None, is_loopback(bound.host), self._config.spark is not None
+        )
+        self._recover()
+        self._save_local_identity(bound.host == EVERYWHERE)
+        self._tick()
+
+    def _load_keys(self) -> None:
+        try:
+            self._keyring = Keyring(self._store.secret(), self._store.tokens())
+        except (sqlite3.Error, msgspec.DecodeError) as error:
+            raise self._store.damaged(error) from None
+
+    def _recover(self) -> None:
+        """Builds all that is in memory from what is on disk. Workers then register again."""
+        store = self._store
+        try:
+            self._cluster = cluster = Cluster(self._config, store.last_app_id(), wall=time.time())
+            recovery.recover(cluster, store.workers(), store.live_apps(), store.live_containers())
+        except (sqlite3.Error, msgspec.DecodeError) as error:
+            raise store.damaged(error) from None
+        for app in cluster.apps.values():
+            if app.containers:
+                self._keyring.app_token(app.id, app.record.user)
+        shared = self._outbox, self._wire
+        self._fleet = Fleet(cluster, self._keyring, *shared)
+        self._desk = Desk(
+            cluster, store, self._keyring, self._files, self._fleet, *shared, self._info
+        )
+
+    def _save_local_identity(self, on_loopback_too: bool) -> None:
+        now, keyring = time.time(), self._keyring
+        admin = keyring.local_token(Role.ADMIN, _unix_login(), now).reveal()
+        worker = keyring.local_token(Role.WORKER, None, now).reveal()
+        self._store.save(self._cluster.take_effects(), keyring.take_changes())
+        here = socket.gethostname() if on_loopback_too else None
+        home.save(home.LOCAL, home.Saved(home.FORMAT, self.url, admin, worker, here))
+
+    def serve(self) -> None:
+        while self._loop.running:
+            self._loop.step()
+            self._settle()
+
+    def close(self) -> None:
+        self._wire.close(linger_s=0.5)
+        self._store.close()
+
+    def _admits(self, key: str) -> bool:
+        return self._keyring.identify(key) is not None
+
+    def _set_clock(self) -> None:
+        before, self._stepped_at = self._stepped_at, time.monotonic()
+        self._cluster.now += min(self._stepped_at - before, MAX_STEP_S)
+        self._cluster.wall = time.time()
+
+    def _tick(self) -> None:
+        self._set_clock()
+        self._fleet.tick()
+        self._desk.tick()
+        self._store.scrub()
+        self._loop.later(TICK_S, self._tick)
+
+    def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
+        self._set_clock()
+        try:
+            ref, message = _decode(frames[0])
+        except Malformed as error:
+            self._outbox.reply(peer, error.ref, rq.Refusal.of(error))
+            return
+        who = self._keyring.identify(peer.key)
+        if who is None:
+            self._outbox.reply(peer, ref, REVOKED)
+            return
+        try:
+            if type(message) not in MAY_SEND[who.role]:
+                needed = next(r for r in reversed(Role) if type(message) in MAY_SEND[r])
+                raise GpuyardError(_forbidden(who.role, needed))
+            if isinstance(message, control.FromWorker):
+                self._fleet.handle(Call(peer, ref, who), message)
+            else:
+                self._desk.handle(Call(peer, ref, who), message)
+        except GpuyardError as error:
+            self._outbox.reply(peer, ref, rq.Refusal.of(error))
+
+    def _settle(self) -> None:
+        """Sending can itself be news, when a worker turns out to be gone. Hence the loop."""
+        again = True
+        while again:
+            cluster = self._cluster
+            clock.advance(cluster)
+            scheduler.schedule(cluster)
+            effects = cluster.take_effects()
+            try:
+                self._store.save(effects, self._keyring.take_changes())
+            except StoreError as error:
+                log.error("%s; going back to what is on disk", error)
+                self._outbox.refuse_all(error)
+                self._keyring.tokens = self._store.tokens()
+                self._recover()
+                self._cluster.take_effects()
+                break
+            for note in effects.notes:
+                log.info("%s", note)
+            for entry in effects.audit:
+                log.info("%s: %s %s %r", entry.user, entry.action, entry.app or "", entry.detail)
+            self._fleet.dispatch(effects.orders)
+            self._desk.saved(effects)
+            again = bool(cluster.effects.apps)
+        self._outbox.flush(self._wire)
+
+
+def _forbidden(has: Role, needed: Role) -> str:
+    wanted = {
+        Role.ADMIN: "an admin's token",
+        Role.WORKER: "a worker's token (`gpuyard token create --worker`)",
+    }.get(needed, "a user's token (`gpuyard token create --user NAME`)")
+    return f"that takes {wanted}, and this token's role is {has}"
+
+
+def _unix_login() -> str:
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):  # a uid with no entry, as containers often have
+        name = "admin"
+    return re.sub(r"^\W|[^\w.@+-]", "_", name, flags=re.ASCII)[:128]
