@@ -1,0 +1,1 @@
+"""The user's side: submitting and following applications, and running functions on executors."""

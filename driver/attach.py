@@ -1,0 +1,146 @@
+"""A client-mode application: its driver runs here, and it lives as long as this process does."""
+
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.driver import spark
+from gpuyard.driver.client import App, Client
+from gpuyard.driver.notices import notify
+from gpuyard.model import keys
+from gpuyard.model.devices import Devices
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import DRIVER, Ask, Attachment, GroupSpec, Shipped
+from gpuyard.model.states import AppState
+from gpuyard.model.views import AppView
+from gpuyard.wire import requests as rq
+from gpuyard.wire.address import host_id
+from gpuyard.wire.session import FOREVER, Session, expect
+
+FINISH_PATIENCE_S = 60.0
+
+
+class Found(Struct):
+    """What a driver sees on its own host."""
+
+    devices: Devices = {}
+    chosen: frozenset[str] = frozenset()
+    error: str | None = None
+
+
+class Watcher:
+    """Follows an application from a thread, through any restart of the master."""
+
+    def __init__(self, client: Client, view: AppView, attach: bool) -> None:
+        self.view = view
+        self.error: GpuyardError | None = None
+        self.on_change: Callable[[], object] = lambda: None
+        self._changed = threading.Condition()
+        self._stopped = False
+        threading.Thread(target=self._run, args=(client, attach), daemon=True).start()
+
+    @property
+    def over(self) -> str | None:
+        """Why the application will run no more, once that is so."""
+        if self.error:
+            return str(self.error)
+        if state := self.view.ending or (self.view.state.ended and self.view.state):
+            return (
+                f"application {self.view.id} is {state}: {self.view.reason or 'its driver ended'}"
+            )
+        return None
+
+    def wait_for(self, test: Callable[[], object], timeout_s: float | None = None) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(test, timeout_s))
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _run(self, client: Client, attach: bool) -> None:
+        with closing(Session(client.contact, known_good=True)) as session:
+            session.patience_s, session.notify = FOREVER, notify if attach else None
+            while not (self._stopped or self.error or self.view.state.ended):
+                session.post(rq.GetApp(self.view.id, self.view.version, rq.LONG_POLL_S, attach))
+                try:
+                    answer = None
+                    while answer is None and not self._stopped:
+                        answer = session.take(timeout_s=1)
+                    if answer:
+                        self.view = expect(answer[1], rq.AppStatus).app
+                except GpuyardError as error:
+                    self.error = error
+                with self._changed:
+                    self._changed.notify_all()
+                self.on_change()
+
+
+class Attached:
+    """Submits the application, and returns once the driver has its devices."""
+
+    def __init__(
+        self, client: Client, settings: Settings, name: str, shipped: tuple[Shipped, ...]
+    ) -> None:
+        amounts = tuple(settings.amounts(keys.DRIVER_AMOUNT).items())
+        found = _discover(settings) if amounts else Found()
+        attachment = Attachment(host_id(), socket.gethostname(), found.devices, found.chosen)
+        driver = GroupSpec(DRIVER, Ask(resources=amounts)) if amounts else None
+        spec = spark.app_spec(client, settings, name, driver, shipped, attachment)
+        self._client = client
+        self.app: App = client.submit_spec(spec)
+        self.watcher = Watcher(client, self.app.view, attach=True)
+        try:
+            self.setup = self._await_devices()
+        except BaseException:
+            with suppress(GpuyardError):
+                self.app.kill()
+            self.watcher.stop()
+            raise
+
+    def _await_devices(self) -> rq.DriverSetup:
+        watcher, said = self.watcher, None
+        while not watcher.over and watcher.view.state is not AppState.RUNNING:
+            seen = watcher.view
+            if seen.reason not in (None, said):
+                notify(f"application {seen.id}: {(said := seen.reason)}")
+            watcher.wait_for(lambda: watcher.view is not seen or watcher.error)  # noqa: B023
+        if watcher.over:
+            raise GpuyardError(watcher.over)
+        return self._client.call(rq.GetDriverSetup(self.app.id), rq.DriverSetup, FINISH_PATIENCE_S)
+
+    def finish(self, exit_code: int, reason: str | None = None) -> AppView:
+        """Returns when every resource is free, unless a worker is out of reach."""
+        watcher = self.watcher
+        try:
+            if not watcher.over:
+                request = rq.Finish(self.app.id, exit_code, reason)
+                self._client.call(request, rq.AppStatus, FINISH_PATIENCE_S)
+            patience_s = self.setup.spec.grace_s + 10
+            watcher.wait_for(lambda: watcher.view.state.ended or watcher.error, patience_s)
+        except GpuyardError as error:
+            notify(f"warning: the end of application {self.app.id} was not recorded: {error}")
+        finally:
+            watcher.stop()
+        return watcher.view
+
+
+def _discover(settings: Settings) -> Found:
+    """In a child process, like all that touches NVML or runs a script."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", "gpuyard.worker.driver_devices"],
+        input=msgspec.json.encode(settings.text),
+        stdout=subprocess.PIPE,
+    )
+    if child.returncode:
+        raise GpuyardError("looking for the driver's own devices failed; see above")
+    found = msgspec.json.decode(child.stdout, type=Found)
+    if found.error:
+        raise GpuyardError(found.error)
+    return found

@@ -1,0 +1,94 @@
+"""Where drivers and executors begin: `PYTHON boot.py ROLE --addresses gpu=2,3 ... -- ARGS`.
+
+It is run by path, under an interpreter that the user chose, which may be old or lack gpuyard. So
+it needs only the standard library, and checks before it imports anything else.
+"""
+
+import argparse
+import os
+import sys
+import types
+from typing import List, NoReturn  # noqa: UP035  (this file must load on Python 3.6)
+
+PR_SET_PDEATHSIG, SIGKILL = 1, 9
+
+
+def complain(path: str, problem: str) -> NoReturn:
+    """Tells the master that this worker will not do, so that it tries another or gives up."""
+    with open(path, "w") as file:
+        file.write(problem)
+    print("gpuyard: " + problem, file=sys.stderr)
+    sys.exit(125)
+
+
+def run_driver(argv: List[str]) -> None:  # noqa: UP006
+    """In this process, so that its command line goes on showing what it holds."""
+    app = os.path.abspath(argv[0])
+    if not app.endswith(".py") and os.access(app, os.X_OK):
+        os.execv(app, argv)
+    sys.argv = argv
+    sys.path.insert(0, os.path.dirname(os.path.realpath(app)))
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = app
+    try:
+        with open(app, "rb") as file:
+            code = compile(file.read(), app, "exec")
+        exec(code, module.__dict__)
+    except Exception as error:
+        trace = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+        sys.last_value = error.with_traceback(trace)
+        sys.excepthook(type(error), error, trace)
+        sys.exit(1)
+
+
+def run_executor(options: argparse.Namespace, argv: List[str]) -> None:  # noqa: UP006
+    parser = argparse.ArgumentParser()
+    for flag in ("--driver-url", "--python", "--gpuyard"):
+        parser.add_argument(flag, required=True)
+    driver = parser.parse_args(argv)
+    here = "{} on worker {}".format(sys.executable, os.environ.get("GPUYARD_WORKER"))
+    python = "{}.{}".format(*sys.version_info)
+    if python != driver.python:
+        complain(
+            options.complaintFile,
+            f"the driver runs Python {driver.python}, but {here} is Python {python}, and functions "
+            "cannot travel between versions. Set spark.pyspark.python to one that matches",
+        )
+    try:
+        import gpuyard
+
+        if gpuyard.__version__ != driver.gpuyard:
+            raise ImportError(f"it has version {gpuyard.__version__}")
+        from gpuyard.driver import executor
+    except (ImportError, AttributeError) as error:
+        complain(
+            options.complaintFile,
+            f"the driver runs gpuyard {driver.gpuyard}, which {here} lacks ({error}). "
+            "Install it there, or set spark.pyspark.python to an environment that has it",
+        )
+    complain(options.complaintFile, executor.main(driver.driver_url, options.cores))
+
+
+def main() -> None:
+    if sys.path and sys.path[0] == os.path.dirname(os.path.realpath(__file__)):
+        del sys.path[0]  # gpuyard's own modules must not shadow the user's
+    parser = argparse.ArgumentParser()
+    parser.add_argument("role", choices=["driver", "executor"])
+    parser.add_argument("--addresses", action="append")
+    for flag in ("--resourcesFile", "--cores", "--complaintFile"):
+        parser.add_argument(flag, required=True)
+    split = sys.argv.index("--")
+    options, argv = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+    if options.role == "executor":
+        run_executor(options, argv)
+        return
+    if sys.platform == "linux":  # a driver whose `submit` is gone holds devices that are not its
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
+    run_driver(argv)
+
+
+if __name__ == "__main__":
+    _keep = sys.modules["__main__"]  # alive, after the application's module has taken its place
+    main()

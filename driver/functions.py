@@ -1,0 +1,81 @@
+"""How functions, results and exceptions travel between a driver and its slots.
+
+cloudpickle sends a function of `__main__` with a private copy of the globals that it names, so
+what an initializer stores in a global would be invisible to tasks. An empty function of
+`__main__`, pickled alongside, shares that copy, and lets the slot put the initializer's globals in.
+"""
+
+import pickle
+import sys
+import traceback
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from gpuyard.model.errors import GpuyardError
+
+_UNCHANGING = (types.FunctionType, types.ModuleType, type, int, float, str, bytes, type(None))
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that a task raised."""
+
+
+def pack(value: object) -> bytes:
+    return bytes(cloudpickle.dumps(value, protocol=pickle.HIGHEST_PROTOCOL))
+
+
+def pack_function(function: object, with_globals: bool) -> bytes:
+    anchor = None
+    if with_globals:
+        anchor = types.FunctionType((lambda: None).__code__, vars(sys.modules["__main__"]))
+    return pack((function, anchor))
+
+
+def unpack_function(data: bytes | memoryview, kept: dict[str, Any]) -> Any:
+    function, anchor = pickle.loads(data)
+    if anchor:
+        anchor.__globals__.update(kept)
+    return function
+
+
+def initialize(data: memoryview) -> tuple[object, dict[str, Any]]:
+    """Runs the initializer. Returns its result, and the globals that it set or may have filled."""
+    (initializer, arguments), anchor = pickle.loads(data)
+    before = dict(anchor.__globals__)
+    result = initializer(*arguments) if initializer else None
+    return result, {
+        name: value
+        for name, value in anchor.__globals__.items()
+        if not name.startswith("__")
+        and (value is not before.get(name) or not isinstance(value, _UNCHANGING))
+    }
+
+
+def run_each(function: Callable[..., Any], chunk: list[tuple[Any, ...]]) -> list[Any]:
+    return [function(*arguments) for arguments in chunk]
+
+
+def pack_error(error: BaseException) -> tuple[str, bytes]:
+    own_frame = error.__traceback__
+    lines = traceback.format_exception(type(error), error, own_frame and own_frame.tb_next)
+    if isinstance(error, ModuleNotFoundError):
+        lines.append("Install it in the executors' environment, or ship it with --py-files.\n")
+    text = "".join(lines).encode(errors="backslashreplace").decode()
+    try:
+        return text[-100_000:], pack(error)
+    except Exception:
+        return text[-100_000:], b""
+
+
+def unpack_error(text: str, data: memoryview, where: str) -> BaseException:
+    error: BaseException
+    try:
+        error = pickle.loads(data)
+    except Exception:
+        last_line = text.strip().rpartition("\n")[2]
+        error = GpuyardError(f"a task raised an exception that cannot be pickled: {last_line}")
+    error.__cause__ = RemoteTraceback(f"{where}\n\n{text}".rstrip())
+    return error

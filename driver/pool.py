@@ -1,0 +1,201 @@
+"""Which task runs in which slot, and what happens when a slot or an executor dies.
+
+It owns no socket or clock: its `Context` feeds it messages from one thread.
+"""
+
+import itertools
+import pickle
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from gpuyard.driver import functions, spark
+from gpuyard.model import keys
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.wire import tasks
+from gpuyard.wire.codec import Message
+
+
+class PoolBroken(GpuyardError, BrokenExecutor):
+    """No task of this Context will run any more."""
+
+
+class Send(Protocol):
+    def __call__(self, route: bytes, message: Message, ref: int, /, *blobs: bytes) -> object: ...
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    id: int
+    future: Future[Any]
+    function: bytes
+    arguments: bytes
+    failures: int = 0
+
+
+@dataclass(eq=False)
+class Executor:
+    hello: tasks.ExecutorHello
+    route: bytes
+    vacancies: deque[dict[str, list[str]]]  # the devices of slots that have no process
+    idle_since: float | None = None  # kept by the sizer
+    running: int = 0
+    slots: dict[int, "Slot"] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"executor {self.hello.container} on worker {self.hello.worker}"
+
+
+@dataclass(eq=False)
+class Slot:
+    ticket: int
+    executor: Executor
+    addresses: dict[str, list[str]]
+    route: bytes | None = None
+    ready: bool = False
+    task: Task | None = None
+    function: bytes | None = None  # the one that it was last sent
+
+
+class Pool:
+    def __init__(
+        self, settings: Settings, send: Send, setup: Callable[[], tuple[tasks.Setup, bytes]]
+    ) -> None:
+        self.pending: deque[Task] = deque()  # other threads may append
+        self.executors: dict[str, Executor] = {}
+        self.running = 0
+        self.broken: BaseException | None = None
+        self._settings, self._send, self._setup = settings, send, setup
+        self._max_failures = settings[keys.TASK_MAX_FAILURES]
+        self._tickets = itertools.count(1)
+        self._slots: dict[int, Slot] = {}
+        self._by_route: dict[bytes, Slot] = {}
+        self._idle: list[Slot] = []
+        self._starting = 0
+        self._failed_starts = 0
+        self._gone: set[str] = set()
+
+    def receive(self, route: bytes, message: tasks.ToDriver, frames: list[memoryview]) -> None:
+        match message:
+            case tasks.Done() if slot := self._by_route.get(route):
+                self._done(slot, message, frames[0])
+            case tasks.ExecutorHello() if message.container not in self._gone:
+                self._drop(message.container, "lost its connection")
+                places = spark.slot_addresses(self._settings, message.millicores, message.addresses)
+                self.executors[message.container] = Executor(message, route, deque(places))
+                self._send(route, tasks.Accepted(), 0)
+            case tasks.SlotHello(ticket) if slot := self._slots.get(ticket):
+                slot.route, self._by_route[route] = route, slot
+                setup, initializer = self._setup()
+                self._send(route, setup, 0, initializer)
+            case tasks.SlotEnded(ticket, how) if slot := self._slots.get(ticket):
+                why = f"its process in {slot.executor} {how}"
+                self._remove(slot, why)
+                slot.executor.vacancies.append(slot.addresses)
+                self._failed_starts += not slot.ready
+                if self._failed_starts >= self._max_failures * max(1, len(self._slots)):
+                    self.abort(PoolBroken(f"task slots keep dying as they start; last, {why}"))
+
+    def lose(self, container: str, how: str) -> None:
+        """The executor has ended, or is about to, and will not be back."""
+        self._gone.add(container)
+        self._drop(container, how)
+
+    def dispatch(self) -> None:
+        while self.pending and self.broken:
+            task = self.pending.popleft()
+            if task.failures or task.future.set_running_or_notify_cancel():
+                task.future.set_exception(self.broken)
+        while self.pending and self._idle:
+            task = self.pending.popleft()
+            if task.failures or task.future.set_running_or_notify_cancel():
+                self._run(self._idle.pop(), task)  # the most recent, so the rest can fall idle
+        if len(self.pending) > self._starting:
+            self._start_slots()
+
+    def abort(self, error: BaseException) -> None:
+        """Fails every task, now and to come."""
+        self.broken = self.broken or error
+        for slot in self._slots.values():
+            if task := self._take_task(slot):
+                task.future.set_exception(self.broken)
+        self.dispatch()
+
+    def _start_slots(self) -> None:
+        """A process costs memory and the initializer's time, so one starts only for a task."""
+        open_executors = deque(each for each in self.executors.values() if each.vacancies)
+        while open_executors and len(self.pending) > self._starting and not self.broken:
+            executor = open_executors.popleft()
+            slot = Slot(next(self._tickets), executor, executor.vacancies.popleft())
+            self._slots[slot.ticket] = executor.slots[slot.ticket] = slot
+            self._starting += 1
+            self._send(executor.route, tasks.StartSlot(slot.ticket, slot.addresses), 0)
+            if executor.vacancies:
+                open_executors.append(executor)
+
+    def _run(self, slot: Slot, task: Task) -> None:
+        assert slot.route
+        slot.task, slot.executor.idle_since = task, None
+        slot.executor.running += 1
+        self.running += 1
+        frames = (
+            [task.arguments] if slot.function == task.function else [task.arguments, task.function]
+        )
+        slot.function = task.function
+        self._send(slot.route, tasks.Run(task.id, task.failures + 1), 0, *frames)
+
+    def _take_task(self, slot: Slot) -> Task | None:
+        task, slot.task = slot.task, None
+        if task:
+            slot.executor.running -= 1
+            self.running -= 1
+        return task
+
+    def _done(self, slot: Slot, done: tasks.Done, data: memoryview) -> None:
+        error = None
+        if done.traceback is not None:
+            error = functions.unpack_error(done.traceback, data, f"in {slot.executor}")
+        if not slot.ready and error:
+            broken = PoolBroken(f"the initializer failed in {slot.executor}: {error!r}")
+            broken.__cause__ = error
+            self.abort(broken)
+            return
+        if not slot.ready:
+            slot.ready, self._starting, self._failed_starts = True, self._starting - 1, 0
+        task = self._take_task(slot)
+        self._idle.append(slot)
+        self.dispatch()  # first, so that the slot works while the result is unpickled
+        if task is None:
+            return
+        try:
+            result = None if error else pickle.loads(data)
+        except Exception as unreadable:
+            error = unreadable
+        if error is None:
+            task.future.set_result(result)
+        else:
+            task.future.set_exception(error)
+
+    def _drop(self, container: str, how: str) -> None:
+        if executor := self.executors.pop(container, None):
+            for slot in list(executor.slots.values()):
+                self._remove(slot, f"{executor} {how}")
+
+    def _remove(self, slot: Slot, why: str) -> None:
+        del self._slots[slot.ticket], slot.executor.slots[slot.ticket]
+        self._by_route.pop(slot.route or b"", None)
+        self._starting -= not slot.ready
+        if slot in self._idle:
+            self._idle.remove(slot)
+        if task := self._take_task(slot):
+            task.failures += 1
+            if task.failures < self._max_failures:
+                self.pending.appendleft(task)
+            else:
+                limit = f"{keys.TASK_MAX_FAILURES.name}={self._max_failures}"
+                task.future.set_exception(
+                    GpuyardError(f"gave up on task {task.id} ({limit}): {why}")
+                )

@@ -1,0 +1,183 @@
+"""Spark's settings, turned into gpuyard's groups."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from gpuyard.driver import environment
+from gpuyard.driver.client import Client
+from gpuyard.driver.notices import notify, printable
+from gpuyard.driver.shipping import Parcel, parcels
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import (
+    DRIVER,
+    EXECUTOR,
+    AppSpec,
+    Ask,
+    Attachment,
+    Entry,
+    GroupSpec,
+    Policy,
+    Program,
+    Shipped,
+)
+from gpuyard.model.units import CORE, WHOLE, ratio
+
+
+def checked(settings: Settings) -> Settings:
+    """Refuses settings under which no task could run, and warns of those that waste devices."""
+    for warning in settings.warnings:
+        notify(f"warning: {warning}")
+    per_task, per_executor = (
+        settings.amounts(keys.TASK_AMOUNT),
+        settings.amounts(keys.EXECUTOR_AMOUNT),
+    )
+    for resource, amount in per_task.items():
+        if per_executor.get(resource, 0) < amount:
+            raise BadInput(
+                f"a task needs {ratio(amount, WHOLE)} {resource}, but an executor has "
+                f"{per_executor.get(resource, 0) // WHOLE}; set "
+                f"spark.executor.resource.{resource}.amount to at least {max(1, amount // WHOLE)}"
+            )
+    cores = settings[keys.EXECUTOR_CORES]
+    if cores is not None and cores < settings[keys.TASK_CPUS]:
+        raise BadInput(f"{keys.EXECUTOR_CORES.name} is less than {keys.TASK_CPUS.name}")
+    if settings[keys.MIN_EXECUTORS] > settings[keys.MAX_EXECUTORS]:
+        raise BadInput(f"{keys.MIN_EXECUTORS.name} is more than {keys.MAX_EXECUTORS.name}")
+    return settings
+
+
+def warn_of_waste(settings: Settings) -> None:
+    per_task, cores = settings.amounts(keys.TASK_AMOUNT), settings[keys.EXECUTOR_CORES]
+    slots = slots_per_executor(settings, cores)
+    for resource, held in settings.amounts(keys.EXECUTOR_AMOUNT).items():
+        if resource not in per_task:
+            notify(
+                f"warning: executors hold {resource}, but tasks will see none; "
+                f"set spark.task.resource.{resource}.amount"
+            )
+        elif slots and slots * max(WHOLE, per_task[resource]) < held:
+            notify(
+                f"warning: an executor's cores allow {slots} tasks, leaving some {resource} idle"
+            )
+
+
+def slots_per_executor(settings: Settings, millicores: int | None) -> int | None:
+    """None where neither cores nor devices set a limit."""
+    held = settings.amounts(keys.EXECUTOR_AMOUNT)
+    limits = [
+        held[resource] // amount if amount >= WHOLE else held[resource] // WHOLE * (WHOLE // amount)
+        for resource, amount in settings.amounts(keys.TASK_AMOUNT).items()
+    ]
+    if millicores is not None:
+        limits.append(max(1, millicores // settings[keys.TASK_CPUS]))
+    return min(limits, default=None)
+
+
+def slot_addresses(
+    settings: Settings, millicores: int, addresses: dict[str, list[str]]
+) -> list[dict[str, list[str]]]:
+    """Each slot's part of an executor's devices. Shares go round, to use every card early."""
+
+    def part(slot: int, held: list[str], amount: int) -> list[str]:
+        count = max(1, amount // WHOLE)
+        return [held[(slot * count + n) % len(held)] for n in range(count)]
+
+    per_task = settings.amounts(keys.TASK_AMOUNT)
+    return [
+        {resource: part(slot, addresses[resource], amount) for resource, amount in per_task.items()}
+        for slot in range(slots_per_executor(settings, millicores) or 0)
+    ]
+
+
+def is_elastic(settings: Settings, spark_placement: bool) -> bool:
+    if (stated := settings[keys.DYNAMIC]) is not None:
+        return stated
+    return not (
+        spark_placement or keys.EXECUTOR_INSTANCES in settings or keys.CORES_MAX in settings
+    )
+
+
+def executor_group(
+    settings: Settings, spark_placement: bool, program: Program, count: int | None
+) -> GroupSpec:
+    amounts, cores = settings.amounts(keys.EXECUTOR_AMOUNT), settings[keys.EXECUTOR_CORES]
+    grows = cores is None and (spark_placement or not amounts)
+    if cores is None:
+        slots = 1 if grows else slots_per_executor(settings, None) or 1
+        cores = CORE if spark_placement else slots * settings[keys.TASK_CPUS]
+    ask = Ask(cores, settings[keys.EXECUTOR_MEMORY], tuple(amounts.items()))
+    return GroupSpec(EXECUTOR, ask, program, Policy.REPLACE, count, settings[keys.CORES_MAX], grows)
+
+
+def executor_entry(settings: Settings) -> Entry:
+    named = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON")
+    return Entry("executor", os.fsencode(named or sys.executable), required=bool(named))
+
+
+def named_driver_pythons(settings: Settings) -> list[str]:
+    """In Spark's order of precedence."""
+    from_env = map(os.environ.get, ("PYSPARK_DRIVER_PYTHON", "PYSPARK_PYTHON"))
+    return list(filter(None, [settings[keys.DRIVER_PYTHON], settings[keys.PYTHON], *from_env]))
+
+
+def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
+    files = settings[keys.FILES]
+    if app is not None:
+        if app.lower().endswith((".jar", ".r")):
+            raise BadInput(
+                f"{app}: gpuyard runs Python applications and other programs, not JVM or R ones"
+            )
+        if not os.path.isfile(app):
+            raise BadInput(f"there is no application file {app}")
+        files = [app, *files]
+    return parcels(files, settings[keys.ARCHIVES], settings[keys.PY_FILES])
+
+
+def app_spec(
+    client: Client,
+    settings: Settings,
+    name: str,
+    driver: GroupSpec | None,
+    shipped: tuple[Shipped, ...],
+    attachment: Attachment | None = None,
+) -> AppSpec:
+    groups = [driver] if driver else []
+    if any(key.startswith(("spark.executor.", keys.CORES_MAX.name)) for key in settings.text):
+        # None starts before the driver opens a Context, but an impossible size is refused now.
+        program = Program((), entry=executor_entry(settings))
+        groups.append(executor_group(settings, client.info().spark_placement, program, 0))
+    return AppSpec(
+        printable(settings[keys.APP_NAME] or name),
+        tuple(groups),
+        settings[keys.QUEUE],
+        settings.text,
+        attachment,
+        settings[keys.WAIT_FOR_WORKERS],
+        settings[keys.KILL_GRACE],
+        shipped,
+    )
+
+
+def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
+    own = [*settings.per_resource(keys.DRIVER_SCRIPT)]
+    ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in own]
+    for name in ignored + [keys.DRIVER_RESOURCES_FILE.name] * (
+        keys.DRIVER_RESOURCES_FILE in settings
+    ):
+        notify(f"warning: ignoring {name}: in cluster mode the master assigns the driver's devices")
+    shipped = client.ship(parcels_of(settings, app))
+    env = environment.for_job({}, settings[keys.CLEAN_ENV])
+    if env:  # where workers share the submitter's files, modules beside the application import
+        beside = os.fsencode(os.path.dirname(os.path.realpath(app)))
+        env[b"PYTHONPATH"] = b":".join(filter(None, [env.get(b"PYTHONPATH"), beside]))
+    named = named_driver_pythons(settings)
+    entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
+    name = os.path.basename(app)
+    program = Program(tuple(map(os.fsencode, [name, *args])), env, None, shipped, entry)
+    amounts = tuple(settings.amounts(keys.DRIVER_AMOUNT).items())
+    ask = Ask(settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
+    policy = Policy.SUPERVISE if settings[keys.SUPERVISE] else Policy.DECIDE
+    return app_spec(client, settings, name, GroupSpec(DRIVER, ask, program, policy), shipped)

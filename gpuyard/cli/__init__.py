@@ -1,0 +1,68 @@
+"""The `gpuyard` command. Only the module of the command that was typed is imported."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+from gpuyard import __version__
+from gpuyard.driver.notices import printable
+from gpuyard.model.errors import GpuyardError
+
+SECTIONS = {
+    "Run work": {"run": "run", "submit": "submit"},
+    "Watch it": dict.fromkeys(
+        ["apps", "status", "logs", "wait", "kill", "workers", "gpus"], "watch"
+    ),
+    "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons"),
+    "Let people in": dict.fromkeys(["token", "login", "audit"], "access"),
+}
+MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in MODULES:
+            return None
+        command: click.Command = getattr(
+            import_module(f"gpuyard.cli.{MODULES[cmd_name]}"), cmd_name
+        )
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in SECTIONS.items():
+            commands = ((name, self.get_command(ctx, name)) for name in names)
+            with formatter.section(title):
+                formatter.write_dl([(f"{n:7}", c.get_short_help_str(70)) for n, c in commands if c])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="gpuyard %(version)s")
+def gpuyard() -> None:
+    """Share GPU machines across a team.
+
+    To try it, run `gpuyard local --simulate-gpus 4`, and in another terminal
+    `gpuyard run --gpus 1 -- printenv CUDA_VISIBLE_DEVICES`.
+    """
+
+
+def main() -> None:
+    try:
+        code = gpuyard.main(prog_name="gpuyard", standalone_mode=False, windows_expand_args=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        code = error.exit_code
+    except click.Abort:
+        code = 130
+    except GpuyardError as error:
+        print(f"gpuyard: {printable(str(error))}", file=sys.stderr)
+        code = error.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = 141
+    sys.exit(code)

@@ -1,0 +1,240 @@
+"""`gpuyard master`, `worker` and `local`. Each prints one line on stdout when it is ready."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from gpuyard.cli import options
+from gpuyard.cli.options import Checked
+from gpuyard.driver.notices import notify, printable
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput, GpuyardError, Unavailable
+from gpuyard.model.settings import Settings, parse_pairs
+from gpuyard.model.spec import Ask
+from gpuyard.model.states import Offer
+from gpuyard.model.units import WHOLE, parse_cores, parse_size
+from gpuyard.wire import home
+from gpuyard.wire.address import DEFAULT_PORT, EVERYWHERE, LOOPBACK, Address
+from gpuyard.wire.loop import Loop
+
+log = logging.getLogger("gpuyard")
+
+_PORT = click.IntRange(0, 65535)
+_daemon_options = options.together(
+    options.conf(),
+    click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info"),
+    click.option("--lifeline", is_flag=True, hidden=True),  # see driver/local.py
+    click.help_option("--help"),
+)
+_AS_IN_SPARK = {"help_option_names": list[str]()}  # where -h is the host
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def _begin(who: str, level: str, conf: tuple[str, ...], file: str | None) -> tuple[Loop, Settings]:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine(f"%(asctime)s {who} %(levelname)s %(message)s", "%F %T"))
+    logging.basicConfig(level=level.upper(), handlers=[handler])
+    settings = options.load_settings(conf, file)
+    for warning in settings.warnings:
+        log.warning("%s", warning)
+    loop = Loop()
+    loop.on_signal(loop.stop, signal.SIGINT, signal.SIGTERM)
+    return loop, settings
+
+
+def _hold_lifeline(loop: Loop, on_cut: Callable[[], None]) -> None:
+    def cut() -> None:
+        loop.unwatch(sys.stdin.fileno())
+        on_cut()
+
+    loop.watch(sys.stdin.fileno(), cut)
+
+
+@click.command(context_settings=_AS_IN_SPARK)
+@click.option("-h", "--host", envvar="SPARK_MASTER_HOST", help="Listen here. Default: everywhere.")
+@click.option(
+    "-p", "--port", envvar="SPARK_MASTER_PORT", type=_PORT, default=DEFAULT_PORT, show_default=True
+)
+@click.option("--webui-port", type=_PORT, hidden=True)
+@click.option(
+    "--state", metavar="DIR", help="Its database and shipped files. Default: in GPUYARD_HOME."
+)
+@_daemon_options
+def master(
+    host: str | None,
+    port: int,
+    webui_port: int | None,
+    state: str | None,
+    conf: tuple[str, ...],
+    properties_file: str | None,
+    log_level: str,
+    lifeline: bool,
+) -> None:
+    """Run the master. Stopping it disturbs no job."""
+    from gpuyard.master.server import Master
+
+    loop, settings = _begin("master", log_level, conf, properties_file)
+    if webui_port is not None:
+        log.warning("ignoring --webui-port: this release serves no HTTP")
+    if state and "://" in state:
+        raise BadInput(f"--state {state.partition(':')[0]}://…: this release takes a folder only")
+    folder = Path(state) if state else home.local_disk() / f"master@{socket.gethostname()}"
+    with closing(Master(loop, Address(host or EVERYWHERE, port), folder, settings)) as server:
+        print(f"master listening at {server.url}, with its state in {folder}", flush=True)
+        if lifeline:
+            _hold_lifeline(loop, loop.stop)
+        server.serve()
+
+
+def _await_contact(loop: Loop, url: str | None, token_file: str | None) -> home.Contact | None:
+    """A worker that is started a moment before its machine's own master waits for it."""
+    said = False
+    while loop.running:
+        try:
+            return home.find_contact(url, token_file, as_worker=True)
+        except Unavailable as error:
+            if not said:
+                log.warning("%s. Waiting for that", error)
+            said = True
+            loop.later(0.1, lambda: None)
+            loop.step()
+    return None
+
+
+def _announce(offer: Offer, name: str) -> None:
+    amounts = tuple((kind, len(found) * WHOLE) for kind, found in offer.devices.items() if found)
+    simulated = any(device.simulated for found in offer.devices.values() for device in found)
+    has = Ask(offer.millicores, offer.memory_mib, amounts)
+    print(f"worker {name} registered: {has}{' (GPUs simulated)' * simulated}", flush=True)
+
+
+@click.command(context_settings=_AS_IN_SPARK)
+@click.argument("url", required=False)
+@click.option("--master", metavar="URL", hidden=True)
+@click.option("--name", type=options.PLAIN_NAME, help="Default: the host's.")
+@click.option(
+    "-c",
+    "--cores",
+    envvar="SPARK_WORKER_CORES",
+    type=Checked("N", parse_cores),
+    help="Default: all.",
+)
+@click.option(
+    "-m",
+    "--memory",
+    envvar="SPARK_WORKER_MEMORY",
+    type=Checked("SIZE", keys.positive(parse_size)),
+    help="Default: all but 1 GiB.",
+)
+@click.option(
+    "-d", "--work-dir", envvar="SPARK_WORKER_DIR", metavar="DIR", help="Default: in GPUYARD_HOME."
+)
+@click.option("-h", "--host", help="Where other machines reach this one.")
+@click.option("--label", multiple=True, metavar="K=V", help="Shown with the worker; repeatable.")
+@options.simulate_gpus
+@options.token_file
+@_daemon_options
+def worker(
+    url: str | None,
+    master: str | None,
+    name: str | None,
+    cores: str | None,
+    memory: str | None,
+    work_dir: str | None,
+    host: str | None,
+    label: tuple[str, ...],
+    simulate_gpus: int | None,
+    token_file: str | None,
+    conf: tuple[str, ...],
+    properties_file: str | None,
+    log_level: str,
+    lifeline: bool,
+) -> None:
+    """Offer this machine's cores, memory and GPUs to a master.
+
+    Stopping it leaves its jobs running, and starting it again adopts them.
+    """
+    if sys.platform != "linux":
+        raise GpuyardError("a worker needs Linux; other systems can submit and watch")
+    from gpuyard.worker.agent import Agent, Options
+
+    loop, settings = _begin(name or "worker", log_level, conf, properties_file)
+    labels = parse_pairs(label, "--label")
+    if (contact := _await_contact(loop, url or master, token_file)) is None:
+        return
+    installed_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    chosen = Options(
+        name,
+        parse_cores(cores or len(os.sched_getaffinity(0))),
+        parse_size(memory or max(1024, installed_mib - 1024)),
+        Path(work_dir) if work_dir else home.local_disk() / "workers",
+        host,
+        labels,
+        simulate_gpus,
+    )
+    with closing(Agent(loop, contact, chosen, settings)) as agent:
+        agent.on_registered = _announce
+        if lifeline:
+            _hold_lifeline(loop, agent.end_containers_and_stop)
+        loop.run()
+
+
+@click.command()
+@click.option(
+    "--workers", type=int, default=1, metavar="N", help="Real GPUs are divided among them."
+)
+@options.simulate_gpus
+@click.option("--cores", type=Checked("N", parse_cores), help="For each worker.")
+@click.option("--memory", type=Checked("SIZE", parse_size), help="For each worker.")
+@click.option("--port", type=_PORT, help=f"Default: {DEFAULT_PORT}, or any if that is taken.")
+@options.conf()
+def local(
+    workers: int,
+    simulate_gpus: int | None,
+    cores: str | None,
+    memory: str | None,
+    port: int | None,
+    conf: tuple[str, ...],
+    properties_file: str | None,
+) -> None:
+    """Run a master and workers on this machine alone. Ctrl-C ends them and their jobs."""
+    from gpuyard.driver.local import LocalCluster
+
+    settings = options.load_settings(conf, properties_file)
+    for warning in settings.warnings:
+        notify(f"warning: {warning}")
+    loop = Loop()
+    loop.on_signal(loop.stop, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    port = _usual_port_if_free() if port is None else port
+    cluster = LocalCluster(settings, workers, cores, memory, simulate_gpus, port, private=False)
+    with closing(cluster):
+        print(*cluster.announcements, f"ready at {cluster.contact.url}", sep="\n", flush=True)
+        if login := home.load(home.home() / home.LOGIN):
+            notify(
+                f"you are logged in to {login.url}, so give commands --master {cluster.contact.url}"
+            )
+        else:
+            notify("in another terminal, try: gpuyard run -- hostname")
+        master_output = cluster.daemons[0].stdout
+        assert master_output
+        loop.watch(master_output.fileno(), loop.stop)  # it prints no more, so this is its end
+        loop.run()
+
+
+def _usual_port_if_free() -> int:
+    try:
+        socket.create_server((LOOPBACK, DEFAULT_PORT)).close()
+    except OSError:
+        return 0
+    return DEFAULT_PORT

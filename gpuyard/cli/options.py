@@ -1,0 +1,94 @@
+"""Options that several commands share."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import click
+import msgspec
+
+from gpuyard.driver.client import Client
+from gpuyard.model.devices import NAME
+from gpuyard.model.errors import BadInput
+from gpuyard.model.settings import Settings, parse_pairs, read_properties
+from gpuyard.wire.home import find_contact
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class Checked(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
+    """Text that one of the model's parsers accepts, so that an error names its flag."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            self._parse(value)
+        except BadInput as error:
+            self.fail(str(error), param, ctx)
+        return value
+
+
+def _plain_name(text: str) -> None:
+    if not re.match(NAME, text):
+        raise BadInput(f"{text!r} is not a name: use letters, digits and . _ @ + -")
+
+
+PLAIN_NAME = Checked("name", _plain_name)
+
+
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
+
+
+token_file = click.option(
+    "--token-file", metavar="FILE", help="Holds the token. Else GPUYARD_TOKEN, or the saved login."
+)
+cluster = together(
+    click.option("--master", metavar="URL", help="Else GPUYARD_MASTER, or the saved login."),
+    token_file,
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+simulate_gpus = click.option(
+    "--simulate-gpus",
+    type=click.IntRange(0, 4096),
+    metavar="N",
+    help="Give each worker N simulated GPUs in place of real ones.",
+)
+
+
+def conf(*short: str) -> Decorator:
+    return together(
+        click.option("--conf", *short, multiple=True, metavar="K=V", help="A setting; repeatable."),
+        click.option("--properties-file", metavar="FILE", help="Settings, below those of --conf."),
+    )
+
+
+def layers(pairs: tuple[str, ...], properties_file: str | None) -> list[Mapping[str, object]]:
+    return [
+        read_properties(properties_file) if properties_file else {},
+        parse_pairs(pairs, "--conf"),
+    ]
+
+
+def load_settings(pairs: tuple[str, ...], properties_file: str | None) -> Settings:
+    return Settings(*layers(pairs, properties_file))
+
+
+def client(master: str | None, token_file: str | None) -> Client:
+    """Closed when the command ends."""
+    return click.get_current_context().with_resource(Client(find_contact(master, token_file)))
+
+
+def tables() -> ModuleType:
+    """Imported late, since rich takes longer to load than `--json` takes to run."""
+    return import_module("gpuyard.tui.tables")
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")

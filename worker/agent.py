@@ -1,0 +1,242 @@
+"""The worker daemon: it dials the master, registers, and does as it is told.
+
+It holds nothing that cannot be rebuilt. Containers belong to their keepers, so the daemon can be
+killed or upgraded at any moment; the next one adopts them and registers again.
+"""
+
+import logging
+import random
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import assert_never
+
+from gpuyard.model import keys
+from gpuyard.model.devices import Reading
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import DEFAULT_GRACE_S
+from gpuyard.model.states import Offer, Report
+from gpuyard.wire import control
+from gpuyard.wire.address import boot_id, host_id, route_to
+from gpuyard.wire.codec import Decoder, Message
+from gpuyard.wire.home import Contact
+from gpuyard.wire.link import Cause, Link, LinkDown, Packet
+from gpuyard.wire.loop import Loop, Timer
+from gpuyard.wire.requests import Ping, ReadLog, Refusal
+from gpuyard.wire.session import explain
+from gpuyard.worker.cache import Cache
+from gpuyard.worker.folder import WorkFolder
+from gpuyard.worker.inventory import Inventory
+from gpuyard.worker.keeper import now
+from gpuyard.worker.log_service import LogService
+from gpuyard.worker.runner import Runner
+
+log = logging.getLogger(__name__)
+
+MAX_BEAT_S = 5.0
+WELCOME_TIMEOUT_S = 30.0
+MAX_REDIAL_S = 2.0
+
+_decode = Decoder[control.ToWorker](control.ToWorker)
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None
+    millicores: int
+    memory_mib: int
+    work_dir: Path
+    host: str | None
+    labels: dict[str, str]
+    simulate_gpus: int | None
+
+
+class Agent:
+    def __init__(self, loop: Loop, contact: Contact, options: Options, settings: Settings) -> None:
+        self._loop, self._contact, self._options = loop, contact, options
+        self.on_registered: Callable[[Offer, str], object] = lambda *_: None
+        name = options.name or re.sub(r"^\W|[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
+        self.folder = WorkFolder(options.work_dir, name, not options.name, contact.token.cluster_id)
+        self._link: Link[control.ToWorker] | None = None
+        self._offer: Offer | None = None
+        self._welcomed = self._ever_welcomed = self._quitting = False
+        self._dials = self._failures = 0
+        self._redial: Timer | None = None
+        self._beat: Timer | None = None
+        self._timeout_s = WELCOME_TIMEOUT_S
+        self._heard_at = now()
+        self._readings_sent: dict[str, Reading] = {}
+
+        self._inventory = Inventory(loop, settings, options.simulate_gpus, self.folder.instance)
+        cache = Cache(self.folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
+        self._runner = Runner(
+            loop,
+            self.folder,
+            cache,
+            {"GPUYARD_MASTER": contact.url}
+            | ({"GPUYARD_HOST": options.host} if options.host else {}),
+            settings[keys.LOG_LIMIT],
+            on_report=self._report,
+            on_output=lambda container_id: self._logs.wake(container_id),
+            name=self.folder.name,
+        )
+        self._logs = LogService(loop, self._runner, self._send)
+        self._runner.adopt()
+        self._inventory.on_offer = self._dial
+        self._inventory.on_readings = self._send_new_readings
+        self._dial()
+        self._heartbeat()
+
+    def end_containers_and_stop(self) -> None:
+        """For a cluster that ends with its owner. An ordinary stop leaves containers running."""
+        self._quitting = True
+        for report in self._runner.reports():
+            self._runner.stop(report.id, DEFAULT_GRACE_S)
+        self._stop_if_idle()
+
+    def close(self) -> None:
+        running = sum(report.outcome is None for report in self._runner.reports())
+        if running:
+            log.warning("%d still running; start this worker again and it adopts them", running)
+        self._send(control.Goodbye())
+        if self._link:
+            self._link.close(linger_s=1 if self._welcomed else 0)
+        self._inventory.close()
+        self._runner.keepers.close()
+        if not running:
+            self._runner.keepers.reap(patience_s=1)
+
+    def _stop_if_idle(self) -> None:
+        if self._quitting and all(report.outcome for report in self._runner.reports()):
+            self._loop.stop()
+
+    def _send(self, message: Message, ref: int = 0) -> None:
+        """Dropped without a connection, since the next `Register` says it all again."""
+        if self._link:
+            self._link.send(message, ref)
+
+    def _report(self, report: Report) -> None:
+        self._send(control.Update(report))
+        self._logs.wake(report.id)
+        self._stop_if_idle()
+
+    def _hang_up(self) -> None:
+        if self._redial:
+            self._redial.cancel()
+        if self._link:
+            self._link.close()
+        self._link, self._welcomed = None, False
+        self._logs.forget_readers()
+
+    def _dial(self) -> None:
+        """Always on a new connection, so that no older order can arrive after the report."""
+        self._hang_up()
+        options, addresses = self._options, self._contact.addresses
+        try:
+            link = Link(addresses[self._dials % len(addresses)], self._contact.token, _decode)
+        except LinkDown as down:
+            self._down(down)
+            return
+        self._link, self._heard_at = link, now()
+        link.serve(self._loop, self._receive, self._down)
+        try:
+            host = options.host or route_to(link.peer)
+        except OSError:
+            self._down(LinkDown(Cause.NO_ANSWER))
+            return
+        self._offer = Offer(
+            self.folder.name,
+            self.folder.instance,
+            boot_id(),
+            host_id(),
+            host,
+            options.millicores,
+            options.memory_mib,
+            self._inventory.devices,
+            options.labels,
+            name_is_default=not options.name,
+            problem=self._inventory.problem,
+        )
+        self._readings_sent = self._inventory.readings()
+        self._send(
+            control.Register(self._offer, self._runner.reports(), self._readings_sent, now())
+        )
+
+    def _down(self, down: LinkDown) -> None:
+        addresses = self._contact.addresses
+        error = explain(down, addresses[self._dials % len(addresses)])
+        self._dials += 1
+        # A master that dies during the handshake looks like a stranger too, but not many times.
+        stranger = down.cause is Cause.STRANGER and not self._ever_welcomed and self._failures > 3
+        if stranger or down.cause is Cause.TOKEN_REFUSED:
+            raise error
+        self._retry(str(error))
+
+    def _retry(self, why: str) -> None:
+        self._hang_up()
+        if not self._failures:
+            log.warning("%s. Trying again until it answers; containers run on", why)
+        self._failures += 1
+        delay_s = min(0.05 * 1.5 ** min(self._failures, 20), MAX_REDIAL_S)
+        self._redial = self._loop.later(delay_s * random.uniform(0.5, 1), self._dial)
+
+    def _heartbeat(self) -> None:
+        if self._beat:
+            self._beat.cancel()
+        self._beat = self._loop.later(min(self._timeout_s / 4, MAX_BEAT_S), self._heartbeat)
+        self._runner.keepers.tidy()
+        patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
+        if self._link and now() - self._heard_at > patience_s + 1:
+            self._down(LinkDown(Cause.SILENT))
+        elif self._welcomed and not self._send_new_readings():
+            self._send(control.Heartbeat(now()))
+
+    def _send_new_readings(self) -> bool:
+        readings = self._inventory.readings()
+        if changed := readings != self._readings_sent:
+            self._readings_sent = readings
+            self._send(control.Heartbeat(now(), readings))
+        return changed
+
+    def _receive(self, packet: Packet[control.ToWorker]) -> None:
+        self._heard_at, runner = now(), self._runner
+        match message := packet.message:
+            case control.Launch() if self._quitting:
+                pass
+            case control.Launch():
+                if clash := runner.clash(message, self._inventory.devices):
+                    self._retry(f"refused to launch container {message.id}: {clash}")
+                else:
+                    runner.launch(message, self._inventory.devices)
+            case control.Stop(container_id, grace_s):
+                runner.stop(container_id, grace_s)
+            case control.Forget(container_id):
+                runner.forget(container_id)
+            case ReadLog():
+                self._logs.read(message, packet.ref)
+            case control.Heard(sent_at):
+                runner.renew(sent_at)
+            case control.Welcome():
+                self._welcome(message)
+            case control.Resync():
+                self._retry("the master has lost track of this worker")
+            case Refusal():
+                raise message.error()
+            case Ping():
+                pass
+            case _:
+                assert_never(message)
+
+    def _welcome(self, welcome: control.Welcome) -> None:
+        assert self._offer
+        self._runner.name, self._timeout_s = welcome.name, welcome.timeout_s
+        self._runner.renew(welcome.sent_at)
+        self._welcomed, self._failures = True, 0
+        if self._ever_welcomed:
+            log.info("registered again")
+        else:
+            self.on_registered(self._offer, welcome.name)
+        self._ever_welcomed = True
+        self._heartbeat()

@@ -1,0 +1,114 @@
+"""The last step before exec: a container's arguments, environment and working folder."""
+
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuyard.driver import boot
+from gpuyard.driver.task import DRIVER_VARIABLE, describe_holdings
+from gpuyard.model.devices import (
+    GPU,
+    VISIBILITY_VARIABLES,
+    Devices,
+    addresses,
+    resource_flags,
+    resources_file,
+    visibility,
+)
+from gpuyard.model.spec import Entry, Program
+from gpuyard.model.units import CORE, ratio
+
+COMPLAINT_FILE = "cannot-start.txt"
+
+_BASICS = re.compile(
+    rb"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|TMPDIR|XDG_RUNTIME_DIR|LD_LIBRARY_PATH"
+)
+_PLACEHOLDER = re.compile(rb"\{\{(gpus|local_gpus|resources_file|rank|index|port)\}\}")
+
+
+class Command(NamedTuple):
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    note: str  # for the top of its stderr
+
+
+def needs_own_folder(program: Program) -> bool:
+    return program.cwd is None or bool(program.files)
+
+
+def build(
+    program: Program, devices: Devices, millicores: int, folder: Path, identity: dict[str, str]
+) -> Command:
+    work = bytes(folder / "work")
+    cwd = os.path.join(work, program.cwd) if program.cwd else work
+    ours = visibility(devices) | {"GPUYARD_RANK": "0"} | identity
+    env = {name: value for name, value in os.environb.items() if _BASICS.fullmatch(name)}
+    env[b"PYTHONUNBUFFERED"] = b"1"  # stdout is a pipe, and people expect to see their prints
+    env |= program.env
+    for name in VISIBILITY_VARIABLES:
+        env.pop(name.encode(), None)
+    env[b"PWD"] = cwd
+    if program.files:
+        env[b"GPUYARD_FILES"] = work
+    importable = [
+        work if file.name.endswith(b".py") or file.unpack else os.path.join(work, file.name)
+        for file in program.files
+        if file.importable
+    ]
+    if importable:
+        paths = [*importable, *filter(None, [env.get(b"PYTHONPATH")])]
+        env[b"PYTHONPATH"] = b":".join(dict.fromkeys(paths))
+
+    def write_resources(component: str) -> str:
+        path = folder / "resources.json"
+        path.write_bytes(resources_file(f"spark.{component}", devices))
+        return str(path)
+
+    def fill(match: re.Match[bytes]) -> bytes:
+        gpus = addresses(devices).get(GPU, [])
+        match match[1]:
+            case b"gpus":
+                text = ",".join(gpus)
+            case b"local_gpus":
+                text = ",".join(map(str, range(len(gpus))))
+            case b"resources_file":
+                text = write_resources(program.entry.role if program.entry else "executor")
+            case b"port":
+                text = ours.setdefault("GPUYARD_PORT", str(_free_port()))
+            case _:
+                text = "0"
+        return os.fsencode(text)
+
+    argv = [arg if program.raw else _PLACEHOLDER.sub(fill, arg) for arg in program.argv]
+    note = ""
+    if entry := program.entry:
+        python, note = _interpreter(entry, cwd)
+        flags = [boot.__file__, entry.role, *resource_flags(write_resources(entry.role), devices)]
+        flags += ["--cores", str(ratio(millicores, CORE))]
+        flags += ["--complaintFile", str(folder / COMPLAINT_FILE), "--"]
+        argv = [python, *map(os.fsencode, flags), *argv]
+        ours |= describe_holdings(devices)
+        if entry.role == "driver":
+            ours[DRIVER_VARIABLE] = identity["GPUYARD_APP_ID"]
+    env |= {name.encode(): os.fsencode(value) for name, value in ours.items()}
+    return Command(argv, env, cwd, note)
+
+
+def _interpreter(entry: Entry, cwd: bytes) -> tuple[bytes, str]:
+    python = os.path.join(cwd, entry.python) if b"/" in entry.python else entry.python
+    if entry.required or os.access(python, os.X_OK):
+        return python, ""
+    return os.fsencode(sys.executable), (
+        f"gpuyard: warning: {entry.python.decode(errors='replace')} is not on this worker, so "
+        "this runs under the worker's own Python. Set spark.pyspark.python to choose another.\n"
+    )
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])

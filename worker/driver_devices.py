@@ -1,0 +1,38 @@
+"""Finds a client-mode driver's own devices. Run as a child: settings in, `Found` out, as JSON."""
+
+import sys
+
+import msgspec
+
+from gpuyard.driver.attach import Found
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.worker import discovery
+from gpuyard.worker.probe import NVML_PROGRAM, run_bounded
+from gpuyard.worker.sample import Sample
+
+
+def find(settings: Settings) -> Found:
+    wanted = settings.amounts(keys.DRIVER_AMOUNT)
+    unwanted = settings.per_resource(keys.DRIVER_SCRIPT).keys() - wanted.keys()
+    devices = discovery.declared(settings, discovery.DRIVER, skip=unwanted)
+    chosen, names = frozenset(devices), None
+    if GPU in wanted and GPU not in devices:
+        # A failure here is no error yet: a worker on this host may have the devices to give.
+        probed = run_bounded(NVML_PROGRAM, settings[keys.DISCOVERY_TIMEOUT])
+        if probed.exit_code == 0:
+            sample = msgspec.json.decode(probed.stdout.splitlines()[-1], type=Sample)
+            devices[GPU], names = tuple(sample.devices or ()), sample.names
+    if GPU in devices:
+        devices[GPU] = discovery.visible(devices[GPU], names)
+    return Found(devices, chosen)
+
+
+if __name__ == "__main__":
+    try:
+        found = find(Settings(msgspec.json.decode(sys.stdin.buffer.read())))
+    except GpuyardError as error:
+        found = Found(error=str(error))
+    sys.stdout.buffer.write(msgspec.json.encode(found))

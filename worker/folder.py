@@ -1,0 +1,99 @@
+"""A worker's folder, which is what makes it the same worker after a restart.
+
+    NAME@HOST/CLUSTER/
+        instance            who this worker is
+        records/42-3        a container whose end the master has not acknowledged
+        keepers/            their sockets
+        cache/              shipped files, by hash
+        apps/42/files/      those files, copied or unpacked for one application
+        apps/42/3/          stdout, stderr, exit.json, resources.json and work/
+
+Records are not flushed. They must survive the daemon, not the machine: after a reboot the master
+treats whatever goes unreported as lost.
+"""
+
+import fcntl
+import itertools
+import logging
+import os
+import socket
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.states import Allocation, ContainerId
+from gpuyard.wire.home import private_folder
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class Record(Struct, frozen=True):
+    """Enough to find a container again. Its command and environment are never written here."""
+
+    format: int
+    id: ContainerId
+    allocation: Allocation
+    boot_id: str
+    tag: int
+    keeper: str | None  # None: a reservation for a client-mode driver
+    lease_s: float | None = None
+
+
+class WorkFolder:
+    def __init__(self, base: Path, name: str, numbered: bool, cluster_id: str) -> None:
+        """With `numbered`, a name that a running worker has taken becomes NAME-2, and so on."""
+        for number in itertools.count(1):
+            self.name = name if number == 1 else f"{name}-{number}"
+            self.top = base.absolute() / f"{self.name}@{socket.gethostname()}"
+            self.path = private_folder(self.top) / cluster_id
+            self._records = private_folder(self.path / "records")
+            identity = os.open(self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600)
+            try:
+                fcntl.flock(identity, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends
+                break
+            except BlockingIOError:
+                os.close(identity)
+                if not numbered:
+                    raise GpuyardError(
+                        f"a worker named {name} is already running from {self.top}. "
+                        "Stop it, or give this one another --name"
+                    ) from None
+        self.instance = os.read(identity, 32).decode(errors="replace")
+        if not self.instance:
+            self.instance = os.urandom(16).hex()
+            os.write(identity, self.instance.encode())
+            os.fsync(identity)
+
+    def app(self, container_id: str) -> Path:
+        return self.path / "apps" / container_id.partition("-")[0]
+
+    def container(self, container_id: str) -> Path:
+        return self.app(container_id) / container_id.partition("-")[2]
+
+    def write(self, record: Record) -> None:
+        scratch = self.path / "record.new"
+        scratch.write_bytes(msgspec.json.encode(record))
+        scratch.replace(self._records / record.id)
+
+    def forget(self, container_id: str) -> None:
+        (self._records / container_id).unlink(missing_ok=True)
+
+    def records(self) -> list[Record]:
+        found = []
+        for path in sorted(self._records.iterdir()):
+            try:
+                record = msgspec.json.decode(path.read_bytes(), type=Record)
+            except msgspec.DecodeError as error:
+                kept = path.replace(self.path / f"damaged-{path.name}")
+                log.error(
+                    "the record of container %s is damaged (%s): see %s", path.name, error, kept
+                )
+                continue
+            if record.format > FORMAT:
+                raise GpuyardError(f"{path} was written by a newer gpuyard; upgrade this one")
+            found.append(record)
+        return found

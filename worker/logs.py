@@ -1,0 +1,72 @@
+"""A container's output on disk: raw bytes, capped, read by offset.
+
+A stream is cut into segments, each named for the offset at which it starts. Past the cap the
+oldest but the first is deleted, since a long run's start and its latest lines matter most.
+"""
+
+import os
+from contextlib import suppress
+
+STREAMS = ("stdout", "stderr")
+SEGMENTS = 8
+
+
+def _segment(folder: str, stream: str, start: int) -> str:
+    return f"{folder}/{stream}.{start}" if start else f"{folder}/{stream}"
+
+
+class LogWriter:
+    def __init__(self, folder: str, stream: str, limit_bytes: int) -> None:
+        self._folder, self._stream = folder, stream
+        self._segment_bytes = limit_bytes // SEGMENTS
+        self._starts = [0]
+        self._offset = 0
+        self._file: int | None = self._open(0)
+
+    def write(self, data: bytes) -> None:
+        """Never fails: on a full disk the job goes on, and readers are shown the gap."""
+        try:
+            if self._file is None or self._offset - self._starts[-1] >= self._segment_bytes:
+                self._roll()
+            assert self._file is not None
+            if os.write(self._file, data) < len(data):
+                self.close()
+        except OSError:
+            self.close()
+        self._offset += len(data)
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None
+
+    def _open(self, start: int) -> int:
+        path = _segment(self._folder, self._stream, start)
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+
+    def _roll(self) -> None:
+        self.close()
+        if len(self._starts) >= SEGMENTS:
+            with suppress(FileNotFoundError):
+                os.unlink(_segment(self._folder, self._stream, self._starts.pop(1)))
+        self._file = self._open(self._offset)
+        self._starts.append(self._offset)
+
+
+def read(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, bool]:
+    """The bytes at `offset`, the offset after them, and whether that is all there is so far."""
+    try:
+        names = os.listdir(folder)
+        suffixes = (name.removeprefix(f"{stream}.") for name in names)
+        starts = sorted([0, *(int(suffix) for suffix in suffixes if suffix.isdigit())])
+        start = max(each for each in starts if each <= offset)
+        with open(_segment(folder, stream, start), "rb") as file:
+            file.seek(offset - start)
+            data = file.read(most)
+    except FileNotFoundError:  # not started yet; or dropped just now, and the next read says so
+        return b"", offset, not os.path.exists(_segment(folder, stream, 0))
+    later = [each for each in starts if each > offset]
+    if data or not later:
+        return data, offset + len(data), not later and len(data) < most
+    marker = f"\n[gpuyard: {later[0] - offset} bytes dropped here: log limit or full disk]\n"
+    return marker.encode(), later[0], False

@@ -1,0 +1,193 @@
+"""The probe's own process: reads NVML, and prints one `Sample` a line until its stdin closes.
+
+Any call here may block for good, or crash, which is why the worker makes none itself.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import pynvml as nvml
+from msgspec.structs import replace
+
+from gpuyard.model.devices import Device, Health, Reading
+from gpuyard.worker.sample import Sample
+
+Handle = Any
+
+_ADVICE = {
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "it was upgraded; reboot, or reload its modules",
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED: "its kernel module is not running; try nvidia-smi",
+}
+
+
+def _ask(call: Callable[..., Any], *arguments: object) -> Any:
+    """None where this card, driver or user has no answer."""
+    try:
+        return call(*arguments)
+    except nvml.NVMLError:
+        return None
+
+
+def _bits(words: Any) -> tuple[int, ...]:
+    numbered = enumerate(words or ())
+    return tuple(64 * i + bit for i, word in numbered for bit in range(64) if word >> bit & 1)
+
+
+def _describe(handle: Handle, address: str) -> Device:
+    memory_mib, shared = None, False
+    try:
+        memory_mib = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+    except nvml.NVMLError as error:
+        shared = error.value == nvml.NVML_ERROR_NOT_SUPPORTED
+    return Device(
+        address,
+        nvml.nvmlDeviceGetUUID(handle),
+        _ask(nvml.nvmlDeviceGetName, handle),
+        memory_mib,
+        "nvidia",
+        shared_memory=shared,
+    )
+
+
+def _place(handle: Handle) -> dict[str, Any]:
+    pci = _ask(nvml.nvmlDeviceGetPciInfo, handle)
+    nodes = _bits(_ask(nvml.nvmlDeviceGetMemoryAffinity, handle, 4, nvml.NVML_AFFINITY_SCOPE_NODE))
+    return {
+        "pci": pci and pci.busId.lower(),
+        "numa_node": nodes[0] if nodes else None,
+        "cpus": _bits(_ask(nvml.nvmlDeviceGetCpuAffinity, handle, 16)),
+    }
+
+
+def _slices(handle: Handle) -> list[Handle] | None:
+    """None for a card that is whole. The indices of slices have gaps."""
+    mode = _ask(nvml.nvmlDeviceGetMigMode, handle)
+    if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
+        return None
+    indices = range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+    found = (_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in indices)
+    return [each for each in found if each is not None]
+
+
+def _links(handle: Handle, by_pci: dict[str | None, str]) -> Counter[str | None]:
+    """NVLinks by the peer's address. None is a switch, which is what an unknown far end means."""
+    links: Counter[str | None] = Counter()
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        if _ask(nvml.nvmlDeviceGetNvLinkState, handle, link):
+            far = _ask(nvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+            links[by_pci.get(far.busId.lower()) if far else None] += 1
+    return links
+
+
+def _with_topology(cards: dict[str, tuple[Device, Handle]]) -> list[Device]:
+    by_pci = {device.pci: address for address, (device, _) in cards.items()}
+    links = {address: _links(handle, by_pci) for address, (_, handle) in cards.items()}
+    linked = []
+    for address, (device, handle) in cards.items():
+        nvlinks, distances = {}, {}
+        for peer, (_, other) in cards.items():
+            if peer != address:
+                if count := links[address][peer] + min(links[address][None], links[peer][None]):
+                    nvlinks[peer] = count
+                distance = _ask(nvml.nvmlDeviceGetTopologyCommonAncestor, handle, other)
+                if distance is not None:
+                    distances[peer] = distance
+        linked.append(replace(device, nvlinks=nvlinks, pcie_distance=distances))
+    return linked
+
+
+def enumerate_devices() -> tuple[Sample, dict[str, Handle]]:
+    """By index, one attempt per card: a look-up by UUID can fail when any other card is lost."""
+    cards: dict[str, tuple[Device, Handle]] = {}
+    pieces: list[Device] = []
+    handles: dict[str, Handle] = {}
+    names: dict[str, list[str]] = {}
+    problems = []
+    for index in map(str, range(nvml.nvmlDeviceGetCount())):
+        names[index] = []
+        try:
+            handle = nvml.nvmlDeviceGetHandleByIndex(int(index))
+            card = replace(_describe(handle, index), **_place(handle))
+            if (slices := _slices(handle)) is None:
+                cards[index], found = (card, handle), {str(card.uuid): handle}
+            else:
+                found = {nvml.nvmlDeviceGetUUID(each): each for each in slices}
+                facts = {"solo": True, "by_uuid": True, **_place(handle)}
+                pieces += [replace(_describe(each, uuid), **facts) for uuid, each in found.items()]
+                if not slices:
+                    problems.append(f"GPU {index} is in MIG mode and has no slices")
+            handles |= found
+            names[index] = names[str(card.uuid)] = list(found)
+        except nvml.NVMLError as error:
+            problems.append(f"GPU {index} is not usable: {error}")
+    devices = [*_with_topology(cards), *pieces]
+    if problems or pieces:  # CUDA may then count differently from NVML
+        gap = min(int(index) for index in names if index.isdecimal() and index not in cards)
+        devices = [
+            d if d.solo or int(d.address) < gap else replace(d, by_uuid=True) for d in devices
+        ]
+    return Sample(devices, names, problem="; ".join(problems) or None), handles
+
+
+def read(handle: Handle) -> Reading:
+    try:
+        nvml.nvmlDeviceGetUUID(handle)
+    except nvml.NVMLError as error:
+        return Reading(Health.UNHEALTHY, f"NVML: {error}")
+    if _ask(nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_PROHIBITED:
+        return Reading(Health.UNHEALTHY, "its compute mode is Prohibited")
+    load = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+    # Version 1 counts the driver's own reserve as used, so an idle card would never read 0.
+    detail = _ask(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
+    reserved = detail.reserved if detail else 0
+    milliwatts = _ask(nvml.nvmlDeviceGetPowerUsage, handle)
+    temperature = None
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        if temperature is None and hasattr(nvml, name):
+            temperature = _ask(getattr(nvml, name), handle, nvml.NVML_TEMPERATURE_GPU)
+    return Reading(
+        utilization=load.gpu if load else None,
+        memory_used_mib=max(0, memory.used - reserved) >> 20 if memory else None,
+        temperature_c=temperature,
+        power_w=None if milliwatts is None else milliwatts // 1000,
+    )
+
+
+def _emit(sample: Sample) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(sample) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+def main(interval_s: float | None) -> None:
+    if interval_s:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        nvml.nvmlInit()
+        sample, handles = enumerate_devices()
+    except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            _emit(Sample([], no_driver=True))
+        else:
+            advice = f" ({_ADVICE[error.value]})" if error.value in _ADVICE else ""
+            _emit(Sample(problem=f"the NVIDIA driver is broken: {error}{advice}"))
+        return
+    _emit(sample)
+    while interval_s:
+        _emit(Sample(readings={uuid: read(handle) for uuid, handle in handles.items()}))
+        time.sleep(interval_s)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]) if sys.argv[1:] else None)

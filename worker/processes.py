@@ -1,0 +1,80 @@
+"""Finding every process of a container, with no root and no cgroup.
+
+While its keeper lives, they are the keeper's descendants, since orphans come back to it. Without
+the keeper they are found by a tag: a number kept in RLIMIT_LOCKS, a limit that Linux has ignored
+since 2.4 but still passes on through fork, exec, `setsid` and a cleared environment.
+"""
+
+import os
+import resource
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+RLIMIT_LOCKS = 10
+
+UNKILLABLE_AFTER_S = 5.0
+"""A process that outlasts SIGKILL by this long is stuck in the kernel, often in a GPU's driver."""
+
+
+@contextmanager
+def tagging(tag: int) -> Iterator[None]:
+    """Processes started inside carry the tag."""
+    before = resource.getrlimit(RLIMIT_LOCKS)
+    with suppress(OSError, ValueError):  # a sandbox may forbid it; docs/architecture.md, Limits
+        resource.setrlimit(RLIMIT_LOCKS, (tag, before[1]))
+    try:
+        yield
+    finally:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(RLIMIT_LOCKS, before)
+
+
+def _parents() -> dict[int, int]:
+    """Of every process that still runs. A zombie holds nothing, unless it has threads left."""
+    parents = {}
+    for name in os.listdir("/proc"):
+        if name.isdigit():
+            with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+                if fields[0] not in b"ZX" or fields[17] not in (b"0", b"1"):
+                    parents[int(name)] = int(fields[1])
+    return parents
+
+
+def _below(roots: Iterable[int], parents: dict[int, int]) -> set[int]:
+    children: dict[int, list[int]] = {}
+    for pid, parent in parents.items():
+        children.setdefault(parent, []).append(pid)
+    found, todo = set(), list(roots)
+    while todo:
+        below = children.pop(todo.pop(), [])
+        found.update(below)
+        todo += below
+    return found
+
+
+def descendants() -> set[int]:
+    return _below([os.getpid()], _parents())
+
+
+def tagged(tag: int) -> set[int]:
+    parents = _parents()
+    roots = set()
+    for pid in parents:
+        with suppress(OSError), open(f"/proc/{pid}/limits", "rb") as file:
+            if b" %d " % tag in file.read():
+                roots.add(pid)
+    return (roots | _below(roots, parents)) - {os.getpid()}
+
+
+def signal_all(pids: Iterable[int], *signals: signal.Signals) -> None:
+    for pid in sorted(pids):
+        for number in signals:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+def survivors(pids: Iterable[int]) -> str:
+    listed = ", ".join(map(str, sorted(pids)[:5]))
+    return f"SIGKILL did not end process {listed}, so its resources are held until it is gone"

@@ -1,0 +1,285 @@
+"""The containers on this worker, from the master's order to the proof that their processes died."""
+
+import logging
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard.model.devices import Devices
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import Program
+from gpuyard.model.states import ContainerState, Outcome, Report
+from gpuyard.model.units import WHOLE
+from gpuyard.wire.address import boot_id
+from gpuyard.wire.control import Launch
+from gpuyard.wire.loop import Loop
+from gpuyard.worker import command, processes
+from gpuyard.worker.cache import Cache, Cancelled
+from gpuyard.worker.folder import FORMAT, Record, WorkFolder
+from gpuyard.worker.keeper import EXIT_FILE
+from gpuyard.worker.keepers import Keeper, Keepers, News
+from gpuyard.worker.logs import STREAMS
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Run:
+    record: Record
+    report: Report
+    keeper: Keeper | None = None
+    staging: threading.Event | None = None  # while its files are on their way; set to cancel
+    kill_at: float | None = None  # while its processes are hunted by their tag
+
+
+@dataclass
+class Runner:
+    loop: Loop
+    folder: WorkFolder
+    cache: Cache
+    shared_env: dict[str, str]
+    log_limit_mib: int
+    on_report: Callable[[Report], object]
+    on_output: Callable[[str], object]
+    name: str
+    heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
+    _runs: dict[str, _Run] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.keepers = Keepers(self.loop, self.folder.path / "keepers")
+        self._boot_id = boot_id()
+
+    def reports(self) -> list[Report]:
+        return [run.report for run in self._runs.values()]
+
+    def is_live(self, container_id: str) -> bool:
+        return container_id in self._runs and self._runs[container_id].report.outcome is None
+
+    def adopt(self) -> None:
+        """Picks up what an earlier daemon left."""
+        for record in self.folder.records():
+            run = self._runs[record.id] = _Run(record, Report(record.id, record.allocation))
+            if record.boot_id != self._boot_id:
+                rebooted = Outcome(ContainerState.LOST, reason=f"worker {self.name} was rebooted")
+                self._conclude(run, self._saved_end(run) or News("state", outcome=rebooted))
+            elif record.keeper is None:
+                run.report = replace(run.report, started=True)
+            elif keeper := self.keepers.adopt(record.keeper):
+                self._attach(run, keeper)
+            else:
+                self._keeper_gone(run, adopted=True)
+
+    def clash(self, launch: Launch, offered: Devices) -> str | None:
+        """Why this worker's own ledger forbids a launch. The master should never ask for one."""
+        used: Counter[tuple[str, str]] = Counter()
+        for run in self._runs.values():
+            if run.report.holding:
+                used.update({(h.resource, h.address): h.share for h in run.record.allocation.holds})
+        for hold in launch.allocation.holds:
+            if all(device.address != hold.address for device in offered.get(hold.resource, ())):
+                return f"{hold.resource} {hold.address} is not offered here"
+            if used[hold.resource, hold.address] + hold.share > WHOLE:
+                return f"{hold.resource} {hold.address} is in use"
+        return None
+
+    def launch(self, launch: Launch, offered: Devices) -> None:
+        record = Record(
+            FORMAT, launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
+        )
+        run = self._runs[launch.id] = _Run(record, Report(launch.id, launch.allocation))
+        start = partial(self._start, run, launch, launch.allocation.among(offered))
+        if launch.program and launch.program.files:
+            run.staging = threading.Event()
+            arguments = run, launch.program, run.staging, start
+            threading.Thread(target=self._stage, args=arguments, daemon=True).start()
+        else:
+            start(None)
+
+    def _stage(
+        self,
+        run: _Run,
+        program: Program,
+        cancelled: threading.Event,
+        start: Callable[[str | None], None],
+    ) -> None:
+        work, problem = self.folder.container(run.record.id) / "work", None
+        for file in program.files:
+            try:
+                work.mkdir(parents=True, exist_ok=True)
+                self.cache.provide(file, self.folder.app(run.record.id), work, cancelled)
+            except Cancelled:
+                return
+            except (GpuyardError, OSError) as error:
+                name = file.name.decode(errors="replace")
+                problem = f"cannot set up {name} on worker {self.name}: {error}"
+                break
+        self.loop.soon(partial(start, problem))
+
+    def _start(self, run: _Run, launch: Launch, devices: Devices, problem: str | None) -> None:
+        run.staging = None
+        if run.report.outcome:
+            return
+        try:
+            if problem is None and launch.program:
+                self._hand_to_keeper(run, launch, launch.program, devices)
+            elif problem is None:
+                self.folder.write(run.record)
+                self._update(run, News("state", started=True))
+        except OSError as error:
+            problem = f"cannot start on worker {self.name}: {error}"
+        if problem:
+            text = problem.encode(errors="replace").decode()
+            self._conclude(run, News("state", outcome=Outcome(ContainerState.FAILED, 125, text)))
+
+    def _hand_to_keeper(
+        self, run: _Run, launch: Launch, program: Program, devices: Devices
+    ) -> None:
+        folder = self.folder.container(launch.id)
+        innermost = folder / "work" if command.needs_own_folder(program) else folder
+        innermost.mkdir(parents=True, exist_ok=True)
+        identity = self.shared_env | {
+            "GPUYARD_APP_ID": launch.id.partition("-")[0],
+            "GPUYARD_CONTAINER_ID": launch.id,
+            "GPUYARD_WORKER": self.name,
+            "GPUYARD_ATTEMPT": str(launch.attempt),
+            "GPUYARD_TOKEN": launch.token,
+        }
+        built = command.build(program, devices, launch.allocation.millicores, folder, identity)
+        self._attach(run, keeper := self.keepers.take())
+        run.record = replace(run.record, keeper=keeper.name)
+        self.folder.write(run.record)
+        keeper.tell(
+            "start",
+            argv=[arg.decode("latin-1") for arg in built.argv],
+            env={k.decode("latin-1"): v.decode("latin-1") for k, v in built.env.items()},
+            cwd=built.cwd.decode("latin-1"),
+            note=built.note,
+            folder=str(folder),
+            worker=self.name,
+            instance=self.folder.instance,
+            uuids=[device.uuid for held in devices.values() for device in held if device.uuid],
+            tag=launch.tag,
+            grace_s=launch.grace_s,
+            lease_until=None if launch.lease_s is None else self.heard_at + launch.lease_s,
+            log_limit=self.log_limit_mib << 20,
+        )
+
+    def stop(self, container_id: str, grace_s: float) -> None:
+        run = self._runs.get(container_id)
+        if run is None or run.report.outcome:
+            return
+        killed = News("state", run.report.started, outcome=Outcome(ContainerState.KILLED))
+        if run.keeper:
+            run.keeper.tell("stop", grace_s=grace_s)
+        elif run.staging:
+            run.staging.set()
+            self._conclude(run, killed)
+        elif run.kill_at is not None:
+            run.kill_at = min(run.kill_at, time.monotonic() + grace_s)
+        else:  # a client-mode driver: `submit` sends the SIGTERM, if it is still there
+            run.kill_at = time.monotonic() + grace_s
+            self._hunt(run, killed)
+
+    def forget(self, container_id: str) -> None:
+        run = self._runs.get(container_id)
+        if run and not run.report.holding:
+            del self._runs[container_id]
+            self.folder.forget(container_id)
+
+    def renew(self, heard_at: float) -> None:
+        self.heard_at = heard_at
+        for run in self._runs.values():
+            if run.keeper and run.record.lease_s is not None:
+                run.keeper.tell("renew", until=heard_at + run.record.lease_s)
+
+    def watch_output(self, container_id: str) -> None:
+        """Has `on_output` called once, when the container next prints."""
+        if (run := self._runs.get(container_id)) and run.keeper:
+            run.keeper.tell("watch")
+
+    def _attach(self, run: _Run, keeper: Keeper) -> None:
+        def on_news(news: News | None) -> None:
+            if news is None:
+                self._keeper_gone(run, keeper.adopted)
+            elif news.op == "output":
+                self.on_output(run.record.id)
+            elif news.outcome and not news.lingering:
+                self._conclude(run, news)
+            else:
+                self._update(run, news)
+
+        run.keeper, keeper.on_news = keeper, on_news
+
+    def _keeper_gone(self, run: _Run, adopted: bool) -> None:
+        run.keeper = None
+        self.keepers.discard(run.record.keeper or "")
+        end = self._saved_end(run)
+        if end and not end.lingering:
+            self._conclude(run, end)
+            return
+        started = (self.folder.container(run.record.id) / STREAMS[0]).exists()
+        if started:
+            outcome = Outcome(ContainerState.LOST, reason=f"its keeper on {self.name} was killed")
+        elif adopted:  # the last daemon died in the instant between the record and the order
+            outcome = Outcome(ContainerState.WITHDRAWN)
+        else:
+            why = f"its keeper on {self.name} did not start; see {self.keepers.log}"
+            outcome = Outcome(ContainerState.FAILED, 125, why)
+        run.kill_at = time.monotonic()
+        self._hunt(run, end or News("state", started, run.report.pid, outcome))
+
+    def _hunt(self, run: _Run, end: News) -> None:
+        """With no keeper to wait for them, processes are looked for until none is found."""
+        assert run.kill_at is not None and end.outcome
+        left = processes.tagged(run.record.tag)
+        if not left:
+            self._conclude(run, end)
+            return
+        overdue_s = time.monotonic() - run.kill_at
+        if overdue_s >= 0:
+            processes.signal_all(left, signal.SIGKILL)
+        if overdue_s > processes.UNKILLABLE_AFTER_S and not run.report.lingering:
+            reason = "; ".join(filter(None, [end.outcome.reason, processes.survivors(left)]))
+            end = replace(end, outcome=replace(end.outcome, reason=reason))
+            self._update(run, replace(end, lingering=True))
+        self.loop.later(1 if run.report.lingering else 0.05, partial(self._hunt, run, end))
+
+    def _saved_end(self, run: _Run) -> News | None:
+        with suppress(OSError, msgspec.DecodeError):
+            saved = (self.folder.container(run.record.id) / EXIT_FILE).read_bytes()
+            return msgspec.json.decode(saved, type=News)
+        return None
+
+    def _conclude(self, run: _Run, end: News) -> None:
+        """No process of the container is left."""
+        if run.keeper:
+            self.keepers.give_back(run.keeper)
+            run.keeper = None
+        outcome = end.outcome
+        if outcome and outcome.state is ContainerState.EXITED and outcome.exit_code:
+            with suppress(OSError):  # how gpuyard's own programs say that this worker will not do
+                path = self.folder.container(run.record.id) / command.COMPLAINT_FILE
+                with open(path, errors="replace") as file:
+                    outcome = Outcome(ContainerState.FAILED, outcome.exit_code, file.read(2000))
+        self._update(run, replace(end, outcome=outcome, lingering=False))
+
+    def _update(self, run: _Run, news: News) -> None:
+        run.report = Report(
+            run.record.id,
+            run.record.allocation,
+            news.started,
+            news.pid,
+            news.outcome,
+            news.lingering,
+        )
+        if news.lingering and news.outcome:
+            log.warning("container %s: %s", run.record.id, news.outcome.reason)
+        self.on_report(run.report)
