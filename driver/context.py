@@ -19,7 +19,7 @@ from gpuyard.driver.foreman import SET_GROUP_PATIENCE_S, Foreman
 from gpuyard.driver.notices import notify, printable
 from gpuyard.driver.pool import Task
 from gpuyard.model import keys
-from gpuyard.model.devices import GPU, Devices, addresses, visibility
+from gpuyard.model.devices import GPU, Devices, addresses, any_simulated, visibility
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import Shipped
@@ -45,6 +45,8 @@ class Context(concurrent.futures.Executor):
     """The driver's own addresses, as the host names them."""
     devices: list[int]
     """The driver's own GPUs, as CUDA numbers them in this process."""
+    simulated: bool
+    """Whether the driver's devices are simulated."""
 
     def __init__(
         self,
@@ -75,6 +77,7 @@ class Context(concurrent.futures.Executor):
             self.app_id = watcher.view.id
             self.resources = addresses(devices)
             self.devices = list(range(len(devices.get(GPU, ()))))
+            self.simulated = any_simulated(devices)
             self._ending = 125, "its Context could not start"
             self._foreman = Foreman(client, watcher, settings, shipped, packed)
             self._ending = 0, None

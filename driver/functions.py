@@ -5,6 +5,8 @@ what an initializer stores in a global would be invisible to tasks. An empty fun
 `__main__`, pickled alongside, shares that copy, and lets the slot put the initializer's globals in.
 """
 
+import io
+import marshal
 import pickle
 import sys
 import traceback
@@ -23,8 +25,17 @@ class RemoteTraceback(Exception):
     """The `__cause__` of an exception that a task raised."""
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no type hints
+    def reducer_override(self, value: object) -> object:
+        if isinstance(value, types.CodeType):  # cloudpickle would drop a traceback's file name
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def pack(value: object) -> bytes:
-    return bytes(cloudpickle.dumps(value, protocol=pickle.HIGHEST_PROTOCOL))
+    file = io.BytesIO()
+    _Pickler(file, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
+    return file.getvalue()
 
 
 def pack_function(function: object, with_globals: bool) -> bytes:

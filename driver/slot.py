@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from gpuyard.driver import functions, task
-from gpuyard.model.devices import GPU, addresses
+from gpuyard.model.devices import GPU, addresses, any_simulated
 from gpuyard.wire import tasks
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.codec import Decoder
@@ -53,7 +53,7 @@ def main(ticket: int, driver_url: str) -> None:
         devices=list(range(len(devices.get(GPU, ())))),
         worker=os.environ["GPUYARD_WORKER"],
         executor=os.environ["GPUYARD_CONTAINER_ID"],
-        simulated=any(device.simulated for held in devices.values() for device in held),
+        simulated=any_simulated(devices),
     )
     token = Token.parse(os.environ.pop(tasks.TOKEN_VARIABLE), tasks.TOKEN_VARIABLE)
     try:

@@ -6,7 +6,7 @@ from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import AppRecord, Container
 from gpuyard.master.core.scheduler import Explainer
 from gpuyard.master.core.state import Cluster
-from gpuyard.model.devices import GPU, Health, Reading, addresses, natural
+from gpuyard.model.devices import GPU, Health, Reading, addresses, any_simulated, natural
 from gpuyard.model.states import AppState, WorkerState
 from gpuyard.model.units import CORE, WHOLE, ratio
 from gpuyard.model.views import AppSummary, AppView, ContainerView, GpuView, WorkerView
@@ -99,7 +99,7 @@ def _worker(node: Node) -> WorkerView:
             name: [address for address in listed if node.free_share(name, address) == WHOLE]
             for name, listed in offered.items()
         },
-        simulated=any(device.simulated for found in node.devices.values() for device in found),
+        simulated=any_simulated(node.devices),
         labels=offer.labels,
         containers=len(node.containers),
         problem=offer.problem,

@@ -21,7 +21,7 @@ from gpuyard.model.devices import GPU, Device, Devices
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.keys import Key
 from gpuyard.model.settings import Settings, read_text
-from gpuyard.worker.probe import MAX_OUTPUT_BYTES, run_bounded
+from gpuyard.worker.probe import run_bounded
 
 MAX_ADDRESSES = 4096
 BUNDLED = ("nvidia", "amd", "intel", "neuron", "simulated")
@@ -142,9 +142,8 @@ def _run_script(script: str, resource: str, timeout_s: float) -> tuple[Device, .
     printed = (("stdout", result.stdout.strip()), ("stderr", result.stderr.strip()))
     output = ", ".join(f"{name}: {text[:500]!r}" for name, text in printed if text) or "no output"
     if result.exit_code is None:
-        flood = len(result.stdout) + len(result.stderr) > MAX_OUTPUT_BYTES // 4
         limit = f"did not end within {timeout_s:g} s ({keys.DISCOVERY_TIMEOUT.name})"
-        what = "printed more than 1 MiB" if flood else limit
+        what = "printed more than 1 MiB" if result.flooded else limit
         raise GpuyardError(f"{who} {what}, and was killed with no exit code; {output}")
     ran = f"exit code {result.exit_code}; {output}"
     if result.exit_code:

@@ -26,6 +26,7 @@ class Finished(NamedTuple):
     exit_code: int | None  # None: it ran out of time, or printed too much
     stdout: str
     stderr: str
+    flooded: bool
 
 
 def run_bounded(argv: list[str], timeout_s: float) -> Finished:
@@ -48,9 +49,12 @@ def run_bounded(argv: list[str], timeout_s: float) -> Finished:
                     selector.unregister(key.fileobj)
             if exited and not ready:
                 break
-    if (exit_code := child.poll()) is None:
+        flooded = len(out) + len(err) > MAX_OUTPUT_BYTES
+        exit_code = None if flooded else child.poll()
+    if child.returncode is None:
         _kill(child)
-    return Finished(exit_code, out.decode("utf-8-sig", "replace"), err.decode(errors="replace"))
+    text = out.decode("utf-8-sig", "replace"), err.decode(errors="replace")
+    return Finished(exit_code, *text, flooded)
 
 
 def _kill(child: subprocess.Popen[bytes]) -> None:

@@ -15,6 +15,7 @@ from gpuyard.cli import options
 from gpuyard.cli.options import Checked
 from gpuyard.driver.notices import notify, printable
 from gpuyard.model import keys
+from gpuyard.model.devices import any_simulated
 from gpuyard.model.errors import BadInput, GpuyardError, Unavailable
 from gpuyard.model.settings import Settings, parse_pairs
 from gpuyard.model.spec import Ask
@@ -114,7 +115,7 @@ def _await_contact(loop: Loop, url: str | None, token_file: str | None) -> home.
 
 def _announce(offer: Offer, name: str) -> None:
     amounts = tuple((kind, len(found) * WHOLE) for kind, found in offer.devices.items() if found)
-    simulated = any(device.simulated for found in offer.devices.values() for device in found)
+    simulated = any_simulated(offer.devices)
     has = Ask(offer.millicores, offer.memory_mib, amounts)
     print(f"worker {name} registered: {has}{' (GPUs simulated)' * simulated}", flush=True)
 

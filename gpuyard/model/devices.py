@@ -66,6 +66,10 @@ def addresses(devices: Devices) -> dict[str, list[str]]:
     return {name: [device.address for device in found] for name, found in devices.items()}
 
 
+def any_simulated(devices: Devices) -> bool:
+    return any(device.simulated for found in devices.values() for device in found)
+
+
 def resources_file(component: str, devices: Devices) -> bytes:
     """Spark's resources file, for `spark.driver` or `spark.executor`."""
     return msgspec.json.encode(

@@ -91,6 +91,8 @@ def _nearest(name: str, cutoff: float) -> str | None:
     resource = parts[3] if len(parts) > 3 else "gpu"
     known = [key.name.replace("*", resource) for key in keys.KNOWN.values()]
     spelled = {key.lower(): key for key in known}
+    if f"{name}.amount" in spelled:
+        return spelled[f"{name}.amount"]
     close = difflib.get_close_matches(name[:200], spelled, n=1, cutoff=cutoff)
     return spelled[close[0]] if close else None
 

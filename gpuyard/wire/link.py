@@ -8,6 +8,7 @@ key. A `Link` is instead good for one connection: its monitor turns the first fa
 import itertools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum
 from typing import Generic, NamedTuple, TypeVar
 
@@ -88,10 +89,9 @@ class Link(Generic[T]):
         frame = encode(message, ref)
         if len(frame) > MAX_MESSAGE_BYTES:
             raise BadInput(f"the request takes {len(frame) >> 20} MiB; the limit is 8 MiB")
-        try:
-            self._socket.send_multipart([frame, *blobs], zmq.NOBLOCK, copy=not blobs)
-        except zmq.Again:
-            return  # the connection is gone, as the monitor is about to say
+        if not self._socket.closed:
+            with suppress(zmq.Again):  # the connection is gone, as the monitor is about to say
+                self._socket.send_multipart([frame, *blobs], zmq.NOBLOCK, copy=not blobs)
 
     def receive(self, timeout_s: float | None = 0) -> Packet[T] | None:
         """The next message, or None if the time ran out or the link has just come up."""

@@ -9,6 +9,7 @@ from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import Cluster, Group, Start, Stop
 from gpuyard.master.core.timers import Alarm
+from gpuyard.model.devices import any_simulated
 from gpuyard.model.spec import Policy
 from gpuyard.model.states import Allocation, AppState, Outcome, WorkerState
 
@@ -25,7 +26,7 @@ def create(cluster: Cluster, group: Group, node: Node | None, allocation: Alloca
         node.name if node else None,
         allocation,
         attempt=group.progress.attempt,
-        simulated=any(d.simulated for held in allocation.among(devices).values() for d in held),
+        simulated=any_simulated(allocation.among(devices)),
         has_logs=group.spec.program is not None,
         lease_s=cluster.config.lease_s if group.spec.policy is Policy.SUPERVISE else None,
     )

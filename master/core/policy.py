@@ -1,7 +1,5 @@
 """What a container's end means for its application, and how an application ends."""
 
-from msgspec.structs import replace
-
 from gpuyard.master.core import admission, containers, demand
 from gpuyard.master.core.records import Container, Verdict
 from gpuyard.master.core.state import App, Cluster, Group
@@ -58,7 +56,8 @@ def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool
     verdict = app.record.verdict
     if container.stopping:
         if verdict and verdict.exit_code is None and group.spec.policy is not Policy.REPLACE:
-            app.record.verdict = replace(verdict, exit_code=outcome.exit_code)
+            reason = "; ".join(filter(None, [verdict.reason, outcome.reason]))
+            app.record.verdict = Verdict(verdict.state, outcome.exit_code, reason)
     elif outcome.state is not ContainerState.WITHDRAWN:
         match group.spec.policy:
             case Policy.REPLACE if counts:

@@ -1,0 +1,1 @@
+"""gpuyard beside its peers, in one run: `make bench`."""

@@ -1,0 +1,180 @@
+"""What is measured, for any system that has one master and one worker with four GPU slots."""
+
+import itertools
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+
+BIN = Path(sys.executable).parent
+JOB = str(Path(__file__).with_name("job.sh"))
+
+
+def wait_for(test: Callable[[], T | None], timeout_s: float = 90) -> T:
+    deadline = time.monotonic() + timeout_s
+    while not (value := test()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"not within {timeout_s} s")
+        time.sleep(0.005)
+    return value
+
+
+def timed(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+class Job:
+    """One run of job.sh. The times are the job's own, so looking for them late costs nothing."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self.path, self.argv = path, [JOB, str(path), mode]
+
+    def time_of(self, event: str) -> float:
+        def written() -> str | None:
+            lines = self.path.read_text().splitlines() if self.path.exists() else []
+            return dict(line.split() for line in lines).get(event)
+
+        return float(wait_for(written))
+
+
+class System:
+    """A subclass gives `start` and `enqueue`; and `command` and `call` if it can."""
+
+    name: str
+    measures: Sequence[str] = ("cold", "cli", "api", "handover", "jobs", "memory", "idle_cpu")
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._numbers = itertools.count()
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    def start(self) -> None:
+        """Launches the daemons, and need not wait for them."""
+
+    def enqueue(self, job: Job, gpus: int) -> object:
+        """Submits by the cheapest route. The result is kept until the job has ended."""
+        raise TypeError(f"{self.name} has no API")
+
+    def command(self, job: Job) -> Sequence[object]:
+        raise TypeError(f"{self.name} has no command line")
+
+    def call(self) -> Any:
+        """Submits an empty function that needs one GPU, and returns its future."""
+        raise TypeError(f"{self.name} runs no functions")
+
+    def job(self, mode: str = "quick") -> Job:
+        return Job(self.folder / f"job{next(self._numbers)}", mode)
+
+    def spawn(self, *argv: object) -> Path:
+        log = self.folder / f"log{next(self._numbers)}"
+        with open(log, "w") as out:
+            options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
+            self._children.append(subprocess.Popen(list(map(str, argv)), **options))
+        return log
+
+    def stop(self) -> None:
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        while self._children:
+            self._children.pop().wait()
+
+    def warm_up(self) -> None:
+        self.start()
+        self._run_all([self.job() for _ in range(8)])
+
+    def _run_all(self, jobs: list[Job]) -> float:
+        held = [self.enqueue(job, 1) for job in jobs]
+        time.sleep(len(held) / 2000)  # leave the CPU to the system while it is sure to be busy
+        return max(job.time_of("end") for job in reversed(jobs))
+
+    def _start_delays(
+        self, submit: Callable[[Job], object], count: int, pause_s: float
+    ) -> list[float]:
+        delays, held = [], []
+        for _ in range(count):
+            job, before = self.job(), time.time()
+            held.append(submit(job))
+            time.sleep(pause_s)
+            delays.append((job.time_of("start") - before) * 1000)
+        return delays
+
+    def cold(self) -> list[float]:
+        seconds = []
+        for _ in range(5):
+            job, before = self.job(), time.time()
+            self.start()
+            self.spawn(*self.command(job))
+            seconds.append(job.time_of("end") - before)
+            self.stop()
+        return seconds
+
+    def cli(self) -> list[float]:
+        self.warm_up()
+        return self._start_delays(lambda job: self.spawn(*self.command(job)), 10, 0.8)
+
+    def api(self) -> list[float]:
+        self.warm_up()
+        return self._start_delays(lambda job: self.enqueue(job, 1), 30, 0.1)
+
+    def handover(self) -> list[float]:
+        self.warm_up()
+        first, rest = self.job("gate"), [self.job("nap") for _ in range(15)]
+        held = [self.enqueue(first, 4)]
+        first.time_of("start")
+        held += [self.enqueue(job, 4) for job in rest]
+        time.sleep(0.5)
+        Path(f"{first.path}.open").touch()
+        time.sleep(0.21 * len(rest))
+        spans = sorted((job.time_of("start"), job.time_of("end")) for job in [first, *rest])
+        return [(after[0] - before[1]) * 1000 for before, after in itertools.pairwise(spans)]
+
+    def jobs(self) -> list[float]:
+        self.warm_up()
+        rates = []
+        for _ in range(3):
+            batch, before = [self.job() for _ in range(500)], time.time()
+            rates.append(len(batch) / (self._run_all(batch) - before))
+            time.sleep(1)
+        return rates
+
+    def _call_all(self, count: int) -> None:
+        for future in [self.call() for _ in range(count)]:
+            future.result()
+
+    def tasks(self) -> list[float]:
+        self.start()
+        self._call_all(2000)
+        return [2000 / timed(lambda: self._call_all(2000)) for _ in range(3)]
+
+    def round_trip(self) -> list[float]:
+        self.start()
+        self._call_all(2000)
+        return [timed(lambda: self.call().result()) * 1000 for _ in range(100)]
+
+    def _idle_processes(self) -> list[psutil.Process]:
+        self.start()
+        time.sleep(5)
+        return psutil.Process().children(recursive=True)
+
+    def memory(self) -> list[float]:
+        return [sum(p.memory_full_info().pss for p in self._idle_processes()) / 2**20]
+
+    def idle_cpu(self) -> list[float]:
+        processes = self._idle_processes()
+
+        def used_s() -> float:
+            return sum(time.clock_gettime(~p.pid << 3 | 2) for p in processes)  # CPU-time clocks
+
+        before = used_s()
+        time.sleep(10)
+        return [(used_s() - before) / 10 * 100]

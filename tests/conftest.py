@@ -1,0 +1,43 @@
+import os
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from tests.harness import ROOT, Yard
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvml")
+    subprocess.run(["sh", ROOT / "tests/fake_nvml/build", folder], check=True)
+    return folder
+
+
+@pytest.fixture
+def bare(tmp_path, nvml_library, monkeypatch):
+    """No daemon yet. This process has the same environment as those that it starts."""
+    yard = Yard(tmp_path, nvml_library)
+    for name in os.environ.keys() - yard.env.keys():
+        monkeypatch.delenv(name)
+    for name, value in yard.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(tmp_path)
+    yield yard
+    yard.close()
+
+
+@pytest.fixture
+def master(bare):
+    bare.start_master()
+    return bare
+
+
+@pytest.fixture
+def yard(master):
+    """A master, and one worker with four simulated GPUs."""
+    master.start_worker(gpus=4)
+    return master

@@ -1,0 +1,183 @@
+"""The real core and the real store, on a fake clock, with workers that do as they are told."""
+
+from collections import Counter
+
+from gpuyard.master import views
+from gpuyard.master.core import apps, clock, demand, recovery, scheduler, state, workers
+from gpuyard.master.core.config import Config
+from gpuyard.master.store import Store
+from gpuyard.model.devices import Device
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import AppSpec, Ask, Attachment, GroupSpec, Policy, Program
+from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
+from gpuyard.model.units import CORE, WHOLE, parse_amount
+
+PROGRAM = Program((b"true",), {b"SECRET": b"hunter2"})
+
+
+def ask(cores=1, memory=0, **resources):
+    amounts = tuple((name, parse_amount(n)) for name, n in resources.items() if n)
+    return Ask(cores * CORE, memory, amounts)
+
+
+def executors(count, cores=1, memory=0, **resources):
+    return GroupSpec("executor", ask(cores, memory, **resources), PROGRAM, Policy.REPLACE, count)
+
+
+def devices(addresses):
+    listed = range(addresses) if isinstance(addresses, int) else addresses
+    return tuple(each if isinstance(each, Device) else Device(str(each)) for each in listed)
+
+
+class FakeWorker:
+    def __init__(self, offer):
+        self.offer, self.connected = offer, True
+        self.reports, self.stopping = {}, {}
+
+
+class Sim:
+    def __init__(self, folder, settings=None):
+        self.config = Config.of(Settings(settings or {}))
+        self.store = Store(folder)
+        self.store._db.execute("PRAGMA synchronous=OFF")
+        self.cluster = state.Cluster(self.config, wall=1e9)
+        self.workers = {}
+        self.obedient = True  # a container that is asked to stop does so at once
+
+    def join(self, name, gpus=0, cores=16, memory=65536, host=None, **resources):
+        found = {k: devices(v) for k, v in ({"gpu": gpus} | resources).items() if v}
+        offer = Offer(name, f"{name}-id", "boot", host or name, "h", cores * CORE, memory, found)
+        self.workers[name] = FakeWorker(offer)
+        self.reconnect(name)
+
+    def reconnect(self, name):
+        worker = self.workers[name]
+        worker.connected = True
+        workers.register(self.cluster, worker.offer, list(worker.reports.values()), {})
+        self.settle()
+
+    def disconnect(self, name):
+        """Silently: the master learns of it from the timeout."""
+        self.workers[name].connected = False
+
+    def submit(self, *groups, user="ana", **fields):
+        key = str(self.cluster.last_app_id)
+        app = apps.submit(self.cluster, user, key, AppSpec("app", groups, **fields))
+        self.settle()
+        return app.id
+
+    def run(self, policy=Policy.DECIDE, name="job", wait_for_workers=False, **size):
+        group = GroupSpec(name, ask(**size), PROGRAM, policy)
+        return self.submit(group, wait_for_workers=wait_for_workers)
+
+    def attach(self, *groups, gpu=0, host="laptop", found=(), chosen=False, **fields):
+        driver = [GroupSpec("driver", ask(0, gpu=gpu))] if gpu else []
+        own = {"gpu": devices(found)} if found else {}
+        attachment = Attachment(host, host, own, frozenset(own if chosen else ()))
+        return self.submit(*driver, *groups, attachment=attachment, **fields)
+
+    def do(self, event, app_id, *arguments):
+        event(self.cluster, self.cluster.apps[app_id], *arguments)
+        self.settle()
+
+    def exit(self, container_id, code=0, state=ContainerState.EXITED, lingering=False):
+        name = next(name for name, w in self.workers.items() if container_id in w.reports)
+        self._end(name, container_id, Outcome(state, code), lingering)
+        self.settle()
+
+    def advance(self, seconds):
+        while seconds > 0:
+            step = min(seconds, self.config.worker_timeout_s / 4)
+            self.cluster.now += step
+            self.cluster.wall += step
+            seconds -= step
+            for name, worker in self.workers.items():
+                node = self.cluster.nodes.get(name)
+                if worker.connected and node and node.state is WorkerState.ALIVE:
+                    workers.heartbeat(self.cluster, node)
+            self.settle()
+
+    def restart_master(self):
+        store, wall = self.store, self.cluster.wall
+        self.cluster = state.Cluster(self.config, store.last_app_id(), wall=wall)
+        recovery.recover(self.cluster, store.workers(), store.live_apps(), store.live_containers())
+        for worker in self.workers.values():
+            worker.connected = False
+        self.settle()
+
+    def status(self, app_id):
+        ended = self.store.ended_containers(app_id)
+        return views.app_view(self.cluster, self.store.app(app_id), ended)
+
+    def live(self, app_id, group=None):
+        containers = self.status(app_id).containers
+        return [c for c in containers if not c.state.ended and group in (None, c.group)]
+
+    def placement(self, app_id, group=None):
+        return [(c.worker, c.resources.get("gpu", [])) for c in self.live(app_id, group)]
+
+    def settle(self):
+        while True:
+            clock.advance(self.cluster)
+            scheduler.schedule(self.cluster)
+            effects = self.cluster.take_effects()
+            self.store.save(effects)
+            self.check()
+            if not effects.orders:
+                return
+            for order in effects.orders:
+                if self.workers[order.worker].connected:
+                    self._obey(order.worker, order)
+
+    def _obey(self, name, order):
+        worker = self.workers[name]
+        match order:
+            case state.Start(container=container) if container.outcome is None:
+                self._report(name, Report(container.id, container.allocation, True, 1))
+            case state.Stop(container_id=container_id, grace_s=grace_s):
+                worker.stopping[container_id] = grace_s
+                report = worker.reports.get(container_id)
+                if self.obedient and report and report.outcome is None:
+                    self._end(name, container_id, Outcome(ContainerState.KILLED, 143))
+            case state.Forget(container_id=container_id):
+                worker.reports.pop(container_id, None)
+
+    def _end(self, name, container_id, outcome, lingering=False):
+        allocation = self.workers[name].reports[container_id].allocation
+        self._report(name, Report(container_id, allocation, True, 1, outcome, lingering))
+
+    def _report(self, name, report):
+        self.workers[name].reports[report.id] = report
+        if self.workers[name].connected:
+            workers.report(self.cluster, self.cluster.nodes[name], report)
+
+    def check(self):
+        """The invariants, after every batch."""
+        cluster = self.cluster
+        for worker in self.workers.values():  # what really runs never overlaps
+            running = [r.allocation for r in worker.reports.values() if r.holding]
+            shares = Counter()
+            for hold in (hold for allocation in running for hold in allocation.holds):
+                shares[hold.resource, hold.address] += hold.share
+            assert max(shares.values(), default=0) <= WHOLE
+            assert sum(a.millicores for a in running) <= worker.offer.millicores
+            assert sum(a.memory_mib for a in running) <= worker.offer.memory_mib
+        for node in cluster.nodes.values():  # free plus held is the total
+            held = node.holdings.values()
+            assert node.free_millicores + sum(a.millicores for a in held) == node.offer.millicores
+            assert node.free_memory_mib + sum(a.memory_mib for a in held) == node.offer.memory_mib
+            assert node.containers.keys() <= node.holdings.keys()
+        live = {c.id: c for app in cluster.apps.values() for c in app.containers.values()}
+        assert live == {c.id: c for c in self.store.live_containers()}  # memory is on disk
+        stored = {record.id: (record, spec) for record, spec in self.store.live_apps()}
+        assert stored == {app.id: (app.record, app.spec) for app in cluster.apps.values()}
+        wanting = {
+            group
+            for app in cluster.apps.values()
+            for group in app.groups.values()
+            if demand.missing(group) and not demand.held_back(cluster, group)
+        }
+        assert wanting == {group for alike in cluster.waiting.values() for group in alike}
+        for app in cluster.apps.values():  # every wait has a reason
+            if not app.containers and not app.spec.attachment:
+                assert self.status(app.id).reason

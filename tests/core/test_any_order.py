@@ -1,0 +1,64 @@
+"""Seeded runs of random events. `Sim.check` holds after each, and afterwards all must settle."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from gpuyard.master.core import apps
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import Policy
+from gpuyard.model.states import ContainerState
+from tests.core.sim import executors
+
+
+def step(sim, rng):
+    live = list(sim.cluster.apps)
+    holding = [r.id for w in sim.workers.values() for r in w.reports.values() if r.holding]
+    worker = rng.choice(list(sim.workers))
+    match rng.randrange(12):
+        case 0 | 1:
+            policy = rng.choice([Policy.DECIDE, Policy.SUPERVISE])
+            sim.run(policy, rng.choice(["job", "driver"]), gpu=rng.choice([0, "1/3", 1, 2, 4]))
+        case 2:
+            sim.attach(executors(rng.choice([None, 1, 3]), gpu=1), gpu=rng.randrange(2), host="a")
+        case 3 if live:
+            sim.do(apps.set_group, rng.choice(live), executors(rng.randrange(4), gpu=2))
+        case 4 if live:
+            sim.do(apps.kill, rng.choice(live), "ana")
+        case 5 | 6 if holding:
+            state = rng.choice([ContainerState.EXITED] * 3 + [ContainerState.FAILED])
+            sim.exit(rng.choice(holding), rng.randrange(2), state, lingering=rng.random() < 0.1)
+        case 7:
+            sim.disconnect(worker)
+        case 8 | 9:
+            sim.reconnect(worker)
+        case 10:
+            sim.obedient = rng.random() < 0.5
+            sim.advance(rng.choice([1, 5, 70, 70, 700]))
+        case 11 if rng.random() < 0.3:
+            sim.restart_master()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_invariants_hold_and_everything_settles(sim, seed):
+    rng = random.Random(seed)
+    for name in "abc":
+        sim.join(name, gpus=4, cores=6)
+    for _ in range(120):
+        with suppress(GpuyardError):
+            step(sim, rng)
+        sim.check()
+
+    sim.obedient = True
+    for app in list(sim.cluster.apps):
+        sim.do(apps.kill, app, "ana")
+    for name, worker in sim.workers.items():
+        sim.reconnect(name)
+        for container in list(worker.reports):
+            sim.exit(container)
+    assert not sim.cluster.apps and not sim.cluster.waiting and not sim.cluster.drivers
+    assert not any(node.holdings for node in sim.cluster.nodes.values())
+    for record in sim.store.apps(True, 0, 1000):  # only what asked for it is ever run twice
+        mains = [c for c in sim.store.ended_containers(record.id) if c.group != "executor"]
+        assert len(mains) <= 1 or mains[0].lease_s
