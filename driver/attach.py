@@ -39,7 +39,7 @@ class Watcher:
     """Follows an application from a thread, through any restart of the master."""
 
     def __init__(self, client: Client, view: AppView, attach: bool) -> None:
-        self.view = view
+        self.view, self.app_id = view, int(view.id)
         self.error: GpuyardError | None = None
         self.on_change: Callable[[], object] = lambda: None
         self._changed = threading.Condition()
@@ -66,9 +66,11 @@ class Watcher:
 
     def _run(self, client: Client, attach: bool) -> None:
         with closing(Session(client.contact, known_good=True)) as session:
-            session.patience_s, session.notify = FOREVER, notify if attach else None
+            session.patience_s = FOREVER
             while not (self._stopped or self.error or self.view.state.ended):
-                session.post(rq.GetApp(self.view.id, self.view.version, rq.LONG_POLL_S, attach))
+                session.post(
+                    rq.GetApp(self.app_id, self.view.version, rq.LONG_POLL_S, attach, brief=True)
+                )
                 try:
                     answer = None
                     while answer is None and not self._stopped:
@@ -113,16 +115,18 @@ class Attached:
             watcher.wait_for(lambda: watcher.view is not seen or watcher.error)  # noqa: B023
         if watcher.over:
             raise GpuyardError(watcher.over)
-        return self._client.call(rq.GetDriverSetup(self.app.id), rq.DriverSetup, FINISH_PATIENCE_S)
+        return self._client.call(
+            rq.GetDriverSetup(watcher.app_id), rq.DriverSetup, FINISH_PATIENCE_S
+        )
 
     def finish(self, exit_code: int, reason: str | None = None) -> AppView:
         """Returns when every resource is free, unless a worker is out of reach."""
         watcher = self.watcher
         try:
             if not watcher.over:
-                request = rq.Finish(self.app.id, exit_code, reason)
+                request = rq.Finish(watcher.app_id, exit_code, reason)
                 self._client.call(request, rq.AppStatus, FINISH_PATIENCE_S)
-            patience_s = self.setup.spec.grace_s + 10
+            patience_s = self.setup.spec.stopping.grace_s + 10
             watcher.wait_for(lambda: watcher.view.state.ended or watcher.error, patience_s)
         except GpuyardError as error:
             notify(f"warning: the end of application {self.app.id} was not recorded: {error}")

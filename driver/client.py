@@ -3,21 +3,31 @@
 import math
 import os
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
-from gpuyard.driver import environment
 from gpuyard.driver.follow import Event, Missing, Output, events
-from gpuyard.driver.notices import notify, printable
+from gpuyard.driver.job import Argument, JobOptions, Path, job_spec
+from gpuyard.driver.notices import notify
 from gpuyard.model import keys
-from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
-from gpuyard.model.spec import DEFAULT_GRACE_S, JOB, AppSpec, Ask, GroupSpec, Program, Shipped
-from gpuyard.model.states import Role, parse_app_id
-from gpuyard.model.units import parse_amount, parse_cores, parse_duration, parse_size
-from gpuyard.model.views import AppSummary, AppView, AuditEntry, GpuView, TokenView, WorkerView
+from gpuyard.model.spec import AppSpec, Shipped
+from gpuyard.model.states import Role, parse_app_id, parse_id
+from gpuyard.model.units import parse_duration
+from gpuyard.model.views import (
+    AppSummary,
+    AppView,
+    AuditEntry,
+    GpuView,
+    QueueView,
+    TokenView,
+    UsageView,
+    WhyView,
+    WorkerView,
+)
 from gpuyard.wire import requests as rq
 from gpuyard.wire.home import Contact, find_contact
 from gpuyard.wire.session import FOREVER, PATIENCE_S, Session, expect
@@ -28,8 +38,6 @@ if TYPE_CHECKING:
     from gpuyard.driver.shipping import Parcel
 
 R = TypeVar("R")
-Path = str | os.PathLike[str]
-Amount = int | float | str
 
 SUBMIT_PATIENCE_S = 60.0
 """A submission whose reply was lost may well be running, so its master is waited for longer."""
@@ -77,6 +85,8 @@ class Client:
         self.contact, self.local = contact, local
         self._idle: list[Session] = []
         self._reached = self._closed = False
+        self._pid = os.getpid()
+        weakref.finalize(self, _close_all, self._idle, self._pid)
 
     def __enter__(self) -> Self:
         return self
@@ -87,66 +97,18 @@ class Client:
     def close(self) -> None:
         """Applications run on, unless the cluster is a private one, which ends here."""
         self._closed = True
-        while self._idle:
-            self._idle.pop().close()
-        if self.local:
+        _close_all(self._idle, self._pid)
+        if self.local and os.getpid() == self._pid:
             self.local.close()
 
     def run(
-        self,
-        command: Sequence[str | bytes | os.PathLike[str]],
-        *,
-        gpus: Amount = 0,
-        cores: Amount | None = None,
-        memory: int | str | None = None,
-        resources: Mapping[str, Amount] | None = None,
-        name: str | None = None,
-        env: Mapping[str, object] | None = None,
-        clean_env: bool = False,
-        cwd: Path | None = None,
-        files: Sequence[Path] = (),
-        archives: Sequence[Path] = (),
-        raw: bool = False,
-        queue: str = "default",
-        grace: float | str = DEFAULT_GRACE_S,
-        wait_for_workers: bool = False,
-        key: str | None = None,
+        self, command: Sequence[Argument], *, key: str | None = None, **options: Unpack[JobOptions]
     ) -> "App":
         """Submits a command, as `gpuyard run -d` does, and returns once that is on disk.
 
         A second call with the same `key` returns the first one's application.
         """
-        if any(isinstance(each, str | bytes) for each in (command, files, archives)):
-            raise BadInput('command, files and archives are lists, as in ["python", "train.py"]')
-        amounts = {GPU: gpus} | {k.strip().lower(): v for k, v in (resources or {}).items()}
-        shares = sorted((resource, parse_amount(amount)) for resource, amount in amounts.items())
-        ask = Ask(
-            0 if cores is None else parse_cores(cores),
-            0 if memory is None else parse_size(memory),
-            tuple((resource, amount) for resource, amount in shares if amount),
-        )
-        grace_s, shipped = parse_duration(grace), tuple[Shipped, ...]()
-        if files or archives:
-            from gpuyard.driver.shipping import parcels
-
-            shipped = self.ship(parcels(files, archives))
-        folder = None
-        if cwd is not None:  # beside shipped files, a relative path points into them
-            folder = os.fsencode(cwd if shipped else os.path.join(_here(), cwd))
-        elif not shipped and environment.LIKE_WORKERS:
-            folder = os.fsencode(_here())
-        argv = tuple(map(os.fsencode, command))
-        try:
-            program = Program(
-                argv, environment.for_job(env or {}, clean_env), folder, shipped, raw=raw
-            )
-        except ValueError as error:
-            raise BadInput(str(error)) from None
-        unstated = frozenset(k for k, v in (("cores", cores), ("memory", memory)) if v is None)
-        job = GroupSpec(JOB, ask, program, unstated=unstated)  # type: ignore[arg-type]
-        name = printable(name or _name_of(argv))
-        spec = AppSpec(name, (job,), queue, wait_for_workers=wait_for_workers, grace_s=grace_s)
-        return self.submit_spec(spec, key)
+        return self.submit_spec(job_spec(command, options, self.ship), key)
 
     def submit(
         self,
@@ -166,16 +128,38 @@ class Client:
         return App(self, self.status(app_id))
 
     def status(self, app_id: int | str) -> AppView:
-        return self.call(rq.GetApp(parse_app_id(app_id)), rq.AppStatus).app
+        number, index = parse_id(app_id)
+        return self.call(rq.GetApp(number, index=index), rq.AppStatus).app
+
+    def why(self, app_id: int | str) -> WhyView:
+        return self.call(rq.Why(*parse_id(app_id)), rq.Explanation).why
 
     def apps(self, all: bool = False) -> list[AppSummary]:
         """Those that wait or run; with `all`, the ended too."""
         rows: list[AppSummary] = []
         while True:
-            page = self.call(rq.ListApps(all, rows[-1].id if rows else 0), rq.Apps).rows
+            page = self.call(rq.ListApps(all, int(rows[-1].id) if rows else 0), rq.Apps).rows
             rows += page
             if len(page) < rq.PAGE_ROWS:
                 return rows
+
+    def elements(self, app_id: int | str) -> Iterator[AppSummary]:
+        """An array's, in order and a page at a time. Given `42.500`, from that one on."""
+        number, start = parse_id(app_id)
+        while True:
+            page = self.call(rq.ListElements(number, start or 0), rq.Apps).rows
+            yield from page
+            if len(page) < rq.PAGE_ROWS:
+                return
+            start = (parse_id(page[-1].id)[1] or 0) + 1
+
+    def queues(self, reload: bool = False) -> list[QueueView]:
+        """With `reload`, an admin has the master read its properties file again first."""
+        return self.call(rq.ReloadQueues() if reload else rq.ListQueues(), rq.Queues).rows
+
+    def usage(self, since: float = 0, until: float | None = None) -> list[UsageView]:
+        """GPU-hours by user and queue, between two times in epoch seconds."""
+        return self.call(rq.GetUsage(since, until), rq.Usages).rows
 
     def workers(self) -> list[WorkerView]:
         return self.call(rq.ListWorkers(), rq.Workers).rows
@@ -212,6 +196,8 @@ class Client:
     @contextmanager
     def session(self, patience_s: float = PATIENCE_S) -> Iterator[Session]:
         """A connection for the caller alone, kept afterwards for the next."""
+        if os.getpid() != self._pid:
+            raise GpuyardError("a Client cannot be used in a forked child; connect again there")
         try:
             session = self._idle.pop()
         except IndexError:
@@ -239,18 +225,35 @@ class Client:
 
     def submit_spec(self, spec: AppSpec, key: str | None = None) -> "App":
         request = rq.Submit(key or os.urandom(16).hex(), spec)
-        view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
+        try:
+            view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
+        except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
+            if key is None and self._reached:
+                self._retract(request.key)
+            raise
         for warning in view.warnings:
             notify(f"warning: {warning}")
         return App(self, view)
 
+    def _retract(self, key: str) -> None:
+        try:
+            self.call(rq.Retract(key), object)
+        except GpuyardError:
+            notify("interrupted while submitting; see `gpuyard apps` for whether it got through")
+
+
+def _close_all(sessions: list[Session], owner: int) -> None:
+    while sessions and os.getpid() == owner:
+        sessions.pop().close()
+
 
 class App:
-    """A handle on one application."""
+    """A handle on one application, or on one element of an array."""
 
     def __init__(self, client: Client, view: AppView) -> None:
         self.id, self.view = view.id, view  # `view` is the last status seen
         self.client = client
+        self._number, self._index = parse_id(view.id)
 
     def __repr__(self) -> str:
         return f"<gpuyard.App {self.id} {self.view.name!r}>"
@@ -265,16 +268,27 @@ class App:
         with self.client.session(FOREVER) as session:
             while not self.view.state.ended:
                 left_s = max(0, deadline - time.monotonic())
-                session.post(rq.GetApp(self.id, self.view.version, rq.LONG_POLL_S if left_s else 0))
+                wait_s = rq.LONG_POLL_S if left_s else 0
+                session.post(
+                    rq.GetApp(self._number, self.view.version, wait_s, False, self._index, True)
+                )
                 if answer := session.take(left_s or 1):
                     self.view = expect(answer[1], rq.AppStatus).app
                 if time.monotonic() >= deadline and not self.view.state.ended:
                     raise TimeoutError(f"application {self.id} is still {self.view.state}")
+        return self.status() if self.view.launched > len(self.view.containers) else self.view
+
+    def set_priority(self, priority: int) -> AppView:
+        self.view = self.client.call(
+            rq.SetPriority(parse_app_id(self.id), priority), rq.AppStatus
+        ).app
         return self.view
 
     def kill(self, grace: float | str | None = None) -> AppView:
         """Returns once the kill is on disk; `wait` tells when the processes are gone."""
-        request = rq.Kill(self.id, None if grace is None else parse_duration(grace))
+        request = rq.Kill(
+            self._number, None if grace is None else parse_duration(grace), self._index
+        )
         self.view = self.client.call(request, rq.AppStatus).app
         return self.view
 
@@ -302,17 +316,3 @@ class App:
                 if isinstance(event, AppView):
                     self.view = event
                 yield event
-
-
-def _here() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        raise GpuyardError("the current folder has been deleted; change to another") from None
-
-
-def _name_of(argv: tuple[bytes, ...]) -> str:
-    """`python -u train.py` is better known as train.py."""
-    words = [os.path.basename(os.fsdecode(arg)) for arg in argv[:4]]
-    scripts = [word for word in words if word.endswith((".py", ".sh")) and " " not in word]
-    return (scripts or words)[0][:200]

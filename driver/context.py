@@ -6,16 +6,18 @@ import itertools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
-from gpuyard.driver import functions, spark, task
+from gpuyard.driver import functions, processes, spark, task
 from gpuyard.driver.attach import Attached, Watcher
-from gpuyard.driver.client import Client, Path, open_client
+from gpuyard.driver.client import Client, open_client
 from gpuyard.driver.foreman import SET_GROUP_PATIENCE_S, Foreman
+from gpuyard.driver.job import Path
 from gpuyard.driver.notices import notify, printable
 from gpuyard.driver.pool import Task
 from gpuyard.model import keys
@@ -57,13 +59,13 @@ class Context(concurrent.futures.Executor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
     ) -> None:
+        if not isinstance(conf or {}, Mapping):
+            raise BadInput(f"conf is a dictionary of settings; did you mean master={conf!r}?")
         packed = functions.pack_function((initializer, tuple(initargs)), with_globals=True)
         self._with_globals = initializer is not None
         self._ids = itertools.count()
-        self._lock, self._closing = threading.Lock(), threading.RLock()
-        self._shut_down = False
-        self._ending: tuple[int, str | None] = 0, None
-        self._pid = os.getpid()
+        self._last: tuple[bytes, bytes] | None = None
+        self._life = life = _Life()
         stated = Settings(conf or {}, {keys.MASTER.name: master})
         with ExitStack() as cleanup:
             # Taken, so that a second Context here or in a child process is its own application.
@@ -74,15 +76,14 @@ class Context(concurrent.futures.Executor):
                 parts = self._attach(cleanup, stated, token_file)
             client, watcher, settings, shipped, devices = parts
             spark.warn_of_waste(settings)
-            self.app_id = watcher.view.id
+            self.app_id = watcher.app_id
             self.resources = addresses(devices)
             self.devices = list(range(len(devices.get(GPU, ()))))
             self.simulated = any_simulated(devices)
-            self._ending = 125, "its Context could not start"
-            self._foreman = Foreman(client, watcher, settings, shipped, packed)
-            self._ending = 0, None
-            self._cleanup = cleanup.pop_all()
-        atexit.register(self._at_exit)
+            foreman = Foreman(client, watcher, settings, shipped, packed)
+            life.begin(foreman, cleanup.pop_all())
+        # As with the standard executors, one that is dropped finishes its tasks and goes.
+        weakref.finalize(self, life.shut_down, wait=False).atexit = False
 
     def _join(self, cleanup: ExitStack, app_id: int, stated: Settings) -> "_Parts":
         client = cleanup.enter_context(Client(find_contact()))
@@ -110,8 +111,14 @@ class Context(concurrent.futures.Executor):
         shipped = client.ship(todo)
         script = os.path.basename(getattr(sys.modules["__main__"], "__file__", "interactive"))
         attached = Attached(client, settings, script, shipped)
-        cleanup.callback(lambda: attached.finish(*self._ending))
+        life = self._life
+        cleanup.callback(lambda: attached.finish(*life.ending))
         if devices := attached.setup.devices:  # in time only if CUDA has not started yet
+            if (
+                sys.platform == "linux"
+            ):  # so that a kill ends this process before they are handed on
+                cleanup.callback(processes.untag, attached.setup.tag)
+                cleanup.enter_context(processes.tagging(attached.setup.tag))
             for name, value in visibility(devices).items():
                 cleanup.callback(_restore_variable, name, os.environ.get(name))
                 os.environ[name] = value
@@ -121,17 +128,17 @@ class Context(concurrent.futures.Executor):
         future: Future[T] = Future()
         try:
             function = fn.data if isinstance(fn, _Packed) else self._pack(fn)
-            todo = Task(next(self._ids), future, function, functions.pack((args, kwargs)))
+            arguments = functions.pack((args, kwargs))
         except Exception as error:
-            todo = None
+            self._life.add(None)
             future.set_exception(error)
-        with self._lock:
-            if self._shut_down:
-                raise _ShutDown("cannot schedule new futures after shutdown")
-            if broken := self._foreman.pool.broken:
-                raise broken
-            if todo:
-                self._foreman.add(todo)
+            return future
+        # A loop over one large closure or argument then holds one copy of it, and not one a task.
+        last = self._last or (function, arguments)
+        function = last[0] if last[0] == function else function
+        arguments = last[1] if last[1] == arguments else arguments
+        self._last = function, arguments
+        self._life.add(Task(next(self._ids), future, function, arguments))
         return future
 
     def map(
@@ -152,47 +159,89 @@ class Context(concurrent.futures.Executor):
         return (result for chunk in results for result in chunk)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        with self._lock:
-            self._shut_down = True
-        self._foreman.drain(cancel_futures)
-        if wait and threading.current_thread() is not self._foreman.thread:
-            self._close()
-        else:
-            threading.Thread(target=self._close, daemon=True).start()
+        self._last = None
+        self._life.shut_down(wait, cancel_futures)
+
+    def abort(self) -> None:
+        """Shuts down without waiting for running tasks, which fail."""
+        self._life.abandon("the Context was aborted")
+        self.shutdown()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Waits for the tasks. After an exception it abandons them, since GPUs cost too much."""
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._fail(error)
+        self._life.fail(error)
         self.shutdown()
 
     def _pack(self, function: object) -> bytes:
         return functions.pack_function(function, self._with_globals)
 
-    def _fail(self, error: BaseException) -> None:
-        code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
-        code = 130 if isinstance(error, KeyboardInterrupt) else code % 256 or 1
-        self._ending = code, printable(f"the driver raised {type(error).__name__}")
-        self._foreman.abort(f"the Context was closed by {type(error).__name__}")
+
+class _Life:
+    """How a Context ends: by a call, by being dropped, or with its process."""
+
+    def __init__(self) -> None:
+        self.ending: tuple[int, str | None] = 125, "its Context could not start"
+        self._pid = os.getpid()
+        self._lock, self._closing = threading.RLock(), threading.RLock()
+        self._shut_down = False
+
+    def begin(self, foreman: Foreman, cleanup: ExitStack) -> None:
+        self._foreman, self._cleanup, self.ending = foreman, cleanup, (0, None)
+        atexit.register(self._at_exit)
+
+    def add(self, todo: Task | None) -> None:
+        if os.getpid() != self._pid:
+            raise GpuyardError("a Context cannot be used in a forked child; open another there")
+        with self._lock:
+            if self._shut_down:
+                raise _ShutDown("cannot schedule new futures after shutdown")
+            if broken := self._foreman.pool.broken:
+                raise broken
+            if todo:
+                self._foreman.add(todo)
+
+    def abandon(self, why: str) -> None:
+        if os.getpid() == self._pid:
+            self._foreman.abort(why)
+
+    def fail(self, error: BaseException | None) -> None:
+        code: object = error.code if isinstance(error, SystemExit) else error
+        if code is not None and code != 0:
+            code = 130 if isinstance(error, KeyboardInterrupt) else code
+            reason = printable(f"the driver raised {type(error).__name__}")
+            self.ending = code % 256 or 1 if isinstance(code, int) else 1, reason
+            self.abandon(f"the Context was closed by {type(error).__name__}")
+
+    def shut_down(self, wait: bool, cancel_futures: bool = False) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            first, self._shut_down = not self._shut_down, True
+        self._foreman.drain(cancel_futures)
+        if wait and threading.current_thread() is not self._foreman.thread:
+            self._close()
+        elif first:
+            threading.Thread(target=self._close, daemon=True).start()
 
     def _close(self) -> None:
         with self._closing:
             try:
                 self._foreman.thread.join()
             except KeyboardInterrupt as interrupt:
-                self._fail(interrupt)
+                self.fail(interrupt)
                 raise
             finally:
                 self._cleanup.close()
                 atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
-        if os.getpid() == self._pid:  # and not a forked child
-            interactive = hasattr(sys, "ps1")
-            self.__exit__(None, None if interactive else getattr(sys, "last_value", None), None)
+        if not self._shut_down:
+            self.ending = 0, "its Context was left open, so the driver's own exit code is unknown"
+            self.fail(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        self.shut_down(wait=True)
 
 
 _Parts = tuple[Client, Watcher, Settings, tuple[Shipped, ...], Devices]

@@ -1,12 +1,16 @@
 """An application's changes and its containers' output, as one stream of events."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpuyard.model.errors import Unavailable
+from gpuyard.model.states import parse_id
 from gpuyard.model.views import AppView, ContainerView
-from gpuyard.wire.requests import LONG_POLL_S, AppStatus, GetApp, LogData, ReadLog
+from gpuyard.wire import requests as rq
 from gpuyard.wire.session import Session, expect
+
+MAX_READS = 256
 
 
 class Output(NamedTuple):
@@ -24,6 +28,13 @@ class Missing(NamedTuple):
 Event = AppView | Output | Missing
 
 
+@dataclass
+class _Log:
+    container: ContainerView
+    offsets: tuple[int, int] = (0, 0)
+    asked: bool = False
+
+
 def events(
     session: Session, view: AppView, wanted: Callable[[ContainerView], bool], to_the_end: bool
 ) -> Iterator[Event]:
@@ -31,43 +42,57 @@ def events(
 
     Reads are by offset, so a restart of the master or a worker neither drops nor repeats a byte.
     """
-    offsets: dict[str, tuple[int, int]] = {}
-    finished: set[str] = set()
-    reading: dict[int, str] = {}
+    app_id, index = parse_id(view.id)
+    wait_s = rq.LONG_POLL_S if to_the_end else 0
+    unread: dict[str, _Log] = {}
+    reading: dict[int, _Log] = {}
+    listed, listing_to = 0, view.launched  # serial numbers
     watching = None
+    listing: int | None = session.post(rq.ListContainers(app_id, 0, index))
     while True:
-        unread = {
-            c.id: c for c in view.containers if c.has_logs and wanted(c) and c.id not in finished
-        }
-        busy = set(reading.values())
-        for name, container in unread.items():
-            if name not in busy:
-                request = ReadLog(name, offsets.get(name, (0, 0)), LONG_POLL_S * to_the_end)
-                reading[session.post(request)] = name
-            if container.state.ended or not to_the_end:
+        for log in unread.values():
+            if not log.asked and len(reading) < MAX_READS:
+                log.asked = True
+                reading[session.post(rq.ReadLog(log.container.id, log.offsets, wait_s))] = log
+            if log.container.state.ended or not to_the_end or len(reading) >= MAX_READS:
                 break  # what is over is shown whole, and in order
+        if listing is None and listed < view.launched and len(unread) < rq.PAGE_ROWS:
+            listing, listing_to = (
+                session.post(rq.ListContainers(app_id, listed, index)),
+                view.launched,
+            )
         if to_the_end and watching is None and not view.state.ended:
-            watching = session.post(GetApp(view.id, view.version, LONG_POLL_S))
-        if not unread and watching is None:
+            watching = session.post(
+                rq.GetApp(app_id, view.version, wait_s, index=index, brief=True)
+            )
+        if not unread and watching is None and listing is None:
             return
         answer = session.take()
         assert answer
         ref, reply = answer
         if ref == watching:
-            watching, view = None, expect(reply, AppStatus).app
+            watching, view = None, expect(reply, rq.AppStatus).app
             yield view
-        elif container_now := unread.get(reading.pop(ref)):
-            name = container_now.id
+        elif ref == listing:
+            listing, rows = None, expect(reply, rq.Containers).rows
+            unread |= {c.id: _Log(c) for c in rows if c.has_logs and wanted(c)}
+            listed = int(rows[-1].id.partition("-")[2]) if rows else listed
+            if len(rows) < rq.PAGE_ROWS:
+                listed = max(listed, listing_to)
+        else:
+            log = reading.pop(ref)
+            log.asked, name = False, log.container.id
             try:
-                data = expect(reply, LogData)
+                data = expect(reply, rq.LogData)
             except Unavailable as error:
-                if container_now.state.ended or not to_the_end:
-                    finished.add(name)
+                live = any(c.id == name and not c.state.ended for c in view.containers)
+                if not (live and to_the_end):
+                    del unread[name]
                     yield Missing(str(error))
                 continue
-            offsets[name] = data.offsets
+            log.offsets = data.offsets
             if data.caught_up and (data.ended or not to_the_end):
-                finished.add(name)
+                del unread[name]
             for stream, chunk in zip(("stdout", "stderr"), data.streams, strict=True):
                 if chunk:
-                    yield Output(container_now, stream, chunk)
+                    yield Output(log.container, stream, chunk)

@@ -63,8 +63,9 @@ class Foreman:
         shipped: tuple[Shipped, ...],
         initializer: bytes,
     ) -> None:
-        self._client, self._watcher, self._initializer = client, watcher, initializer
-        self._app = watcher.view.id
+        self._client, self._watcher = client, watcher
+        self._known: tuple[list[str], tasks.Surroundings] | None = None
+        self._app = watcher.app_id
         with client.session(SET_GROUP_PATIENCE_S) as session:
             info = session.call(rq.Hello(), rq.ClusterInfo)
             assert session.peer
@@ -73,10 +74,12 @@ class Foreman:
         server, holder = KeyPair(), KeyPair()
         address = Address(endpoint.bind, settings[keys.DRIVER_PORT])
         self._listener = Listener(loop, address, server, holder.public_text.__eq__, self._receive)
-        self.pool = Pool(settings, self._listener.send, self._setup)
+        self.pool = Pool(settings, self._listener.send, initializer, self._surroundings)
         self._sizer = Sizer(settings) if spark.is_elastic(settings, info.spark_placement) else None
         self._resizes: queue.SimpleQueue[rq.Resize | None] = queue.SimpleQueue()
-        self._accounted = {container.id for container in watcher.view.containers}
+        self._ended = {c.id for c in watcher.view.containers if c.state.ended}
+        self._in_driver_folder = not (settings[keys.FILES] or settings[keys.ARCHIVES])
+        self._in_driver_folder &= settings[keys.DEPLOY_MODE] == "client"
         self._woken = self._ticking = self._draining = False
         self._starved_since: float | None = None
         self._said: str | None = None
@@ -152,12 +155,15 @@ class Foreman:
         self.pool.receive(peer.route, _decode(frames[0])[1], frames[1:])
         self._keep_ticking()
 
-    def _setup(self) -> tuple[tasks.Setup, bytes]:
+    def _surroundings(self) -> tasks.Surroundings:
         """The driver's own folders go on a slot's path; its interpreter's libraries do not."""
-        libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
-        folders = [os.path.abspath(entry) for entry in sys.path]
-        own = [f for f in folders if not f.startswith(libraries) and "site-packages" not in f]
-        return tasks.Setup(list(map(os.fsencode, own))), self._initializer
+        if self._known is None or self._known[0] != sys.path:
+            libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+            folders = [os.path.abspath(entry) for entry in sys.path]
+            own = [f for f in folders if not f.startswith(libraries) and "site-packages" not in f]
+            here = os.getcwdb() if self._in_driver_folder else None
+            self._known = list(sys.path), tasks.Surroundings(list(map(os.fsencode, own)), here)
+        return self._known[1]
 
     def _new_tasks(self) -> None:
         self._woken = False
@@ -192,13 +198,20 @@ class Foreman:
         if why := self._watcher.over:
             self.pool.abort(PoolBroken(why))
             return
-        for container in self._watcher.view.containers:
-            if container.state.ended and container.id not in self._accounted:
-                self._accounted.add(container.id)
-                how = container.reason or f"exited with code {container.exit_code}"
-                self.pool.lose(container.id, f"was lost: {how}")
-                if container.state is not ContainerState.KILLED:
-                    notify(f"warning: executor {container.id} {container.state.lower()}: {how}")
+        view = self._watcher.view
+        shown = {container.id: container for container in view.containers}
+        for name in list(self.pool.executors):  # a view holds only the last few that have ended
+            if name not in shown and int(name.partition("-")[2]) <= view.launched:
+                self.pool.lose(name, "has ended")
+        ended = {name: container for name, container in shown.items() if container.state.ended}
+        for name in ended.keys() - self._ended:
+            container = ended[name]
+            how = container.reason or f"exited with code {container.exit_code}"
+            by_order = container.state is ContainerState.KILLED
+            self.pool.lose(name, f"was lost: {how}", counts=not by_order)
+            if container.reason or not by_order:
+                notify(f"warning: executor {name} {container.state.lower()}: {how}")
+        self._ended = set(ended)
         self._keep_ticking()
 
 

@@ -12,6 +12,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import cloudpickle
@@ -75,10 +76,25 @@ def pack_error(error: BaseException) -> tuple[str, bytes]:
     if isinstance(error, ModuleNotFoundError):
         lines.append("Install it in the executors' environment, or ship it with --py-files.\n")
     text = "".join(lines).encode(errors="backslashreplace").decode()
-    try:
-        return text[-100_000:], pack(error)
-    except Exception:
-        return text[-100_000:], b""
+    for form in (error, _Bare(error)):
+        with suppress(Exception):
+            pickle.loads(data := pack(form))
+            return text[-100_000:], data
+    return text[-100_000:], b""
+
+
+class _Bare:
+    """An exception that is rebuilt without its `__init__`, which may want other arguments."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self._error), self._error.args), vars(self._error)
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    return kind.__new__(kind, *args)
 
 
 def unpack_error(text: str, data: memoryview, where: str) -> BaseException:
@@ -87,6 +103,6 @@ def unpack_error(text: str, data: memoryview, where: str) -> BaseException:
         error = pickle.loads(data)
     except Exception:
         last_line = text.strip().rpartition("\n")[2]
-        error = GpuyardError(f"a task raised an exception that cannot be pickled: {last_line}")
+        error = GpuyardError(f"a task raised an exception that cannot be sent back: {last_line}")
     error.__cause__ = RemoteTraceback(f"{where}\n\n{text}".rstrip())
     return error

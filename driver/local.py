@@ -2,13 +2,11 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
-import tempfile
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 
+from gpuyard.driver.scratch import scratch_folder
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
@@ -24,6 +22,7 @@ _DAEMON_KEYS = (
     "spark.dead.",
     "gpuyard.worker.",
     "gpuyard.master.",
+    "gpuyard.queue.",
 )
 
 
@@ -42,8 +41,8 @@ class LocalCluster:
     ) -> None:
         if not 1 <= workers <= MAX_WORKERS:
             raise BadInput(f"a local cluster has 1 to {MAX_WORKERS} workers, not {workers}")
-        self._private = private
-        self._home = Path(tempfile.mkdtemp(prefix="gpuyard-")) if private else home.home()
+        self._cleanup = ExitStack()
+        self._home = self._cleanup.enter_context(scratch_folder()) if private else home.home()
         self.daemons: list[subprocess.Popen[bytes]] = []
         self._flags = ["--lifeline", "--log-level", "warning" if private else "info"]
         for name, value in settings.text.items():
@@ -93,8 +92,7 @@ class LocalCluster:
                         daemon.wait(STOP_TIMEOUT_S)
                     except subprocess.TimeoutExpired:
                         daemon.kill()
-        if self._private:
-            shutil.rmtree(self._home, ignore_errors=True)
+        self._cleanup.close()
 
 
 def _first_line(daemon: subprocess.Popen[bytes]) -> str:

@@ -33,6 +33,7 @@ class Task:
     future: Future[Any]
     function: bytes
     arguments: bytes
+    attempts: int = 0
     failures: int = 0
 
 
@@ -58,17 +59,23 @@ class Slot:
     ready: bool = False
     task: Task | None = None
     function: bytes | None = None  # the one that it was last sent
+    surroundings: tasks.Surroundings | None = None
 
 
 class Pool:
     def __init__(
-        self, settings: Settings, send: Send, setup: Callable[[], tuple[tasks.Setup, bytes]]
+        self,
+        settings: Settings,
+        send: Send,
+        initializer: bytes,
+        surroundings: Callable[[], tasks.Surroundings],
     ) -> None:
         self.pending: deque[Task] = deque()  # other threads may append
         self.executors: dict[str, Executor] = {}
         self.running = 0
         self.broken: BaseException | None = None
-        self._settings, self._send, self._setup = settings, send, setup
+        self._settings, self._send = settings, send
+        self._initializer, self._surroundings = initializer, surroundings
         self._max_failures = settings[keys.TASK_MAX_FAILURES]
         self._tickets = itertools.count(1)
         self._slots: dict[int, Slot] = {}
@@ -89,8 +96,7 @@ class Pool:
                 self._send(route, tasks.Accepted(), 0)
             case tasks.SlotHello(ticket) if slot := self._slots.get(ticket):
                 slot.route, self._by_route[route] = route, slot
-                setup, initializer = self._setup()
-                self._send(route, setup, 0, initializer)
+                self._send_to(slot, tasks.Setup(), self._initializer)
             case tasks.SlotEnded(ticket, how) if slot := self._slots.get(ticket):
                 why = f"its process in {slot.executor} {how}"
                 self._remove(slot, why)
@@ -99,19 +105,19 @@ class Pool:
                 if self._failed_starts >= self._max_failures * max(1, len(self._slots)):
                     self.abort(PoolBroken(f"task slots keep dying as they start; last, {why}"))
 
-    def lose(self, container: str, how: str) -> None:
-        """The executor has ended, or is about to, and will not be back."""
+    def lose(self, container: str, how: str, counts: bool = True) -> None:
+        """The executor will not be back. A preemption does not count against its tasks."""
         self._gone.add(container)
-        self._drop(container, how)
+        self._drop(container, how, counts)
 
     def dispatch(self) -> None:
         while self.pending and self.broken:
             task = self.pending.popleft()
-            if task.failures or task.future.set_running_or_notify_cancel():
+            if task.attempts or task.future.set_running_or_notify_cancel():
                 task.future.set_exception(self.broken)
         while self.pending and self._idle:
             task = self.pending.popleft()
-            if task.failures or task.future.set_running_or_notify_cancel():
+            if task.attempts or task.future.set_running_or_notify_cancel():
                 self._run(self._idle.pop(), task)  # the most recent, so the rest can fall idle
         if len(self.pending) > self._starting:
             self._start_slots()
@@ -137,7 +143,6 @@ class Pool:
                 open_executors.append(executor)
 
     def _run(self, slot: Slot, task: Task) -> None:
-        assert slot.route
         slot.task, slot.executor.idle_since = task, None
         slot.executor.running += 1
         self.running += 1
@@ -145,7 +150,15 @@ class Pool:
             [task.arguments] if slot.function == task.function else [task.arguments, task.function]
         )
         slot.function = task.function
-        self._send(slot.route, tasks.Run(task.id, task.failures + 1), 0, *frames)
+        task.attempts += 1
+        self._send_to(slot, tasks.Run(task.id, task.attempts), *frames)
+
+    def _send_to(self, slot: Slot, message: Message, *frames: bytes) -> None:
+        assert slot.route
+        if slot.surroundings is not (now := self._surroundings()):
+            slot.surroundings = now
+            self._send(slot.route, now, 0)
+        self._send(slot.route, message, 0, *frames)
 
     def _take_task(self, slot: Slot) -> Task | None:
         task, slot.task = slot.task, None
@@ -179,19 +192,19 @@ class Pool:
         else:
             task.future.set_exception(error)
 
-    def _drop(self, container: str, how: str) -> None:
+    def _drop(self, container: str, how: str, counts: bool = True) -> None:
         if executor := self.executors.pop(container, None):
             for slot in list(executor.slots.values()):
-                self._remove(slot, f"{executor} {how}")
+                self._remove(slot, f"{executor} {how}", counts)
 
-    def _remove(self, slot: Slot, why: str) -> None:
+    def _remove(self, slot: Slot, why: str, counts: bool = True) -> None:
         del self._slots[slot.ticket], slot.executor.slots[slot.ticket]
         self._by_route.pop(slot.route or b"", None)
         self._starting -= not slot.ready
         if slot in self._idle:
             self._idle.remove(slot)
         if task := self._take_task(slot):
-            task.failures += 1
+            task.failures += counts
             if task.failures < self._max_failures:
                 self.pending.appendleft(task)
             else:

@@ -5,6 +5,7 @@ import os
 import sys
 import tarfile
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from gpuyard.wire.session import Session, expect
 
 ARCHIVE_ENDINGS = (".zip", ".jar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 LARGE_BYTES = 16 << 20
+MAX_UPLOAD_BYTES = 4 << 30
 WINDOW = 8
 
 
@@ -27,19 +29,25 @@ class Parcel(NamedTuple):
     name: str
     unpack: bool = False
     importable: bool = False
+    spread: bool = False
 
 
 def parcels(
     files: Sequence[str | os.PathLike[str]] = (),
     archives: Sequence[str | os.PathLike[str]] = (),
     py_files: Sequence[str] = (),
+    upload: str | None = None,
 ) -> list[Parcel]:
     """Each is `PATH` or `PATH#name`. Checks them all before anything is sent."""
     found: dict[str, Parcel] = {}
+    if upload:
+        found["/"] = Parcel(Path(upload), "this folder", unpack=True, spread=True)
     for flag, texts in (("--py-files", py_files), ("--files", files), ("--archives", archives)):
         for text in texts:
             path, name = _split(os.fspath(text), flag)
             unpack = flag == "--archives" and path.name.lower().endswith(ARCHIVE_ENDINGS)
+            if flag == "--archives" and not (unpack or path.is_dir()):
+                notify(f"warning: {path.name} is no zip or tar by name, so it is just copied")
             parcel = Parcel(path, name, unpack or path.is_dir(), flag == "--py-files")
             if (other := found.setdefault(name, parcel))[:3] != parcel[:3]:
                 raise BadInput(
@@ -74,7 +82,11 @@ def _ship(session: Session, parcel: Parcel) -> Shipped:
             if parcel.path.is_dir():
                 file = stack.enter_context(tempfile.TemporaryFile())
                 with tarfile.open(fileobj=file, mode="w") as tar:
-                    tar.add(parcel.path.resolve(), ".", filter=_portable)
+                    if parcel.spread:
+                        for path in _to_upload(parcel.path):
+                            tar.add(path, path.relative_to(parcel.path), False, filter=_portable)
+                    else:
+                        tar.add(parcel.path.resolve(), ".", filter=_portable)
                 file.seek(0)
             else:
                 file = stack.enter_context(open(parcel.path, "rb"))
@@ -86,6 +98,7 @@ def _ship(session: Session, parcel: Parcel) -> Shipped:
                 parcel.unpack,
                 executable=not parcel.unpack and bool(parcel.path.stat().st_mode & 0o100),
                 importable=parcel.importable,
+                spread=parcel.spread,
             )
             _upload(session, file, shipped, parcel.name)
             return shipped
@@ -93,6 +106,24 @@ def _ship(session: Session, parcel: Parcel) -> Shipped:
         raise BadInput(f"cannot read {error.filename or parcel.path}: {error.strerror}") from None
     except GpuyardError as error:
         raise type(error)(f"cannot ship {parcel.path}: {error}") from None
+
+
+def _to_upload(top: Path) -> list[Path]:
+    from gpuyard.driver.ignored import not_ignored
+
+    paths, sizes = [], Counter[str]()
+    for path in not_ignored(top):
+        paths.append(path)
+        sizes[path.relative_to(top).parts[0]] += path.lstat().st_size + tarfile.BLOCKSIZE
+        if len(paths) % 1000 == 0 and sizes.total() > MAX_UPLOAD_BYTES:
+            break
+    if sizes.total() > MAX_UPLOAD_BYTES:
+        largest = ", ".join(f"{name} ({format_size(n >> 20)})" for name, n in sizes.most_common(3))
+        raise BadInput(
+            f"--upload takes up to {format_size(MAX_UPLOAD_BYTES >> 20)}, and this has {largest}. "
+            "List data in .gitignore, and send what the job needs of it with --files"
+        )
+    return paths
 
 
 def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:

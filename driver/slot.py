@@ -6,6 +6,7 @@ It talks straight to the driver, so a large argument or result is not copied thr
 import os
 import pickle
 import sys
+from contextlib import suppress
 from typing import Any
 
 from gpuyard.driver import functions, task
@@ -18,20 +19,23 @@ from gpuyard.wire.tokens import Token
 
 
 def serve(link: Link[tasks.FromDriver], context: task.TaskContext) -> None:
+    own = os.getcwd()
+    shipped = [own, *(path for path in sys.path if path.startswith(own))]
     function = b""
     kept: dict[str, Any] = {}
     while True:
         if (packet := link.receive(None)) is None:
             continue
         message, frames = packet.message, packet.blobs
+        if isinstance(message, tasks.Surroundings):
+            drivers = filter(os.path.exists, map(os.fsdecode, message.import_path))
+            sys.path[:] = dict.fromkeys([*shipped, *drivers, *sys.path])
+            with suppress(OSError):
+                os.chdir(message.folder or ".")
+            continue
         try:
             result = None
             if isinstance(message, tasks.Setup):
-                # What was shipped comes first, then the driver's folders where they exist here.
-                shipped = os.environ.get("GPUYARD_FILES", "\0")
-                ahead = [os.getcwd(), *(path for path in sys.path if path.startswith(shipped))]
-                drivers = filter(os.path.exists, map(os.fsdecode, message.import_path))
-                sys.path[:] = dict.fromkeys([*ahead, *drivers, *sys.path])
                 context.state, kept = functions.initialize(frames[0])
             elif isinstance(message, tasks.Run):
                 context.task_id, context.attempt = message.task, message.attempt

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from gpuyard.driver import environment
 from gpuyard.driver.client import Client
+from gpuyard.driver.job import gpu_models, stopping
 from gpuyard.driver.notices import notify, printable
 from gpuyard.driver.shipping import Parcel, parcels
 from gpuyard.model import keys
+from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import (
@@ -100,6 +102,14 @@ def is_elastic(settings: Settings, spark_placement: bool) -> bool:
     )
 
 
+def ask_for(settings: Settings, millicores: int, memory_mib: int, amounts: dict[str, int]) -> Ask:
+    size = millicores, memory_mib, tuple(amounts.items())
+    if GPU not in amounts:
+        return Ask(*size)
+    models = gpu_models(settings[keys.GPU_MODEL])
+    return Ask(*size, min_gpu_memory_mib=settings[keys.MIN_GPU_MEMORY], gpu_models=models)
+
+
 def executor_group(
     settings: Settings, spark_placement: bool, program: Program, count: int | None
 ) -> GroupSpec:
@@ -108,7 +118,7 @@ def executor_group(
     if cores is None:
         slots = 1 if grows else slots_per_executor(settings, None) or 1
         cores = CORE if spark_placement else slots * settings[keys.TASK_CPUS]
-    ask = Ask(cores, settings[keys.EXECUTOR_MEMORY], tuple(amounts.items()))
+    ask = ask_for(settings, cores, settings[keys.EXECUTOR_MEMORY], amounts)
     return GroupSpec(EXECUTOR, ask, program, Policy.REPLACE, count, settings[keys.CORES_MAX], grows)
 
 
@@ -132,6 +142,8 @@ def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
             )
         if not os.path.isfile(app):
             raise BadInput(f"there is no application file {app}")
+        if app.endswith((".sh", ".bash")) and not os.access(app, os.X_OK):
+            raise BadInput(f"{app} is not Python, so it must be executable; run chmod +x on it")
         files = [app, *files]
     return parcels(files, settings[keys.ARCHIVES], settings[keys.PY_FILES])
 
@@ -156,13 +168,16 @@ def app_spec(
         settings.text,
         attachment,
         settings[keys.WAIT_FOR_WORKERS],
-        settings[keys.KILL_GRACE],
-        shipped,
+        stopping(settings[keys.KILL_GRACE], settings[keys.KILL_SIGNAL], settings[keys.KILL_TARGET]),
+        settings[keys.PRIORITY],
+        settings[keys.PREEMPTIBLE],
+        settings[keys.TIME_LIMIT],
+        shipped=shipped,
     )
 
 
 def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
-    own = [*settings.per_resource(keys.DRIVER_SCRIPT)]
+    own = [*settings.by_name(keys.DRIVER_SCRIPT)]
     ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in own]
     for name in ignored + [keys.DRIVER_RESOURCES_FILE.name] * (
         keys.DRIVER_RESOURCES_FILE in settings
@@ -177,7 +192,7 @@ def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[st
     entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
     name = os.path.basename(app)
     program = Program(tuple(map(os.fsencode, [name, *args])), env, None, shipped, entry)
-    amounts = tuple(settings.amounts(keys.DRIVER_AMOUNT).items())
-    ask = Ask(settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
-    policy = Policy.SUPERVISE if settings[keys.SUPERVISE] else Policy.DECIDE
-    return app_spec(client, settings, name, GroupSpec(DRIVER, ask, program, policy), shipped)
+    amounts = settings.amounts(keys.DRIVER_AMOUNT)
+    ask = ask_for(settings, settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
+    driver = GroupSpec(DRIVER, ask, program, retries=None if settings[keys.SUPERVISE] else 0)
+    return app_spec(client, settings, name, driver, shipped)

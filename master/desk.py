@@ -1,92 +1,67 @@
-"""The master's side of its connections to clients: who may ask what, and each answer."""
+"""The master's side of its connections to clients: whose application is whose, and each answer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import assert_never
 
 from msgspec.structs import replace
 
-from gpuyard.master import views
+from gpuyard.master import cluster_views
+from gpuyard.master.app_views import AppViews, container_view
 from gpuyard.master.core import apps
+from gpuyard.master.core.config import Queue
 from gpuyard.master.core.records import AppRecord
 from gpuyard.master.core.state import App, Cluster, Effects
 from gpuyard.master.files import Files
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
-from gpuyard.master.outbox import Answer, Call, Outbox
+from gpuyard.master.outbox import REVOKED, Answer, Call, Outbox
 from gpuyard.master.store import Store
+from gpuyard.master.watches import Watches
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import Denied, GpuyardError
+from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import DRIVER
 from gpuyard.model.states import Role
 from gpuyard.wire import requests as rq
-from gpuyard.wire.listener import Listener, Peer, Sent
-
-REVOKED = rq.Refusal.of(
-    Denied("the token was revoked, or its application has ended; ask an admin for a new one")
-)
-
-
-@dataclass
-class _Watch:
-    call: Call
-    deadline: float
 
 
 @dataclass
 class Desk:
-    cluster: Cluster
     store: Store
     keyring: Keyring
     files: Files
-    fleet: Fleet
     outbox: Outbox
-    wire: Listener
     info: rq.ClusterInfo
-
-    def __post_init__(self) -> None:
-        self._watches: dict[int, list[_Watch]] = {}
-        self._drivers: dict[int, Peer] = {}  # the connection that keeps a client-mode app alive
-        self._unsaved_keys: dict[tuple[str, str], int] = {}
+    read_queues: Callable[[], dict[str, Queue]]
+    cluster: Cluster = field(init=False)  # these three are made anew when a save fails
+    fleet: Fleet = field(init=False)
+    watches: Watches = field(init=False)
+    unsaved_keys: dict[tuple[str, str], int] = field(default_factory=dict)
 
     def handle(self, call: Call, request: rq.Request) -> None:
-        if (answer := self._answer(call, request)) is not None:
+        if isinstance(request, rq.Change):
+            self.outbox.reply(call.peer, call.ref, self._change(call, request), promises=True)
+        elif (answer := self._query(call, request)) is not None:
             self.outbox.reply(call.peer, call.ref, answer)
 
-    def _answer(self, call: Call, request: rq.Request) -> Answer | None:
+    def saved(self, effects: Effects) -> None:
+        self.unsaved_keys.clear()
+        self.watches.saved(effects)
+        for app in effects.apps.values():
+            if app.record.state.ended:
+                self.keyring.drop_app_token(app.id)
+
+    def _change(self, call: Call, request: rq.Change) -> Answer:
         cluster, who = self.cluster, call.who
         match request:
-            case rq.Hello():
-                return replace(self.info, role=who.role, user=who.user or None)
             case rq.Submit():
                 return partial(self._status, self._submit(call, request))
-            case rq.GetApp():
-                return self._watch(call, request)
-            case rq.GetDriverSetup(app_id):
-                return self._driver_setup(call, app_id)
-            case rq.ListApps(ended, after):
-                return lambda: rq.Apps(
-                    views.summaries(cluster, self.store.apps(ended, after, rq.PAGE_ROWS))
-                )
-            case rq.Kill() | rq.Finish() | rq.SetGroup() | rq.Resize():
-                verb = "kill" if isinstance(request, rq.Kill) else "steer"
-                if app := self._own(call, request.app, verb):
-                    self._steer(call, app, request)
-                return partial(self._status, request.app)
-            case rq.ListWorkers():
-                return lambda: rq.Workers(views.workers(cluster))
-            case rq.ListGpus():
-                return lambda: rq.Gpus(views.gpus(cluster))
-            case rq.ReadLog():
-                self._read_log(call, request)
-                return None
-            case rq.PutFile():
-                return self.files.put(who.user, request)
-            case rq.GetFile(app_id, digest, offset):
-                app = cluster.apps.get(app_id)
-                if not app or all(file.digest != digest for file in app.spec.files()):
-                    raise GpuyardError(f"no running application {app_id} has that file")
-                return rq.FileData(self.files.read(app.record.user, digest, offset))
+            case rq.Retract(key):
+                app_id = self._submitted(who.user, key)
+                if app := cluster.apps.get(app_id or 0):
+                    apps.kill(cluster, app, who.user)
+                return partial(self._status, app_id) if app_id else rq.Ping()
             case rq.CreateToken(key, role, user):
                 new = key not in self.keyring.tokens
                 token = self.keyring.add(key, role, user, cluster.wall)
@@ -95,39 +70,101 @@ class Desk:
                         who.user, "token create", None, f"{token.id}: {role} {user or ''}"
                     )
                 return rq.Tokens([token])
+            case rq.RevokeToken(which):
+                revoked = self.keyring.revoke(which, cluster.wall)
+                cluster.audit(who.user, "token revoke", None, ", ".join(t.id for t in revoked))
+                self.fleet.evict_revoked(REVOKED)
+                self.watches.tick()
+                return rq.Tokens(revoked)
+            case rq.ReloadQueues():
+                apps.set_queues(cluster, who.user, self.read_queues())
+                return lambda: rq.Queues(cluster_views.queues(self.cluster))
+            case _:
+                killing = isinstance(request, rq.Kill)
+                if app := self._own(call, request.app, "kill" if killing else "steer"):
+                    self._steer(call, app, request)
+                return partial(self._status, request.app, getattr(request, "index", None))
+
+    def _query(self, call: Call, request: rq.Query) -> Answer | None:
+        match request:
+            case rq.Hello():
+                return replace(self.info, role=call.who.role, user=call.who.user or None)
+            case rq.GetApp():
+                return self._watch(call, request)
+            case rq.Why(app_id, index):
+                return lambda: rq.Explanation(self._views().why(self._record(app_id), index))
+            case rq.ListApps(ended, after):
+                rows = partial(self.store.apps, ended, after, rq.PAGE_ROWS)
+                return lambda: rq.Apps(list(map(self._views().summary, rows())))
+            case rq.ListElements(app_id, start):
+                return lambda: rq.Apps(
+                    self._views().elements(self._record(app_id), start, rq.PAGE_ROWS)
+                )
+            case rq.ListContainers(app_id, after, index):
+                self._own(call, app_id, "read the logs of")
+                found = partial(self.store.containers, app_id, after, rq.PAGE_ROWS, index)
+                return lambda: rq.Containers(list(map(container_view, found())))
+            case rq.GetDriverSetup(app_id):
+                return self._driver_setup(call, app_id)
+            case rq.ListWorkers():
+                return lambda: rq.Workers(cluster_views.workers(self.cluster))
+            case rq.ListGpus():
+                return lambda: rq.Gpus(cluster_views.gpus(self.cluster))
+            case rq.ListQueues():
+                return lambda: rq.Queues(cluster_views.queues(self.cluster))
+            case rq.GetUsage(since, until):
+                return lambda: rq.Usages(
+                    cluster_views.usage(self.cluster, self.store, since, until)
+                )
+            case rq.ReadLog():
+                return self._read_log(call, request)
+            case rq.PutFile():
+                return self.files.put(call.who.user, request)
+            case rq.GetFile(app_id, digest, offset):
+                app = self.cluster.apps.get(app_id)
+                if not app or all(file.digest != digest for file in app.spec.files()):
+                    raise GpuyardError(f"no running application {app_id} has that file")
+                return rq.FileData(self.files.read(app.record.user, digest, offset))
             case rq.ListTokens():
                 return rq.Tokens(sorted(self.keyring.tokens.values(), key=lambda t: t.created_at))
-            case rq.RevokeToken(which):
-                return self._revoke(call, which)
             case rq.ListAudit(limit):
                 return lambda: rq.Audit(self.store.audit(limit))
             case _:
                 assert_never(request)
 
     def _submit(self, call: Call, request: rq.Submit) -> int:
-        key = call.who.user, request.key
-        app_id = self._unsaved_keys.get(key) or self.store.submitted(*key)
+        who, spec = call.who, request.spec
+        key = who.user, request.key
+        app_id = self._submitted(*key)
         if app_id is None:
-            self.files.require(call.who.user, request.spec.files())
-            app_id = self._unsaved_keys[key] = apps.submit(self.cluster, *key, request.spec).id
-        self._attach(call, self.cluster.apps.get(app_id))
+            self.files.require(who.user, spec.files())
+            after = [self._record(other) for other in sorted(set(spec.after))]
+            app = apps.submit(self.cluster, *key, spec, who.role is Role.ADMIN, who.app, after)
+            app_id = self.unsaved_keys[key] = app.id
+        self.watches.attach(call, self.cluster.apps.get(app_id))
         return app_id
 
-    def _steer(
-        self, call: Call, app: App, request: rq.Kill | rq.Finish | rq.SetGroup | rq.Resize
-    ) -> None:
+    def _submitted(self, user: str, key: str) -> int | None:
+        return self.unsaved_keys.get((user, key)) or self.store.submitted(user, key)
+
+    def _steer(self, call: Call, app: App, request: rq.Steering) -> None:
+        cluster, who = self.cluster, call.who
         match request:
-            case rq.Kill(_, grace_s):
-                apps.kill(self.cluster, app, call.who.user, grace_s)
+            case rq.Kill(_, grace_s, index):
+                apps.kill(cluster, app, who.user, grace_s, index)
             case rq.Finish(_, exit_code, reason):
-                apps.finish(self.cluster, app, exit_code, reason)
+                apps.finish(cluster, app, exit_code, reason)
+            case rq.SetPriority(_, priority):
+                apps.set_priority(cluster, app, who.user, who.role is Role.ADMIN, priority)
             case rq.SetGroup(_, group):
-                shipped = group.program.files if group.program else ()
-                self.files.require(app.record.user, list(shipped))
-                apps.set_group(self.cluster, app, group)
+                self.files.require(
+                    app.record.user, list(group.program.files if group.program else ())
+                )
+                apps.set_group(cluster, app, group)
             case rq.Resize(_, name, count, release):
-                doomed = set(app.containers if release == "all" else release)
-                apps.resize(self.cluster, app, name, count, doomed)
+                apps.resize(
+                    cluster, app, name, count, set(app.containers if release == "all" else release)
+                )
 
     def _record(self, app_id: int) -> AppRecord:
         app = self.cluster.apps.get(app_id) or self.cluster.effects.apps.get(app_id)
@@ -146,24 +183,21 @@ class Desk:
             )
         return self.cluster.apps.get(app_id)
 
-    def _status(self, app_id: int) -> rq.AppStatus:
-        ended = self.store.ended_containers(app_id)
-        return rq.AppStatus(views.app_view(self.cluster, self._record(app_id), ended))
+    def _views(self) -> AppViews:
+        return AppViews(self.cluster, self.store)
+
+    def _status(self, app_id: int, index: int | None = None, brief: bool = True) -> rq.AppStatus:
+        return rq.AppStatus(self._views().status(self._record(app_id), index, brief))
 
     def _watch(self, call: Call, request: rq.GetApp) -> Answer | None:
         record = self._record(request.app)
         if request.attach:
-            self._attach(call, self._own(call, request.app, "steer"))
+            self.watches.attach(call, self._own(call, request.app, "steer"))
+        answer = partial(self._status, request.app, request.index, request.brief)
         if request.wait_s and record.version == request.seen and not record.state.ended:
-            watch = _Watch(call, self.cluster.now + request.wait_s)
-            self._watches.setdefault(request.app, []).append(watch)
+            self.watches.hold(call, request.app, request.wait_s, answer)
             return None
-        return partial(self._status, request.app)
-
-    def _attach(self, call: Call, app: App | None) -> None:
-        if app and app.spec.attachment:
-            self._drivers[app.id] = call.peer
-            apps.attached(self.cluster, app)
+        return answer
 
     def _driver_setup(self, call: Call, app_id: int) -> rq.DriverSetup:
         app = self._own(call, app_id, "read the environment of")
@@ -172,69 +206,21 @@ class Desk:
             raise GpuyardError(f"application {app_id} has ended: {verdict and verdict.reason}")
         devices: Devices = {}
         holder = str(app_id)
-        for container in app.containers.values():
-            if container.group == DRIVER:
-                holder = container.id
-                if container.worker is not None:
-                    devices = container.allocation.among(
-                        self.cluster.nodes[container.worker].devices
-                    )
-                elif app.spec.attachment:
-                    devices = container.allocation.among(app.spec.attachment.found)
+        for container in app.groups[DRIVER].live.values() if DRIVER in app.groups else ():
+            holder = container.id
+            if container.worker is not None:
+                devices = container.allocation.among(self.cluster.nodes[container.worker].devices)
+            elif app.spec.attachment:
+                devices = container.allocation.among(app.spec.attachment.found)
         return rq.DriverSetup(app.spec, devices, self.keyring.tag(holder))
 
-    def _read_log(self, call: Call, request: rq.ReadLog) -> None:
+    def _read_log(self, call: Call, request: rq.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
         self._own(call, app_id, "read the logs of")
         container = self.cluster.container(request.container) or self.store.container(
             app_id, serial
         )
         if container is None or container.worker is None:
-            self.outbox.reply(call.peer, call.ref, rq.LogData((b"", b""), (0, 0), True, True))
-        else:
-            self.fleet.read_log(call, replace(request, container=container.id), container.worker)
-
-    def _revoke(self, call: Call, which: str) -> rq.Tokens:
-        revoked = self.keyring.revoke(which, self.cluster.wall)
-        self.cluster.audit(call.who.user, "token revoke", None, ", ".join(t.id for t in revoked))
-        self.fleet.evict_revoked(REVOKED)
-        for watches in self._watches.values():
-            for watch in watches:
-                if self.keyring.identify(watch.call.peer.key) is None:
-                    watch.deadline = 0
-        self.tick()
-        return rq.Tokens(revoked)
-
-    def saved(self, effects: Effects) -> None:
-        """Tells those who wait for news of an application that there is some."""
-        self._unsaved_keys.clear()
-        for app in effects.apps.values():
-            for watch in self._watches.pop(app.id, ()):
-                self._wake(app.id, watch)
-            if app.record.state.ended:
-                self._drivers.pop(app.id, None)
-                self.keyring.drop_app_token(app.id)
-
-    def _wake(self, app_id: int, watch: _Watch) -> None:
-        peer = watch.call.peer
-        allowed = self.keyring.identify(peer.key)
-        self.outbox.reply(
-            peer, watch.call.ref, partial(self._status, app_id) if allowed else REVOKED
-        )
-
-    def tick(self) -> None:
-        now = self.cluster.now
-        for app_id, watches in list(self._watches.items()):
-            for watch in watches:
-                if watch.deadline <= now:
-                    self._wake(app_id, watch)
-            watches[:] = [watch for watch in watches if watch.deadline > now]
-            if not watches:
-                del self._watches[app_id]
-        # The kernel answers for a driver that is stopped in a debugger or busy in a long C call.
-        for app_id, peer in list(self._drivers.items()):
-            allowed = self.keyring.identify(peer.key)
-            if not allowed or self.wire.send(peer.route, rq.Ping()) is Sent.GONE:
-                del self._drivers[app_id]
-                if app := self.cluster.apps.get(app_id):
-                    apps.detached(self.cluster, app)
+            return rq.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
+        self.fleet.read_log(call, replace(request, container=container.id), container.worker)
+        return None

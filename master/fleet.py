@@ -4,13 +4,12 @@ import itertools
 from dataclasses import dataclass
 from typing import assert_never
 
-from gpuyard.master.core import state, workers
-from gpuyard.master.core.ledger import Node
+from gpuyard.master.core import launching, state, workers
 from gpuyard.master.core.state import Cluster
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.outbox import Call, Outbox
 from gpuyard.model.errors import Unavailable
-from gpuyard.model.states import WorkerState
+from gpuyard.model.states import Place, WorkerState
 from gpuyard.wire import control
 from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer, Sent
@@ -27,6 +26,7 @@ class _Relay:
     request: ReadLog
     worker: str
     deadline: float
+    sent_to: Peer | None = None
 
 
 class Fleet:
@@ -53,6 +53,9 @@ class Fleet:
                 self._outbox.reply(call.peer, 0, control.Heard(sent_at))
             case control.Update(report):
                 workers.report(cluster, node, report)
+            case control.Prepared(container_id, port):
+                if container := node.containers.get(container_id):
+                    launching.prepared(cluster, container, port)
             case control.Goodbye():
                 self._hang_up(node.name)
                 workers.goodbye(cluster, node)
@@ -83,7 +86,14 @@ class Fleet:
         node = self._cluster.nodes.get(worker)
         if node is None or node.state is WorkerState.DEAD:
             self._relays[relay_id].deadline = self._cluster.now
-        self._send(worker, request, relay_id)
+        self._forward(relay_id)
+
+    def _forward(self, relay_id: int) -> None:
+        """Once for each connection, so a worker that comes back is asked again."""
+        relay = self._relays[relay_id]
+        if relay.sent_to != (peer := self._peers.get(relay.worker)):
+            relay.sent_to = peer
+            self._send(relay.worker, relay.request, relay_id)
 
     def dispatch(self, orders: list[state.Order]) -> None:
         """Call once the orders are on disk."""
@@ -92,9 +102,9 @@ class Fleet:
             self._send(name, welcome)
         for order in orders:
             match order:
-                case state.Start():
+                case state.Prepare() | state.Start():
                     if order.container.outcome is None and not self._launch(order):
-                        workers.withdraw(self._cluster, order.container)
+                        launching.withdraw(self._cluster, order.container)
                 case state.Stop():
                     self._send(order.worker, control.Stop(order.container_id, order.grace_s))
                 case state.Forget():
@@ -102,23 +112,31 @@ class Fleet:
         if returned := {name for name, _ in welcomes}:
             for relay_id, relay in self._relays.items():
                 if relay.worker in returned:
-                    self._send(relay.worker, relay.request, relay_id)
+                    self._forward(relay_id)
 
-    def _launch(self, order: state.Start) -> bool:
-        container, app = order.container, order.group.app
+    def _launch(self, order: state.Prepare | state.Start) -> bool:
+        container = order.container
+        if isinstance(order, state.Prepare):
+            return self._send(order.worker, control.Prepare(container.id))
+        group, app = order.group, order.group.app
+        nodes, rank = group.width if group.spec.gang else None, container.rank or 0
         launch = control.Launch(
             container.id,
             container.allocation,
-            order.group.spec.program,
-            container.attempt,
+            group.spec.program,
+            Place(container.attempt, container.index, rank, nodes, group.progress.rendezvous),
             self._keyring.app_token(app.id, app.record.user).reveal(),
             self._keyring.tag(container.id),
-            app.spec.grace_s,
+            app.spec.stopping,
             container.lease_s,
         )
         return self._send(order.worker, launch)
 
     def tick(self) -> None:
+        overdue = self._cluster.now - control.MAX_BEAT_S - 1
+        for node in self._cluster.nodes.values():
+            if node.heard_at < overdue and node.state is WorkerState.ALIVE:
+                self._send(node.name, Ping())  # so that one that has died stops showing as alive
         for relay_id, relay in list(self._relays.items()):
             if relay.deadline <= self._cluster.now:
                 del self._relays[relay_id]
@@ -141,8 +159,7 @@ class Fleet:
     def _lost(self, worker: str) -> None:
         """Whatever it missed is made good when it registers again."""
         self._hang_up(worker)
-        node: Node | None = self._cluster.nodes.get(worker)
-        if node:
+        if node := self._cluster.nodes.get(worker):
             workers.disconnected(self._cluster, node)
 
     def _hang_up(self, worker: str) -> None:

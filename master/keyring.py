@@ -16,6 +16,7 @@ from gpuyard.wire.tokens import KeyPair, Token
 class Identity(NamedTuple):
     role: Role
     user: str  # empty for a worker
+    app: int | None = None  # a container's
 
 
 class Keyring:
@@ -75,7 +76,7 @@ class Keyring:
         if app_id not in self._app_tokens:
             keys = KeyPair(self._derive(f"application {app_id}"))
             self._app_tokens[app_id] = Token(self.server.public, keys)
-            self._app_owners[keys.public_text] = Identity(Role.CONTAINER, owner)
+            self._app_owners[keys.public_text] = Identity(Role.CONTAINER, owner, app_id)
         return self._app_tokens[app_id]
 
     def drop_app_token(self, app_id: int) -> None:

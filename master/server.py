@@ -7,20 +7,22 @@ import resource
 import socket
 import sqlite3
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
-from gpuyard.master.core import clock, recovery, scheduler
-from gpuyard.master.core.config import Config
+from gpuyard.master.core import apps, clock, recovery, scheduler
+from gpuyard.master.core.config import Config, Queue, queues_of
 from gpuyard.master.core.state import Cluster
-from gpuyard.master.desk import REVOKED, Desk
+from gpuyard.master.desk import Desk
 from gpuyard.master.files import Files
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
-from gpuyard.master.outbox import Call, Outbox
+from gpuyard.master.outbox import REVOKED, Call, Outbox
 from gpuyard.master.store import Store, StoreError
+from gpuyard.master.watches import Watches
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
@@ -39,7 +41,7 @@ MAX_STEP_S = 2.0
 """The most that the core's clock moves at once. A stalled master must not blame its workers."""
 
 _FROM_WORKER = frozenset(get_args(control.FromWorker))
-_ADMIN_ONLY = {rq.CreateToken, rq.ListTokens, rq.RevokeToken, rq.ListAudit}
+_ADMIN_ONLY = {rq.CreateToken, rq.ListTokens, rq.RevokeToken, rq.ListAudit, rq.ReloadQueues}
 _FROM_USER = frozenset(get_args(rq.Request)) - _ADMIN_ONLY - {rq.GetFile}
 MAY_SEND = {
     Role.ADMIN: _FROM_WORKER | frozenset(get_args(rq.Request)),
@@ -52,27 +54,39 @@ _decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWork
 
 
 class Master:
-    def __init__(self, loop: Loop, address: Address, folder: Path, settings: Settings) -> None:
+    def __init__(
+        self, loop: Loop, address: Address, folder: Path, read_settings: Callable[[], Settings]
+    ) -> None:
+        settings = read_settings()
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each peer costs a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
         self._loop, self._config = loop, Config.of(settings)
+        queues = queues_of(settings)
         self._store = Store(folder)
         self._files = Files(folder / "files", settings[keys.MAX_FILE_SIZE])
         self._outbox = Outbox()
         self._stepped_at = time.monotonic()
         self._load_keys()
         self._wire = Listener(
-            loop, address, self._keyring.server, self._admits, self._receive, MAX_MESSAGE_BYTES
+            loop,
+            address,
+            self._keyring.server,
+            self._admits,
+            self._receive,
+            MAX_MESSAGE_BYTES,
+            handshake_s=30,
         )
         bound = self._wire.address
         everywhere = bound.host in (EVERYWHERE, "::")
         self.url = format_url(
             Address(socket.gethostname() if everywhere else address.host, bound.port)
         )
-        self._info = rq.ClusterInfo(
+        info = rq.ClusterInfo(
             self.url, Role.ADMIN, None, is_loopback(bound.host), self._config.spark is not None
         )
-        self._recover()
+        parts = self._store, self._keyring, self._files, self._outbox
+        self._desk = Desk(*parts, info, lambda: queues_of(read_settings()))
+        self._recover(queues)
         self._save_local_identity(bound.host == EVERYWHERE)
         self._tick()
 
@@ -82,22 +96,20 @@ class Master:
         except (sqlite3.Error, msgspec.DecodeError) as error:
             raise self._store.damaged(error) from None
 
-    def _recover(self) -> None:
+    def _recover(self, queues: dict[str, Queue]) -> None:
         """Builds all that is in memory from what is on disk. Workers then register again."""
         store = self._store
         try:
-            self._cluster = cluster = Cluster(self._config, store.last_app_id(), wall=time.time())
-            recovery.recover(cluster, store.workers(), store.live_apps(), store.live_containers())
+            self._cluster = cluster = Cluster(self._config, queues, time.time())
+            recovery.recover(cluster, store.load())
         except (sqlite3.Error, msgspec.DecodeError) as error:
             raise store.damaged(error) from None
         for app in cluster.apps.values():
             if app.containers:
                 self._keyring.app_token(app.id, app.record.user)
-        shared = self._outbox, self._wire
-        self._fleet = Fleet(cluster, self._keyring, *shared)
-        self._desk = Desk(
-            cluster, store, self._keyring, self._files, self._fleet, *shared, self._info
-        )
+        desk, shared = self._desk, (cluster, self._keyring, self._outbox, self._wire)
+        desk.cluster, desk.fleet, desk.watches = cluster, Fleet(*shared), Watches(*shared)
+        desk.unsaved_keys.clear()
 
     def _save_local_identity(self, on_loopback_too: bool) -> None:
         now, keyring = time.time(), self._keyring
@@ -105,12 +117,18 @@ class Master:
         worker = keyring.local_token(Role.WORKER, None, now).reveal()
         self._store.save(self._cluster.take_effects(), keyring.take_changes())
         here = socket.gethostname() if on_loopback_too else None
-        home.save(home.LOCAL, home.Saved(home.FORMAT, self.url, admin, worker, here))
+        home.save_local(home.Saved(home.FORMAT, self.url, admin, worker, here))
 
     def serve(self) -> None:
         while self._loop.running:
             self._loop.step()
             self._settle()
+
+    def reload_queues(self) -> None:
+        try:
+            apps.set_queues(self._cluster, "SIGHUP", self._desk.read_queues())
+        except GpuyardError as error:
+            log.error("the queues stay as they were: %s", error)
 
     def close(self) -> None:
         self._wire.close(linger_s=0.5)
@@ -126,8 +144,8 @@ class Master:
 
     def _tick(self) -> None:
         self._set_clock()
-        self._fleet.tick()
-        self._desk.tick()
+        self._desk.fleet.tick()
+        self._desk.watches.tick()
         self._store.scrub()
         self._loop.later(TICK_S, self._tick)
 
@@ -147,7 +165,7 @@ class Master:
                 needed = next(r for r in reversed(Role) if type(message) in MAY_SEND[r])
                 raise GpuyardError(_forbidden(who.role, needed))
             if isinstance(message, control.FromWorker):
-                self._fleet.handle(Call(peer, ref, who), message)
+                self._desk.fleet.handle(Call(peer, ref, who), message)
             else:
                 self._desk.handle(Call(peer, ref, who), message)
         except GpuyardError as error:
@@ -165,16 +183,17 @@ class Master:
                 self._store.save(effects, self._keyring.take_changes())
             except StoreError as error:
                 log.error("%s; going back to what is on disk", error)
-                self._outbox.refuse_all(error)
+                self._outbox.break_promises(error)
+                self._desk.watches.release(lambda _: True)  # so that drivers attach again at once
                 self._keyring.tokens = self._store.tokens()
-                self._recover()
+                self._recover(cluster.queues)
                 self._cluster.take_effects()
                 break
             for note in effects.notes:
                 log.info("%s", note)
             for entry in effects.audit:
                 log.info("%s: %s %s %r", entry.user, entry.action, entry.app or "", entry.detail)
-            self._fleet.dispatch(effects.orders)
+            self._desk.fleet.dispatch(effects.orders)
             self._desk.saved(effects)
             again = bool(cluster.effects.apps)
         self._outbox.flush(self._wire)

@@ -7,14 +7,15 @@ migration; anything else appends a step to `MIGRATIONS`, whose length is the for
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec.json import encode
 
-from gpuyard.master.core.records import AppRecord, Container, WorkerRecord
+from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRecord
+from gpuyard.master.core.recovery import Stored
 from gpuyard.master.core.state import Effects
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import AppSpec
@@ -33,15 +34,18 @@ MIGRATIONS = [
     CREATE INDEX live_apps ON apps (id) WHERE live;
     CREATE TABLE specs (app INTEGER PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE containers (
-        app INTEGER, serial INTEGER, live INTEGER NOT NULL, record BLOB NOT NULL,
+        app INTEGER, serial INTEGER, element INTEGER, ended_at REAL, record BLOB NOT NULL,
         PRIMARY KEY (app, serial)) WITHOUT ROWID;
+    CREATE INDEX by_end ON containers (app, ended_at);
+    CREATE INDEX by_element ON containers (app, element) WHERE element IS NOT NULL;
+    CREATE TABLE accounts (owner TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE usage (owner TEXT, queue TEXT, shares INTEGER, since REAL, until REAL);
+    CREATE INDEX usage_by_end ON usage (until);
     CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE tokens (public_key TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE audit (id INTEGER PRIMARY KEY, record BLOB NOT NULL);
     """
 ]
-
-ENDED_CONTAINERS_SHOWN = 1000
 
 
 class StoreError(GpuyardError):
@@ -120,14 +124,18 @@ class Store:
             if c.state is ContainerState.WITHDRAWN:
                 run("DELETE FROM containers WHERE app = ? AND serial = ?", (c.app, c.serial))
             else:
-                row = (c.app, c.serial, c.outcome is None, encode(c))
-                run("REPLACE INTO containers VALUES (?, ?, ?, ?)", row)
+                row = (c.app, c.serial, c.index, c.ended_at, encode(c))
+                run("REPLACE INTO containers VALUES (?, ?, ?, ?, ?)", row)
         for name, node in effects.workers.items():
             if node is None:
                 run("DELETE FROM workers WHERE name = ?", (name,))
             else:
                 worker = WorkerRecord(node.offer, node.state)
                 run("REPLACE INTO workers VALUES (?, ?)", (name, encode(worker)))
+        for user, account in effects.accounts.items():
+            run("REPLACE INTO accounts VALUES (?, ?)", (user, encode(account)))
+        for used in effects.usage:
+            run("INSERT INTO usage VALUES (?, ?, ?, ?, ?)", used)
         for entry in effects.audit:
             run("INSERT INTO audit (record) VALUES (?)", (encode(entry),))
         for key, token in tokens.items():
@@ -152,23 +160,27 @@ class Store:
     def _rows(self, kind: type[T], query: str, *values: object) -> list[T]:
         return [msgspec.json.decode(row[0], type=kind) for row in self._db.execute(query, values)]
 
-    def last_app_id(self) -> int:
-        return int(self._db.execute("SELECT coalesce(max(id), 0) FROM apps").fetchone()[0])
+    def load(self) -> Stored:
+        """All that is live."""
+        decode, run = msgspec.json.decode, self._db.execute
+        live = "SELECT id FROM apps WHERE live"
+        containers = f"SELECT record FROM containers WHERE app IN ({live}) AND ended_at IS NULL"
+        return Stored(
+            run("SELECT coalesce(max(id), 0) FROM apps").fetchone()[0],
+            self._rows(WorkerRecord, "SELECT record FROM workers ORDER BY name"),
+            {user: decode(row, type=Account) for user, row in run("SELECT * FROM accounts")},
+            self._live_apps(),
+            self._rows(Container, f"{containers} ORDER BY app, serial"),
+        )
 
-    def workers(self) -> list[WorkerRecord]:
-        return self._rows(WorkerRecord, "SELECT record FROM workers ORDER BY name")
-
-    def live_apps(self) -> Iterator[tuple[AppRecord, AppSpec]]:
+    def _live_apps(self) -> Iterator[tuple[AppRecord, AppSpec]]:
         query = "SELECT apps.record, specs.record FROM apps JOIN specs ON app = id WHERE live"
         decode = msgspec.json.decode
         for record, spec in self._db.execute(f"{query} ORDER BY id"):
             yield decode(record, type=AppRecord), decode(spec, type=AppSpec)
 
-    def live_containers(self) -> Iterable[Container]:
-        apps = "SELECT id FROM apps WHERE live"
-        return self._rows(
-            Container, f"SELECT record FROM containers WHERE app IN ({apps}) AND live"
-        )
+    def spec(self, app_id: int) -> AppSpec:
+        return self._rows(AppSpec, "SELECT record FROM specs WHERE app = ?", app_id)[0]
 
     def tokens(self) -> dict[str, TokenView]:
         rows = self._db.execute("SELECT public_key, record FROM tokens")
@@ -193,9 +205,28 @@ class Store:
         query = "SELECT record FROM containers WHERE app = ? AND serial = ?"
         return next(iter(self._rows(Container, query, app_id, serial)), None)
 
-    def ended_containers(self, app_id: int) -> list[Container]:
-        query = "SELECT record FROM containers WHERE app = ? AND NOT live ORDER BY serial DESC"
-        return self._rows(Container, f"{query} LIMIT ?", app_id, ENDED_CONTAINERS_SHOWN)
+    def last_ended(self, app_id: int, limit: int) -> list[Container]:
+        query = "SELECT record FROM containers WHERE app = ? AND ended_at IS NOT NULL"
+        return self._rows(Container, f"{query} ORDER BY ended_at DESC LIMIT ?", app_id, limit)
+
+    def containers(self, app_id: int, after: int, limit: int, index: int | None) -> list[Container]:
+        """By serial number; with `index`, only that element's."""
+        query, order = "SELECT record FROM containers WHERE app = ?", "ORDER BY serial LIMIT ?"
+        if index is None:
+            return self._rows(Container, f"{query} AND serial > ? {order}", app_id, after, limit)
+        found = self.elements(app_id, index, index)
+        return [container for container in found if container.serial > after][:limit]
+
+    def elements(self, app_id: int, first: int, last: int) -> list[Container]:
+        query = "SELECT record FROM containers WHERE app = ? AND element BETWEEN ? AND ?"
+        return self._rows(Container, f"{query} ORDER BY element, serial", app_id, first, last)
+
+    def usage(self, since: float, until: float) -> list[tuple[str, str, float]]:
+        """Share-seconds by user and queue, of containers that have ended."""
+        overlap = "sum(shares * (min(until, :until) - max(since, :since)))"
+        query = f"SELECT owner, queue, {overlap} FROM usage WHERE until > :since AND since < :until"
+        period = {"since": since, "until": until}
+        return self._db.execute(f"{query} GROUP BY owner, queue", period).fetchall()
 
     def audit(self, limit: int) -> list[AuditEntry]:
         query = "SELECT record FROM audit ORDER BY id DESC LIMIT ?"

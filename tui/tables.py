@@ -1,15 +1,11 @@
-"""The tables that everyday commands print. Users' text is shown, and never read as markup."""
+"""What everyday commands print."""
 
-import sys
 import time
-from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from gpuyard.driver.notices import printable
 from gpuyard.model.devices import GPU
+from gpuyard.model.spec import EXECUTOR
 from gpuyard.model.units import format_duration, format_size
 from gpuyard.model.views import (
     AppSummary,
@@ -17,53 +13,25 @@ from gpuyard.model.views import (
     AuditEntry,
     ContainerView,
     GpuView,
+    QueueView,
     TokenView,
+    UsageView,
+    WhyView,
     WorkerView,
 )
+from gpuyard.tui.layout import print_facts, print_table
 
+ENDED_SHOWN = 30
 STYLES = {
     **dict.fromkeys(["RUNNING", "ALIVE", "ok"], "green"),
     **dict.fromkeys(["ACCEPTED", "LAUNCHING", "UNKNOWN", "stale", "foreign"], "yellow"),
     **dict.fromkeys(["FAILED", "LOST", "DEAD", "unhealthy"], "red"),
     **dict.fromkeys(["KILLED", "revoked"], "magenta"),
 }
-_PROSE = {"NAME", "MODEL", "REASON", "NOTE", "DETAIL", "DEVICES"}
-_UNLESS_EMPTY = {"REASON", "NOTE", "EXIT", "LABELS", "OTHER", "UTIL", "TEMP", "POWER"}
-
-
-def _console() -> Console:
-    """A pipe gets whole lines, for grep."""
-    return Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
-
-
-def _text(value: object) -> Text:
-    return (
-        value if isinstance(value, Text) else Text("" if value is None else printable(str(value)))
-    )
 
 
 def _state(state: str) -> Text:
     return Text(state, style=STYLES.get(state, ""))
-
-
-def _print(headings: str, rows: Iterable[Sequence[object]], if_none: str = "") -> None:
-    cells = [[_text(value) for value in row] for row in rows]
-    if not cells:
-        print(if_none, file=sys.stderr)
-        return
-    names = headings.split()
-    shown = [
-        i for i, name in enumerate(names) if name not in _UNLESS_EMPTY or any(r[i] for r in cells)
-    ]
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for i in shown:
-        table.add_column(names[i], overflow="fold", no_wrap=names[i] not in _PROSE)
-    for row in cells:
-        table.add_row(*(row[i] for i in shown))
-    console = _console()
-    with console.capture() as captured:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
 def _when(at: float) -> str:
@@ -78,67 +46,145 @@ def _elapsed(app: AppSummary) -> str:
     return format_duration((app.ended_at or time.time()) - (app.started_at or app.submitted_at))
 
 
-def apps(rows: list[AppSummary], ended_too: bool) -> None:
-    _print(
-        "ID NAME USER STATE GPUS TIME EXIT REASON",
+def _counts(app: AppSummary) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in (app.elements or {}).items())
+
+
+def apps(rows: list[AppSummary], if_none: str) -> None:
+    queued = any(app.queue != "default" for app in rows)
+    print_table(
+        "ID NAME USER QUEUE STATE GPUS TIME EXIT REASON",
         (
             (
-                *(app.id, app.name, app.user, _state(app.state)),
+                *(app.id, app.name, app.user, app.queue if queued else None, _state(app.state)),
                 _simulated(f"{app.gpus:.3g}", app.simulated) if app.gpus else "-",
-                *(_elapsed(app), app.exit_code, app.reason),
+                *(
+                    _elapsed(app),
+                    app.exit_code,
+                    "; ".join(filter(None, [_counts(app), app.reason])),
+                ),
             )
             for app in rows
         ),
-        "no applications" if ended_too else "nothing is waiting or running; --all shows the ended",
+        if_none,
     )
 
 
 def _devices(container: ContainerView) -> str:
     held = " ".join(f"{name}={','.join(at)}" for name, at in container.resources.items())
+    if container.gpus % 1:
+        held += f" ({container.gpus:.3g})"
     return _simulated(held, container.simulated) if held else "-"
+
+
+def _part(container: ContainerView) -> str:
+    if container.index is not None:
+        return f"element {container.index}"
+    return container.group if container.rank is None else f"rank {container.rank}"
 
 
 def status(app: AppView) -> None:
     state = _state(app.state)
     if app.exit_code is not None:
         state.append(f", exit code {app.exit_code}", style="default")
-    history = " > ".join(step.state for step in app.history)
-    facts = {
-        "Application": f"{app.id}  {app.name}",
-        "User": f"{app.user}, in queue {app.queue}",
-        "State": state,
-        "Reason": app.reason,
-        "Warning": "; ".join(app.warnings),
-        "Submitted": _when(app.submitted_at),
-        "Started": app.started_at and _when(app.started_at),
-        "Ended": app.ended_at and f"{_when(app.ended_at)}, after {_elapsed(app)}",
-        "History": history,
-    }
-    console = _console()
-    for name, value in facts.items():
-        if value:
-            console.print(Text.assemble((f"{name:<13}", "bold"), _text(value)), soft_wrap=True)
+    mains = [c for c in app.containers if c.folder and c.group != EXECUTOR]
+    print_facts(
+        {
+            "Application": f"{app.id}  {app.name}",
+            "User": f"{app.user}, in queue {app.queue}"
+            + f", priority {app.priority}" * bool(app.priority),
+            "State": state,
+            "Elements": _counts(app),
+            "Reason": app.reason,
+            "Warning": "; ".join(app.warnings),
+            "Submitted": _when(app.submitted_at),
+            "Started": app.started_at and _when(app.started_at),
+            "Ended": app.ended_at and f"{_when(app.ended_at)}, after {_elapsed(app)}",
+            "History": " > ".join(step.state for step in app.history),
+            "Folder": mains and not app.elements and f"{mains[-1].worker}:{mains[-1].folder}",
+        }
+    )
+    live = [container for container in app.containers if not container.state.ended]
+    ended = [container for container in app.containers if container.state.ended]
     if app.containers:
         print()
-        _print(
+        print_table(
             "CONTAINER GROUP WORKER STATE CORES MEMORY DEVICES EXIT REASON",
             (
                 (
-                    *(c.id, c.group, c.worker or "(unmanaged)", _state(c.state), c.cores or "-"),
-                    format_size(c.memory_mib) if c.memory_mib else "-",
-                    *(_devices(c), c.exit_code, None if c.reason == app.reason else c.reason),
+                    *(c.id, _part(c), c.worker or "(unmanaged)", _state(c.state), c.cores or None),
+                    format_size(c.memory_mib) if c.memory_mib else None,
+                    *(
+                        _devices(c),
+                        c.exit_code,
+                        None if (c.reason or "") in (app.reason or "") else c.reason,
+                    ),
                 )
-                for c in app.containers
+                for c in [*ended[-ENDED_SHOWN:], *live]
             ),
         )
+    if len(ended) > ENDED_SHOWN:
+        more = f"`gpuyard apps {app.id}` lists its elements" if app.elements else "--json has more"
+        print(f"(the last {ENDED_SHOWN} that ended are shown; {more})")
+
+
+def why(view: WhyView) -> None:
+    plain = "it is not waiting" if view.state == "RUNNING" else None
+    more = view.ahead_count - len(view.ahead)
+    print_facts(
+        {
+            "Application": Text.assemble(f"{view.id}  ", _state(view.state)),
+            "Wants": view.wants,
+            "Reason": view.reason or plain,
+            "Ahead": ", ".join(map(str, view.ahead)) + f" and {more:,} more" * bool(more),
+            "Starts by": view.estimated_start
+            and f"{_when(view.estimated_start)}, going by time limits",
+            "Sharing": "; ".join(view.details),
+        }
+    )
+    if view.obstacles:
+        print()
+        print_table("WORKERS FINDING", ((count, what) for what, count in view.obstacles.items()))
+
+
+def queues(rows: list[QueueView]) -> None:
+    def number(value: float | None) -> str | None:
+        return f"{value:.6g}" if value else None
+
+    print_table(
+        "NAME GPUS PREEMPTIBLE GUARANTEE CEILING PER_USER TIME PRIORITY RUNNING WAITING NOTE",
+        (
+            (
+                *(q.name, f"{q.gpus:.6g}", number(q.gpus_preemptible), number(q.guarantee)),
+                *(None if limit is None else f"{limit:.6g}" for limit in (q.ceiling, q.user_limit)),
+                q.max_time_s and format_duration(q.max_time_s),
+                f"to {q.max_priority}" if q.max_priority else None,
+                *(q.running, q.waiting),
+                None if q.users is None else f"for {', '.join(q.users) or 'admins'}",
+            )
+            for q in rows
+        ),
+    )
+
+
+def usage(rows: list[UsageView], since: float, until: float) -> None:
+    period = f"from {_when(since)} to {_when(until)}"
+    lines = [(row.user, row.queue, f"{row.gpu_hours:12,.3f}") for row in rows]
+    total = ("total", None, f"{sum(row.gpu_hours for row in rows):12,.3f}")
+    print_table(
+        "USER QUEUE GPU_HOURS", [*lines, total] if rows else [], f"no GPU was held {period}"
+    )
+    if rows:
+        print(period)
 
 
 def _free_of(worker: WorkerView, resource: str) -> str:
-    return f"{len(worker.resources_free[resource])}/{len(worker.resources[resource])}"
+    free = len(worker.resources_free[resource]) if worker.state == "ALIVE" else "-"
+    return f"{free}/{len(worker.resources[resource])}"
 
 
 def workers(rows: list[WorkerView]) -> None:
-    _print(
+    print_table(
         "WORKER STATE HOST GPUS_FREE CORES_FREE MEMORY_FREE OTHER LABELS NOTE",
         (
             (
@@ -169,7 +215,7 @@ def _measure(value: int | None, unit: str) -> str | None:
 
 
 def gpus(rows: list[GpuView]) -> None:
-    _print(
+    print_table(
         "WORKER GPU MODEL FREE APPS HEALTH MEMORY UTIL TEMP POWER REASON",
         (
             (
@@ -187,7 +233,7 @@ def gpus(rows: list[GpuView]) -> None:
 
 
 def tokens(rows: list[TokenView]) -> None:
-    _print(
+    print_table(
         "ID ROLE USER CREATED STATE NOTE",
         (
             (
@@ -201,7 +247,7 @@ def tokens(rows: list[TokenView]) -> None:
 
 
 def audit(rows: list[AuditEntry]) -> None:
-    _print(
+    print_table(
         "WHEN USER ACTION APP DETAIL",
         ((_when(e.at), e.user, e.action, e.app or "-", e.detail) for e in rows),
         "the audit log is empty",

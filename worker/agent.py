@@ -27,6 +27,7 @@ from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.requests import Ping, ReadLog, Refusal
 from gpuyard.wire.session import explain
 from gpuyard.worker.cache import Cache
+from gpuyard.worker.command import free_port
 from gpuyard.worker.folder import WorkFolder
 from gpuyard.worker.inventory import Inventory
 from gpuyard.worker.keeper import now
@@ -35,7 +36,6 @@ from gpuyard.worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
-MAX_BEAT_S = 5.0
 WELCOME_TIMEOUT_S = 30.0
 MAX_REDIAL_S = 2.0
 
@@ -80,6 +80,7 @@ class Agent:
             settings[keys.LOG_LIMIT],
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
+            on_refusing=lambda: loop.soon(self._dial),
             name=self.folder.name,
         )
         self._logs = LogService(loop, self._runner, self._send)
@@ -139,7 +140,7 @@ class Agent:
         except LinkDown as down:
             self._down(down)
             return
-        self._link, self._heard_at = link, now()
+        self._link, self._heard_at, self._runner.master_ip = link, now(), link.peer.host
         link.serve(self._loop, self._receive, self._down)
         try:
             host = options.host or route_to(link.peer)
@@ -158,6 +159,7 @@ class Agent:
             options.labels,
             name_is_default=not options.name,
             problem=self._inventory.problem,
+            refusing=self._runner.refusing,
         )
         self._readings_sent = self._inventory.readings()
         self._send(
@@ -185,7 +187,7 @@ class Agent:
     def _heartbeat(self) -> None:
         if self._beat:
             self._beat.cancel()
-        self._beat = self._loop.later(min(self._timeout_s / 4, MAX_BEAT_S), self._heartbeat)
+        self._beat = self._loop.later(min(self._timeout_s / 4, control.MAX_BEAT_S), self._heartbeat)
         self._runner.keepers.tidy()
         patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
         if self._link and now() - self._heard_at > patience_s + 1:
@@ -210,6 +212,8 @@ class Agent:
                     self._retry(f"refused to launch container {message.id}: {clash}")
                 else:
                     runner.launch(message, self._inventory.devices)
+            case control.Prepare(container_id):
+                self._send(control.Prepared(container_id, free_port()))
             case control.Stop(container_id, grace_s):
                 runner.stop(container_id, grace_s)
             case control.Forget(container_id):

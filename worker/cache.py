@@ -48,6 +48,10 @@ class Cache:
                     shutil.copyfile(cached, scratch)
                     scratch.chmod(0o755 if file.executable else 0o644)
         target = work / os.fsdecode(file.name)
+        if file.spread:  # the working folder itself, where each container must be free to write
+            shutil.copytree(staged, work, symlinks=True, dirs_exist_ok=True)
+            return
+        _remove(target)  # named files win over those of an uploaded folder
         if file.unpack:
             shutil.copytree(staged, target, symlinks=True, copy_function=os.link)
         else:
@@ -104,7 +108,7 @@ class Cache:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)

@@ -1,9 +1,12 @@
 """The last step before exec: a container's arguments, environment and working folder."""
 
+import itertools
 import os
+import random
 import re
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +22,9 @@ from gpuyard.model.devices import (
     visibility,
 )
 from gpuyard.model.spec import Entry, Program
+from gpuyard.model.states import Place
 from gpuyard.model.units import CORE, ratio
+from gpuyard.wire.address import is_loopback
 
 COMPLAINT_FILE = "cannot-start.txt"
 
@@ -78,9 +83,9 @@ def build(
             case b"resources_file":
                 text = write_resources(program.entry.role if program.entry else "executor")
             case b"port":
-                text = ours.setdefault("GPUYARD_PORT", str(_free_port()))
-            case _:
-                text = "0"
+                text = ours.setdefault("GPUYARD_PORT", str(free_port()))
+            case name:
+                text = ours.get(f"GPUYARD_{name.decode().upper()}", "0")
         return os.fsencode(text)
 
     argv = [arg if program.raw else _PLACEHOLDER.sub(fill, arg) for arg in program.argv]
@@ -108,7 +113,36 @@ def _interpreter(entry: Entry, cwd: bytes) -> tuple[bytes, str]:
     )
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
+def place_variables(place: Place, devices: Devices, master_ip: str) -> dict[str, str]:
+    env = {
+        "GPUYARD_ATTEMPT": place.attempt,
+        "GPUYARD_RANK": place.rank,
+        "GPUYARD_INDEX": place.index,
+    }
+    gang: dict[str, object] = {}
+    if place.rendezvous:
+        host, port = place.rendezvous
+        if is_loopback(host) and not is_loopback(master_ip):  # rank 0 is on the master's host
+            host = master_ip
+        gang = {"MASTER_ADDR": host, "MASTER_PORT": port, "NODE_RANK": place.rank}
+        for_torchrun = gang | {
+            "NNODES": place.nodes,
+            "NPROC_PER_NODE": len(devices.get(GPU, "")) or 1,
+        }
+        gang |= {f"PET_{name}": value for name, value in for_torchrun.items()}
+        gang["GPUYARD_NODES"] = place.nodes
+    return {name: str(value) for name, value in (env | gang).items() if value is not None}
+
+
+_PORTS = range(20_000, 32_768)
+_next_port = itertools.count(random.randrange(len(_PORTS)))
+
+
+def free_port() -> int:
+    """In rotation, and below the kernel's own range, so that it stays free until it is used."""
+    for _ in _PORTS:
+        port = _PORTS[next(_next_port) % len(_PORTS)]
+        with suppress(OSError), socket.socket() as probe:
+            probe.bind(("", port))
+            break
+    return port

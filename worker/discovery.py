@@ -68,10 +68,10 @@ def declared(settings: Settings, component: Component, skip: set[str]) -> Device
     found: Devices = {}
     if path := settings[component.file]:
         found = _read_file(path, component.name)
-    for resource, script in settings.per_resource(component.script).items():
+    for resource, script in settings.by_name(component.script).items():
         if script and resource not in found and resource not in skip:
             found[resource] = _run_script(script, resource, settings[keys.DISCOVERY_TIMEOUT])
-    for resource, domain in settings.per_resource(component.vendor).items():
+    for resource, domain in settings.by_name(component.vendor).items():
         if domain and resource in found:  # Spark's form is "amd.com"
             vendor = domain.lower().partition(".")[0]
             found[resource] = tuple(replace(d, vendor=d.vendor or vendor) for d in found[resource])

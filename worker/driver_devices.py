@@ -16,7 +16,7 @@ from gpuyard.worker.sample import Sample
 
 def find(settings: Settings) -> Found:
     wanted = settings.amounts(keys.DRIVER_AMOUNT)
-    unwanted = settings.per_resource(keys.DRIVER_SCRIPT).keys() - wanted.keys()
+    unwanted = settings.by_name(keys.DRIVER_SCRIPT).keys() - wanted.keys()
     devices = discovery.declared(settings, discovery.DRIVER, skip=unwanted)
     chosen, names = frozenset(devices), None
     if GPU in wanted and GPU not in devices:

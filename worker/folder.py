@@ -17,6 +17,7 @@ import itertools
 import logging
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -73,6 +74,18 @@ class WorkFolder:
 
     def container(self, container_id: str) -> Path:
         return self.app(container_id) / container_id.partition("-")[2]
+
+    def fault(self) -> str | None:
+        """Why nothing can be written here, if that is so."""
+        trial = self.path / "trial"
+        try:
+            trial.write_bytes(bytes(1 << 20))
+        except OSError as error:
+            return f"cannot write to its work folder: {error.strerror}"
+        finally:
+            with suppress(OSError):
+                trial.unlink()
+        return None
 
     def write(self, record: Record) -> None:
         scratch = self.path / "record.new"

@@ -36,7 +36,7 @@ class Inventory:
         self._answered = False
         self._busy: dict[str, int] = {}
 
-        minimums = settings.per_resource(keys.WORKER_AMOUNT)
+        minimums = settings.by_name(keys.WORKER_AMOUNT)
         skip = {name for name, amount in minimums.items() if amount is not None and amount <= 0}
         if simulate_gpus is not None:
             skip.add(GPU)

@@ -25,7 +25,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.worker import locks, processes
+from gpuyard.driver import processes
+from gpuyard.worker import locks
 from gpuyard.worker.logs import STREAMS, LogWriter
 
 FORMAT = 1
@@ -61,6 +62,7 @@ class Job:
         self._state = "EXITED"
         self._reason: str | None = None
         self._kill_at: float | None = None
+        self._leader_alone = False
         try:
             self._spawn()
         except CannotStart as error:
@@ -80,7 +82,7 @@ class Job:
         try:
             os.chdir(cwd)
         except OSError as error:
-            folder = cwd.decode(errors="replace")
+            folder = cwd[:500].decode(errors="replace")
             reason = f"cannot enter the folder {folder} {where}: {error.strerror}; see --cwd"
             raise CannotStart(125, reason) from None
         pipes = [os.pipe(), os.pipe()]
@@ -122,8 +124,16 @@ class Job:
             if self._exit_code is None:
                 self._state, self._reason = state, reason
             self._kill_at = now() + grace_s
-            processes.signal_all(processes.descendants(), signal.SIGTERM, signal.SIGCONT)
+            self._signal()
         self._kill_at = min(self._kill_at, now() + grace_s)
+
+    def _signal(self) -> None:
+        """The chosen signal is for a job that is being stopped, not for what one leaves behind."""
+        running = self._exit_code is None
+        self._leader_alone = running and self.order["target"] == "leader"
+        chosen = signal.Signals[f"SIG{self.order['signal']}"] if running else signal.SIGTERM
+        pids = [self.pid] if self._leader_alone and self.pid else processes.descendants()
+        processes.signal_all(pids, chosen, signal.SIGCONT)
 
     def deadline(self) -> float | None:
         if self._kill_at is None:
@@ -137,6 +147,8 @@ class Job:
             return True
         grace_s = self.order["grace_s"]
         if self._exit_code is not None:
+            if self._leader_alone:
+                self._signal()
             self.stop(grace_s)
         elif self.lease_until is not None and now() >= self.lease_until:
             self.stop(grace_s, "LOST", "was stopped when its lease ran out, the master being away")
@@ -214,7 +226,7 @@ def _cannot_run(program: bytes, where: str, error: OSError | ValueError) -> Cann
         why = "the interpreter on its #! line is missing, or that line ends in CRLF"
     elif number == errno.ENOENT and os.path.isfile(program):
         why = "it is not on the PATH; write ./ before a program in the working folder"
-    name = program.decode(errors="replace")
+    name = program[:500].decode(errors="replace")
     return CannotStart(127 if number == errno.ENOENT else 126, f"cannot run {name} {where}: {why}")
 
 

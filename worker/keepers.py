@@ -48,10 +48,13 @@ class Keeper:
     def tell(self, op: str, **fields: Any) -> None:
         line = json.dumps({"op": op, **fields}).encode() + b"\n"
         with suppress(OSError):  # if it is gone, the next read says so
-            if op == "start":
-                self._connection.sendall(line)
-            else:  # small, and repeated if lost; a stopped keeper must not stall the daemon
+            if op != "start":  # small; a stopped keeper must not stall the daemon
                 os.write(self._connection.fileno(), line)
+                return
+            try:
+                self._connection.sendall(line)
+            except TimeoutError:  # half an order starts nothing, and it exits on seeing the end
+                self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """An idle keeper then exits. A busy one carries on, and waits for the next daemon."""
@@ -88,7 +91,7 @@ class Keepers:
         return self._spawn()
 
     def give_back(self, keeper: Keeper) -> None:
-        keeper.on_news, keeper.idle_since = lambda _: None, time.monotonic()
+        keeper.idle_since = time.monotonic()
         if keeper.adopted:  # it may run an older release
             keeper.close()
         else:

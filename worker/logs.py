@@ -65,6 +65,8 @@ def read(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, 
             data = file.read(most)
     except FileNotFoundError:  # not started yet; or dropped just now, and the next read says so
         return b"", offset, not os.path.exists(_segment(folder, stream, 0))
+    except OSError:
+        return b"", offset, True
     later = [each for each in starts if each > offset]
     if data or not later:
         return data, offset + len(data), not later and len(data) < most

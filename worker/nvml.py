@@ -45,6 +45,7 @@ def _describe(handle: Handle, address: str) -> Device:
         memory_mib = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
     except nvml.NVMLError as error:
         shared = error.value == nvml.NVML_ERROR_NOT_SUPPORTED
+    mode = _ask(nvml.nvmlDeviceGetComputeMode, handle)
     return Device(
         address,
         nvml.nvmlDeviceGetUUID(handle),
@@ -52,6 +53,7 @@ def _describe(handle: Handle, address: str) -> Device:
         memory_mib,
         "nvidia",
         shared_memory=shared,
+        exclusive=mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
     )
 
 

@@ -13,15 +13,15 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from gpuyard.driver import processes
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Program
 from gpuyard.model.states import ContainerState, Outcome, Report
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
 from gpuyard.wire.control import Launch
 from gpuyard.wire.loop import Loop
-from gpuyard.worker import command, processes
+from gpuyard.worker import command
 from gpuyard.worker.cache import Cache, Cancelled
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
 from gpuyard.worker.keeper import EXIT_FILE
@@ -30,12 +30,16 @@ from gpuyard.worker.logs import STREAMS
 
 log = logging.getLogger(__name__)
 
+RETRY_S = 5.0
+MAX_REASON = 2000
+
 
 @dataclass(eq=False)
 class _Run:
     record: Record
     report: Report
     keeper: Keeper | None = None
+    spent: Keeper | None = None  # not reused while this run's record still names it
     staging: threading.Event | None = None  # while its files are on their way; set to cancel
     kill_at: float | None = None  # while its processes are hunted by their tag
 
@@ -49,8 +53,11 @@ class Runner:
     log_limit_mib: int
     on_report: Callable[[Report], object]
     on_output: Callable[[str], object]
+    on_refusing: Callable[[], object]
     name: str
+    master_ip: str = ""
     heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
+    refusing: str | None = None  # why nothing can start here for now
     _runs: dict[str, _Run] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -67,9 +74,10 @@ class Runner:
         """Picks up what an earlier daemon left."""
         for record in self.folder.records():
             run = self._runs[record.id] = _Run(record, Report(record.id, record.allocation))
-            if record.boot_id != self._boot_id:
-                rebooted = Outcome(ContainerState.LOST, reason=f"worker {self.name} was rebooted")
-                self._conclude(run, self._saved_end(run) or News("state", outcome=rebooted))
+            end, rebooted = self._saved_end(run), record.boot_id != self._boot_id
+            if rebooted or (end and not end.lingering):
+                lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} was rebooted")
+                self._conclude(run, end or News("state", outcome=lost))
             elif record.keeper is None:
                 run.report = replace(run.report, started=True)
             elif keeper := self.keepers.adopt(record.keeper):
@@ -117,7 +125,7 @@ class Runner:
                 self.cache.provide(file, self.folder.app(run.record.id), work, cancelled)
             except Cancelled:
                 return
-            except (GpuyardError, OSError) as error:
+            except Exception as error:  # whatever it is, the container must not wait for ever
                 name = file.name.decode(errors="replace")
                 problem = f"cannot set up {name} on worker {self.name}: {error}"
                 break
@@ -136,7 +144,7 @@ class Runner:
         except OSError as error:
             problem = f"cannot start on worker {self.name}: {error}"
         if problem:
-            text = problem.encode(errors="replace").decode()
+            text = problem[:MAX_REASON].encode(errors="replace").decode()
             self._conclude(run, News("state", outcome=Outcome(ContainerState.FAILED, 125, text)))
 
     def _hand_to_keeper(
@@ -145,14 +153,16 @@ class Runner:
         folder = self.folder.container(launch.id)
         innermost = folder / "work" if command.needs_own_folder(program) else folder
         innermost.mkdir(parents=True, exist_ok=True)
-        identity = self.shared_env | {
+        identity = self.shared_env | command.place_variables(launch.place, devices, self.master_ip)
+        identity |= {
             "GPUYARD_APP_ID": launch.id.partition("-")[0],
             "GPUYARD_CONTAINER_ID": launch.id,
             "GPUYARD_WORKER": self.name,
-            "GPUYARD_ATTEMPT": str(launch.attempt),
             "GPUYARD_TOKEN": launch.token,
         }
         built = command.build(program, devices, launch.allocation.millicores, folder, identity)
+        if built.cwd.startswith(bytes(folder)):
+            run.report = replace(run.report, folder=built.cwd.decode(errors="replace"))
         self._attach(run, keeper := self.keepers.take())
         run.record = replace(run.record, keeper=keeper.name)
         self.folder.write(run.record)
@@ -167,7 +177,7 @@ class Runner:
             instance=self.folder.instance,
             uuids=[device.uuid for held in devices.values() for device in held if device.uuid],
             tag=launch.tag,
-            grace_s=launch.grace_s,
+            **msgspec.structs.asdict(launch.stopping),
             lease_until=None if launch.lease_s is None else self.heard_at + launch.lease_s,
             log_limit=self.log_limit_mib << 20,
         )
@@ -193,6 +203,8 @@ class Runner:
         if run and not run.report.holding:
             del self._runs[container_id]
             self.folder.forget(container_id)
+            if run.spent:
+                self.keepers.give_back(run.spent)
 
     def renew(self, heard_at: float) -> None:
         self.heard_at = heard_at
@@ -231,8 +243,7 @@ class Runner:
         elif adopted:  # the last daemon died in the instant between the record and the order
             outcome = Outcome(ContainerState.WITHDRAWN)
         else:
-            why = f"its keeper on {self.name} did not start; see {self.keepers.log}"
-            outcome = Outcome(ContainerState.FAILED, 125, why)
+            outcome = self._refuse(f"its keepers do not start; see {self.keepers.log}")
         run.kill_at = time.monotonic()
         self._hunt(run, end or News("state", started, run.report.pid, outcome))
 
@@ -252,6 +263,19 @@ class Runner:
             self._update(run, replace(end, lingering=True))
         self.loop.later(1 if run.report.lingering else 0.05, partial(self._hunt, run, end))
 
+    def _refuse(self, why: str) -> Outcome:
+        """The fault is this worker's. Failing the job would go on to fail the whole queue."""
+        if self.refusing is None:
+            log.error("taking no work for now: %s", why)
+            self.refusing = why
+            self.loop.later(RETRY_S, self._try_again)
+            self.on_refusing()
+        return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {why}")
+
+    def _try_again(self) -> None:
+        self.refusing = self.folder.fault()
+        self.loop.later(RETRY_S, self._try_again) if self.refusing else self.on_refusing()
+
     def _saved_end(self, run: _Run) -> News | None:
         with suppress(OSError, msgspec.DecodeError):
             saved = (self.folder.container(run.record.id) / EXIT_FILE).read_bytes()
@@ -261,14 +285,18 @@ class Runner:
     def _conclude(self, run: _Run, end: News) -> None:
         """No process of the container is left."""
         if run.keeper:
-            self.keepers.give_back(run.keeper)
-            run.keeper = None
+            run.keeper.on_news = lambda _: None
+            run.spent, run.keeper = run.keeper, None
         outcome = end.outcome
+        if outcome and outcome.state is ContainerState.FAILED and (fault := self.folder.fault()):
+            outcome = self._refuse(fault)
         if outcome and outcome.state is ContainerState.EXITED and outcome.exit_code:
             with suppress(OSError):  # how gpuyard's own programs say that this worker will not do
                 path = self.folder.container(run.record.id) / command.COMPLAINT_FILE
                 with open(path, errors="replace") as file:
-                    outcome = Outcome(ContainerState.FAILED, outcome.exit_code, file.read(2000))
+                    outcome = Outcome(
+                        ContainerState.FAILED, outcome.exit_code, file.read(MAX_REASON)
+                    )
         self._update(run, replace(end, outcome=outcome, lingering=False))
 
     def _update(self, run: _Run, news: News) -> None:
@@ -279,6 +307,7 @@ class Runner:
             news.pid,
             news.outcome,
             news.lingering,
+            run.report.folder,
         )
         if news.lingering and news.outcome:
             log.warning("container %s: %s", run.record.id, news.outcome.reason)

@@ -15,6 +15,8 @@ SECTIONS = {
     "Watch it": dict.fromkeys(
         ["apps", "status", "logs", "wait", "kill", "workers", "gpus"], "watch"
     ),
+    "Share it": dict.fromkeys(["why", "queues", "usage", "priority"], "sharing")
+    | {"simulate": "simulate"},
     "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons"),
     "Let people in": dict.fromkeys(["token", "login", "audit"], "access"),
 }
@@ -37,7 +39,7 @@ class _Commands(click.Group):
         for title, names in SECTIONS.items():
             commands = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(title):
-                formatter.write_dl([(f"{n:7}", c.get_short_help_str(70)) for n, c in commands if c])
+                formatter.write_dl([(f"{n:8}", c.get_short_help_str(70)) for n, c in commands if c])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -65,4 +67,8 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 141
+    except OSError as error:  # a full disk under stdout, a folder that cannot be made, and the like
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"gpuyard: {printable(str(error))}", file=sys.stderr)
+        code = GpuyardError.exit_code
     sys.exit(code)

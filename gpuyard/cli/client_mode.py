@@ -5,24 +5,24 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuyard.cli.stream import conclusion, killed_on_interrupt
-from gpuyard.driver import spark
+from gpuyard.driver import processes, spark
 from gpuyard.driver.attach import Attached
 from gpuyard.driver.client import Client
 from gpuyard.driver.notices import notify
+from gpuyard.driver.scratch import scratch_folder
 from gpuyard.driver.shipping import Parcel
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import Entry, Program
 from gpuyard.model.states import AppState
 from gpuyard.model.views import exit_status
-from gpuyard.worker import command, processes
+from gpuyard.worker import command
 
 HEAD_START_S = 1.0
 """For a driver that has had Ctrl-C or an error of its own, and is likely to be leaving anyway."""
@@ -35,11 +35,11 @@ def run_client_mode(
     exit_code, reason = 125, None
     try:
         with (
-            tempfile.TemporaryDirectory(prefix="gpuyard-driver-") as folder,
+            scratch_folder() as folder,
             killed_on_interrupt(attached.app) as interrupted,
         ):
             program = _program(settings, todo, [app, *args])
-            driver = _start(client, attached, program, Path(folder))
+            driver = _start(client, attached, program, folder)
             exit_code = _supervise(driver, attached, interrupted)
     except GpuyardError as error:
         reason = str(error)
@@ -106,8 +106,11 @@ def _supervise(
         _until(lambda: driver.returncode is not None, HEAD_START_S)
     if interrupted.is_set():  # so that the verdict is the kill, and not the exit that it caused
         watcher.wait_for(lambda: watcher.over, timeout_s=5)
-    processes.signal_all(left(), signal.SIGTERM, signal.SIGCONT)
-    _until(lambda: not left(), attached.setup.spec.grace_s)
+    how, running = attached.setup.spec.stopping, driver.returncode is None
+    chosen = signal.Signals[f"SIG{how.signal}"] if running else signal.SIGTERM
+    pids = {driver.pid} if running and how.target == "leader" else left()
+    processes.signal_all(pids, chosen, signal.SIGCONT)
+    _until(lambda: not left(), how.grace_s)
 
     def killed() -> bool:
         processes.signal_all(doomed := left(), signal.SIGKILL)

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import click
@@ -85,13 +86,15 @@ def master(
     """Run the master. Stopping it disturbs no job."""
     from gpuyard.master.server import Master
 
-    loop, settings = _begin("master", log_level, conf, properties_file)
+    loop, _ = _begin("master", log_level, conf, properties_file)
+    read_settings = partial(options.load_settings, conf, properties_file)
     if webui_port is not None:
         log.warning("ignoring --webui-port: this release serves no HTTP")
     if state and "://" in state:
         raise BadInput(f"--state {state.partition(':')[0]}://…: this release takes a folder only")
     folder = Path(state) if state else home.local_disk() / f"master@{socket.gethostname()}"
-    with closing(Master(loop, Address(host or EVERYWHERE, port), folder, settings)) as server:
+    with closing(Master(loop, Address(host or EVERYWHERE, port), folder, read_settings)) as server:
+        loop.on_signal(server.reload_queues, signal.SIGHUP)
         print(f"master listening at {server.url}, with its state in {folder}", flush=True)
         if lifeline:
             _hold_lifeline(loop, loop.stop)
@@ -142,7 +145,7 @@ def _announce(offer: Offer, name: str) -> None:
     "-d", "--work-dir", envvar="SPARK_WORKER_DIR", metavar="DIR", help="Default: in GPUYARD_HOME."
 )
 @click.option("-h", "--host", help="Where other machines reach this one.")
-@click.option("--label", multiple=True, metavar="K=V", help="Shown with the worker; repeatable.")
+@click.option("--label", multiple=True, metavar="K=V", help="For `run --on`; repeatable.")
 @options.simulate_gpus
 @options.token_file
 @_daemon_options
@@ -171,7 +174,7 @@ def worker(
     from gpuyard.worker.agent import Agent, Options
 
     loop, settings = _begin(name or "worker", log_level, conf, properties_file)
-    labels = parse_pairs(label, "--label")
+    labels = {k: v.strip() for k, v in parse_pairs(label, "--label").items()}
     if (contact := _await_contact(loop, url or master, token_file)) is None:
         return
     installed_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20

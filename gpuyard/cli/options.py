@@ -15,6 +15,7 @@ from gpuyard.driver.client import Client
 from gpuyard.model.devices import NAME
 from gpuyard.model.errors import BadInput
 from gpuyard.model.settings import Settings, parse_pairs, read_properties
+from gpuyard.model.states import parse_id
 from gpuyard.wire.home import find_contact
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -40,6 +41,8 @@ def _plain_name(text: str) -> None:
 
 
 PLAIN_NAME = Checked("name", _plain_name)
+APP_ID = Checked("id", parse_id)
+PRIORITY = click.IntRange(-(10**9), 10**9)
 
 
 def together(*decorators: Decorator) -> Decorator:

@@ -1,6 +1,6 @@
 """Shows an application as it runs: its stdout on ours, its stderr on ours, and why it waits."""
 
-import os
+import re
 import signal
 import sys
 import threading
@@ -15,17 +15,19 @@ from gpuyard.driver.notices import notify
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import EXECUTOR
 from gpuyard.model.states import AppState
-from gpuyard.model.views import AppView, exit_status
+from gpuyard.model.views import AppView, ContainerView, exit_status
+from gpuyard.wire.requests import AppStatus, Kill
+from gpuyard.wire.session import FOREVER
 
 
 class Printer:
-    """A job's or a driver's bytes pass unchanged. Executors' lines are labelled."""
+    """A job's or a driver's bytes pass unchanged. Where many print, lines are labelled."""
 
-    def __init__(self, label_executors: bool = True, as_json: bool = False) -> None:
+    def __init__(self, view: AppView, label: bool = True, as_json: bool = False) -> None:
         self.missed = False
-        self._label_executors, self._as_json = label_executors, as_json
+        self._label, self._as_json = label and isinstance(view.id, int), as_json
         self._open_line: dict[str, str | None] = {}
-        self._said: str | None = None
+        self._said: object = None
 
     def show(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -34,9 +36,12 @@ class Printer:
             elif isinstance(event, Missing):
                 self.missed = True
                 notify(event.why)
-            elif event.reason not in (None, self._said) and not (event.ending or event.state.ended):
-                self._said = event.reason
-                notify(f"application {event.id}: {event.reason}")
+            elif event.reason and not (event.ending or event.state.ended):
+                gist = re.sub(r"\d+", "", event.reason.partition(". ")[0])  # not each countdown
+                working = event.elements and event.state is AppState.RUNNING
+                if gist != self._said and not working:
+                    self._said = gist
+                    notify(f"application {event.id}: {event.reason}")
 
     def _write(self, output: Output) -> None:
         data, name = output.data, output.container.id
@@ -48,57 +53,66 @@ class Printer:
             }
             print(msgspec.json.encode(row).decode(), flush=True)
             return
+        label = _label(output.container) if self._label else b""
         open_by = self._open_line.get(output.stream)
-        if self._label_executors and output.container.group == EXECUTOR:
-            label = f"[executor {name}] ".encode()
-            data = data[:-1].replace(b"\n", b"\n" + label) + data[-1:]
-            if open_by != name:
-                data = b"\n" * bool(open_by) + label + data
+        data = data[:-1].replace(b"\n", b"\n" + label) + data[-1:]
+        if open_by != name:
+            data = b"\n" * bool(open_by and label) + label + data
         self._open_line[output.stream] = None if data.endswith(b"\n") else name
         stream = sys.stdout if output.stream == "stdout" else sys.stderr
         stream.buffer.write(data)
         stream.buffer.flush()
 
 
-def conclusion(view: AppView) -> int:
+def _label(container: ContainerView) -> bytes:
+    """Ranks and elements are labelled for a person only, so that a pipe gets their own bytes."""
+    if container.group == EXECUTOR:
+        return f"[executor {container.id}] ".encode()
+    part = container.index if container.rank is None else container.rank
+    return f"[{part}] ".encode() if part is not None and sys.stdout.isatty() else b""
+
+
+def conclusion(view: AppView, unseen: bool = False) -> int:
     """Says how it ended, unless well, and returns the exit status."""
+    pointer = f"; see `gpuyard logs {view.id}`" if unseen and view.exit_code else ""
     if view.state is not AppState.FINISHED or view.reason:
-        notify(f"application {view.id} {view.state}: {view.reason}")
+        notify(f"application {view.id} {view.state}: {view.reason}{pointer}")
     return exit_status(view)
 
 
 def attend(app: App, group: str | None = None) -> int:
     """Streams the application until it ends. Ctrl-C kills it; a lost terminal does not."""
-    printer = Printer()
     with killed_on_interrupt(app):
+        printer = Printer(app.view)
         try:
             printer.show([app.view])
             printer.show(app.events(to_the_end=True, container=group))
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            notify(f"output closed; application {app.id} runs on (`gpuyard kill {app.id}` ends it)")
-            return 141
+        except OSError:  # our stdout has gone, or is full
+            notify(f"application {app.id} runs on; `gpuyard kill {app.id}` ends it")
+            raise
     return conclusion(app.view)
 
 
 @contextmanager
 def killed_on_interrupt(app: App) -> Iterator[threading.Event]:
     """The first signal kills with a grace period, the second without, and the third just leaves."""
-    interrupted, count = threading.Event(), 0
+    interrupted, delivered, count = threading.Event(), threading.Event(), 0
 
-    def kill(grace: float | None, words: str) -> None:
+    def kill(grace_s: float | None, words: str) -> None:
         notify(words)
-        handle = App(app.client, app.view)  # the caller's own view must stay in its order
         try:
-            handle.kill(grace)
+            app.client.call(Kill(int(app.id), grace_s), AppStatus, FOREVER)
+            delivered.set()
         except GpuyardError as error:
-            notify(f"application {app.id} may still be running: {error}")
+            notify(f"application {app.id} was not killed: {error}")
 
     def on_signal(number: int, _: object) -> None:
         nonlocal count
         count += 1
         interrupted.set()
         if count > 2:
+            if not delivered.is_set():
+                notify(f"application {app.id} was not killed; run `gpuyard kill {app.id}`")
             raise KeyboardInterrupt
         order = (None, f"killing application {app.id}") if count == 1 else (0, "killing it at once")
         threading.Thread(target=kill, args=order, daemon=True).start()

@@ -34,7 +34,7 @@ FLAGS: dict[str, tuple[Key[Any], str, str]] = {
     "total-executor-cores": (keys.CORES_MAX, "N", "Over all executors."),
     "driver-cores": (keys.DRIVER_CORES, "N", "In cluster mode. Default: 1."),
     "driver-memory": (keys.DRIVER_MEMORY, "SIZE", "In cluster mode. Default: 1g."),
-    "queue": (keys.QUEUE, "NAME", "Recorded with the application."),
+    "queue": (keys.QUEUE, "NAME", "See `gpuyard queues`."),
 }
 JVM_FLAGS = (
     *("class", "jars", "packages", "exclude-packages", "repositories", "driver-class-path"),
@@ -80,6 +80,7 @@ def settings_from(given: dict[str, Any]) -> Settings:
     ),
     *(click.option(f"--{flag}", hidden=True) for flag in JVM_FLAGS),
 )
+@click.option("--gpus", hidden=True)
 @click.option("--supervise", is_flag=True, help="In cluster mode, run a failed driver again.")
 @options.conf("-c")
 @click.option("--load-spark-defaults", is_flag=True, help="Read spark-defaults.conf as well.")
@@ -101,6 +102,11 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
     Everything after APP belongs to it. GPUs are asked for with Spark's settings, such as
     --conf spark.executor.resource.gpu.amount=2 --conf spark.task.resource.gpu.amount=1.
     """
+    if given["gpus"]:
+        raise click.UsageError(
+            "--gpus is for `gpuyard run`. Here, write --conf spark.executor.resource.gpu.amount=N "
+            "--conf spark.task.resource.gpu.amount=1"
+        )
     settings = settings_from(given)
     where = {"master": settings[keys.MASTER], "token_file": given["token_file"]}
     if sum(each is not None for each in (app, given["status_id"], given["kill_id"])) != 1:
@@ -128,4 +134,4 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
             return attend(submitted, DRIVER)
         if submitted.view.reason:
             notify(f"application {submitted.id}: {submitted.view.reason}")
-        return conclusion(submitted.wait()) if settings[keys.WAIT_COMPLETION] else 0
+        return conclusion(submitted.wait(), unseen=True) if settings[keys.WAIT_COMPLETION] else 0

@@ -1,6 +1,8 @@
 """The commands that show, wait for and kill what is on the cluster."""
 
+import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
@@ -9,29 +11,48 @@ from gpuyard.cli.options import Checked, print_json
 from gpuyard.cli.stream import Printer, conclusion
 from gpuyard.driver.notices import notify
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.states import parse_app_id
+from gpuyard.model.states import AppState
 from gpuyard.model.units import parse_duration
-from gpuyard.wire.requests import LogData, ReadLog
 
-_ID = Checked("id", parse_app_id)
 KILL_PATIENCE_S = 60
 
 
 @click.command()
+@click.argument("array", required=False, type=options.APP_ID)
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Those that have ended too.")
+@click.option("--state", type=click.Choice(list(map(str, AppState)), case_sensitive=False))
+@click.option("--limit", type=click.IntRange(1), default=1000, help="Of elements. Default: 1000.")
 @options.as_json
 @options.cluster
-def apps(ended_too: bool, as_json: bool, master: str | None, token_file: str | None) -> None:
-    """List the applications that wait or run."""
-    rows = options.client(master, token_file).apps(ended_too)
+def apps(
+    array: str | None,
+    ended_too: bool,
+    state: str | None,
+    limit: int,
+    as_json: bool,
+    master: str | None,
+    token_file: str | None,
+) -> None:
+    """List the applications that wait or run.
+
+    Given an ARRAY's id, list its elements; given 42.500, from that one on.
+    """
+    client = options.client(master, token_file)
+    ended_too |= bool(state and AppState(state).ended)
+    found = client.elements(array) if array else client.apps(ended_too)
+    chosen = (row for row in found if state in (None, row.state))
+    rows = list(itertools.islice(chosen, limit if array else None))
     if as_json:
         print_json(rows)
     else:
-        options.tables().apps(rows, ended_too)
+        nothing = "nothing is waiting or running; --all shows the ended"
+        options.tables().apps(rows, "there are none" if ended_too or state or array else nothing)
+    if following := next(chosen, None):
+        notify(f"there are more: `gpuyard apps {following.id}` goes on from here")
 
 
 @click.command()
-@click.argument("app_id", metavar="ID", type=_ID)
+@click.argument("app_id", metavar="ID", type=options.APP_ID)
 @options.as_json
 @options.cluster
 def status(app_id: str, as_json: bool, master: str | None, token_file: str | None) -> int:
@@ -42,7 +63,7 @@ def status(app_id: str, as_json: bool, master: str | None, token_file: str | Non
 
 
 @click.command()
-@click.argument("app_id", metavar="ID", type=_ID)
+@click.argument("app_id", metavar="ID", type=options.APP_ID)
 @click.option("-f", "--follow", is_flag=True, help="Go on until it ends. Ctrl-C leaves it running.")
 @click.option("--container", metavar="ID", help="Only this container, or this group (driver).")
 @options.as_json
@@ -57,21 +78,19 @@ def logs(
 ) -> int:
     """Print an application's stdout and stderr."""
     app = options.client(master, token_file).app(app_id)
-    if not any(c.has_logs for c in app.view.containers):
-        app.client.call(ReadLog(f"{app.id}-0"), LogData)  # a stranger is refused now, not later
     known = [name for c in app.view.containers for name in (c.group, c.id)]
     if container and container not in known and not follow:
         raise BadInput(
             f"application {app.id} has no container {container}; see `gpuyard status {app.id}`"
         )
-    printer = Printer(label_executors=container in (None, "executor"), as_json=as_json)
+    printer = Printer(app.view, label=container in (None, "executor", "job"), as_json=as_json)
     printer.show([app.view])
     printer.show(app.events(follow, container))
     return GpuyardError.exit_code if printer.missed else 0
 
 
 @click.command()
-@click.argument("app_ids", metavar="ID...", type=_ID, nargs=-1, required=True)
+@click.argument("app_ids", metavar="ID...", type=options.APP_ID, nargs=-1, required=True)
 @options.as_json
 @options.cluster
 def wait(app_ids: Sequence[str], as_json: bool, master: str | None, token_file: str | None) -> int:
@@ -80,11 +99,11 @@ def wait(app_ids: Sequence[str], as_json: bool, master: str | None, token_file: 
     views = [app.wait() for app in [client.app(app_id) for app_id in app_ids]]
     if as_json:
         print_json(views)
-    return next(filter(None, [conclusion(view) for view in views]), 0)
+    return next(filter(None, [conclusion(view, unseen=True) for view in views]), 0)
 
 
 @click.command()
-@click.argument("app_ids", metavar="ID...", type=_ID, nargs=-1, required=True)
+@click.argument("app_ids", metavar="ID...", type=options.APP_ID, nargs=-1, required=True)
 @click.option(
     "--grace", type=Checked("TIME", parse_duration), help="SIGTERM to SIGKILL, if not its own."
 )
@@ -115,11 +134,12 @@ def kill(
             notify(str(error))
             code = error.exit_code
     for app, already in killed:
-        try:
-            app.wait(0 if no_wait else KILL_PATIENCE_S)
-            notify(f"application {app.id} {'was already' if already else 'is'} {app.view.state}")
-        except TimeoutError:
-            notify(f"application {app.id}: {app.view.reason}")
+        for patience_s in (0,) if no_wait else (2, KILL_PATIENCE_S):
+            with suppress(TimeoutError):
+                state = app.wait(patience_s).state
+                notify(f"application {app.id} {'was already' if already else 'is'} {state}")
+                break
+            notify(f"application {app.id}: {app.status().reason}")
     if as_json:
         print_json([app.view for app, _ in killed])
     return code

@@ -22,6 +22,7 @@ class Device(Struct, frozen=True, omit_defaults=True):
     simulated: bool = False
     shared_memory: bool = False  # it uses the host's RAM, and has no size of its own
     solo: bool = False  # a process cannot use it together with another device (a MIG slice)
+    exclusive: bool = False  # one process at a time, so it cannot be shared
     contiguous: bool = False  # several must have consecutive addresses (Neuron cores)
     by_uuid: bool = False  # the vendor's runtime may number it differently, so name it by UUID
     pci: str | None = None
@@ -60,6 +61,12 @@ class Reading(Struct, frozen=True, omit_defaults=True):
 def natural(text: str) -> list[str | int]:
     """A sort key under which "2" comes before "10"."""
     return [int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]{1,18})", text))]
+
+
+def is_model(model: str | None, wanted: str) -> bool:
+    """`a100` is "NVIDIA A100-SXM4-80GB", and `rtx4090` is "RTX 4090"; but `a10` is no A100."""
+    letters = r"[\W_]*".join(re.findall(r"[^\W_]", wanted))
+    return bool(letters and re.search(rf"(?i)(?<![^\W_]){letters}(?!(?<=\d)\d)", model or ""))
 
 
 def addresses(devices: Devices) -> dict[str, list[str]]:

@@ -5,7 +5,7 @@ docs/settings.md gives their meanings, and a test keeps the two in step.
 
 import re
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from gpuyard.model.errors import BadInput
 from gpuyard.model.spec import DEFAULT_GRACE_S
@@ -15,7 +15,7 @@ T = TypeVar("T", covariant=True)
 N = TypeVar("N", int, float)
 
 KNOWN: dict[str, "Key[Any]"] = {}
-"""By lower-case name. A `*` stands for the name of a resource."""
+"""By lower-case name. A `*` stands for the name of a resource or a queue."""
 
 
 class Key(Generic[T]):
@@ -75,6 +75,33 @@ def whole_amount(text: str) -> int:
     return amount
 
 
+def gpus_or_percent(text: str) -> "Quota":
+    number = text.removesuffix("%").strip()
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,3})?", number):
+        raise BadInput(f"{text!r} is neither a number of GPUs nor a percentage such as 25%")
+    if number == text:
+        return Quota(round(float(number) * WHOLE))
+    if float(number) > 100:
+        raise BadInput(f"{text!r} is more than the whole cluster")
+    return Quota(percent=float(number))
+
+
+class Quota(NamedTuple):
+    shares: int = 0
+    percent: float = 0
+
+    def of(self, capacity: int) -> int:
+        return self.shares + round(capacity * self.percent / 100)
+
+
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.replace(",", " ").split())
+
+
+def signal_name(text: str) -> str:
+    return choice(*SIGNALS)(text.upper().removeprefix("SIG"))
+
+
 def part_of(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"([1-9][0-9]{0,3})/([1-9][0-9]{0,3})", text)
     if not match or int(match[1]) > int(match[2]):
@@ -90,6 +117,7 @@ def pattern(text: str) -> str:
     return text
 
 
+SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL")
 POLICIES = ("CORES_FREE_DESC", "CORES_FREE_ASC", "MEMORY_FREE_DESC", "MEMORY_FREE_ASC", "WORKER_ID")
 _size, _time, _number = positive(parse_size), positive(parse_duration), positive(integer)
 
@@ -108,6 +136,15 @@ RETURN_GRACE = Key("gpuyard.master.returnGrace", parse_duration, 1800.0)
 MAX_FILE_SIZE = Key("gpuyard.master.maxFileSize", _size, 64 * 1024)
 CORES_PER_GPU = Key("gpuyard.master.coresPerGpu", parse_cores, parse_cores(1))
 MEMORY_PER_GPU = Key("gpuyard.master.memoryPerGpu", parse_size, 0)
+USAGE_HALF_LIFE = Key("gpuyard.master.usageHalfLife", _time, 86400.0)
+
+# Its queues
+GUARANTEE = Key("gpuyard.queue.*.guarantee", gpus_or_percent, Quota())
+CEILING = Key("gpuyard.queue.*.ceiling", gpus_or_percent, None)
+USER_LIMIT = Key("gpuyard.queue.*.userLimit", gpus_or_percent, None)
+MAX_TIME = Key("gpuyard.queue.*.maxTime", _time, None)
+MAX_PRIORITY = Key("gpuyard.queue.*.maxPriority", integer, 0)
+QUEUE_USERS = Key("gpuyard.queue.*.users", names, None)
 
 # A worker
 WORKER_RESOURCES_FILE = Key("spark.worker.resourcesFile", str, None)
@@ -133,6 +170,13 @@ PYTHON = Key("spark.pyspark.python", str, None)
 DRIVER_PYTHON = Key("spark.pyspark.driver.python", str, None)
 REDACTION = Key("spark.redaction.regex", pattern, "(?i)secret|password|token|access[.]?key")
 KILL_GRACE = Key("gpuyard.app.killGrace", parse_duration, DEFAULT_GRACE_S)
+KILL_SIGNAL = Key("gpuyard.app.killSignal", signal_name, "TERM")
+KILL_TARGET = Key("gpuyard.app.killTarget", choice("all", "leader"), "all")
+PRIORITY = Key("gpuyard.app.priority", integer, 0)
+PREEMPTIBLE = Key("gpuyard.app.preemptible", boolean, False)
+TIME_LIMIT = Key("gpuyard.app.time", _time, None)
+GPU_MODEL = Key("gpuyard.app.gpuModel", str, "")
+MIN_GPU_MEMORY = Key("gpuyard.app.minGpuMemory", parse_size, 0)
 WAIT_FOR_WORKERS = Key("gpuyard.app.waitForWorkers", boolean, False)
 CLEAN_ENV = Key("gpuyard.app.cleanEnv", boolean, False)
 SIMULATE_GPUS = Key("gpuyard.app.simulateGpus", count, None)

@@ -12,7 +12,9 @@ from gpuyard.model.keys import Key
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 20
-_RESOURCE = re.compile(r"(spark\.(?:worker|driver|executor|task)\.resource\.)([^.]*)(.*)")
+_NAMED = re.compile(
+    r"(spark\.(?:worker|driver|executor|task)\.resource\.|gpuyard\.queue\.)([^.]*)(.*)"
+)
 
 
 class Settings:
@@ -36,13 +38,13 @@ class Settings:
     def __contains__(self, key: Key[Any]) -> bool:
         return key.name in self.text
 
-    def per_resource(self, key: Key[T]) -> dict[str, T]:
-        """The values of a key with a `*`, by resource."""
+    def by_name(self, key: Key[T]) -> dict[str, T]:
+        """The values of a key with a `*`, by the resource or queue that it names."""
         names = (name for name in sorted(self.text) if _lookup(name) is key)
-        return {name.split(".")[3]: self._parsed(key, name) for name in names}
+        return {name.split(".")[-2]: self._parsed(key, name) for name in names}
 
     def amounts(self, key: Key[int]) -> dict[str, int]:
-        return {name: amount for name, amount in self.per_resource(key).items() if amount}
+        return {name: amount for name, amount in self.by_name(key).items() if amount}
 
     def under(self, prefix: str) -> dict[str, str]:
         return {k.removeprefix(prefix): v for k, v in self.text.items() if k.startswith(prefix)}
@@ -65,12 +67,14 @@ class Settings:
         lower = name.lower()
         if lower.startswith(keys.EXECUTOR_ENV_PREFIX.lower()):
             return keys.EXECUTOR_ENV_PREFIX + name[len(keys.EXECUTOR_ENV_PREFIX) :]
-        resource = _RESOURCE.fullmatch(lower)
+        resource = _NAMED.fullmatch(lower)
         if key := _lookup(name):
             if resource and not re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", resource[2]):
-                raise BadInput(f"{name}: a resource's name takes letters, digits, _ and - only")
+                raise BadInput(f"{name}: the name in it takes letters, digits, _ and - only")
             return key.name.replace("*", resource[2]) if resource else key.name
-        strict = bool(resource) or lower.startswith("gpuyard.")
+        # A slip in one of these would run the work with no GPU.
+        about_devices = re.match(r"spark\.(worker|driver|executor|task)\.(res\w*\.|.*gpu)", lower)
+        strict = bool(resource or about_devices) or lower.startswith("gpuyard.")
         nearest = _nearest(lower, cutoff=0.5 if strict else 0.87)
         hint = f"; did you mean {nearest}?" if nearest else ""
         if strict:
@@ -81,14 +85,15 @@ class Settings:
 
 
 def _lookup(name: str) -> Key[Any] | None:
-    return keys.KNOWN.get(_RESOURCE.sub(r"\1*\3", name.lower(), count=1))
+    return keys.KNOWN.get(_NAMED.sub(r"\1*\3", name.lower(), count=1))
 
 
 def _nearest(name: str, cutoff: float) -> str | None:
     import difflib
 
     parts = name.split(".")
-    resource = parts[3] if len(parts) > 3 else "gpu"
+    named = _NAMED.fullmatch(name)
+    resource = named[2] if named else parts[3] if len(parts) > 4 else "gpu"
     known = [key.name.replace("*", resource) for key in keys.KNOWN.values()]
     spelled = {key.lower(): key for key in known}
     if f"{name}.amount" in spelled:
@@ -108,19 +113,21 @@ def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
     return parsed
 
 
-def read_text(path: str | Path, what: str) -> str:
-    """A small text file that a user wrote."""
+def read_text(path: str | Path, what: str, limit: int = MAX_FILE_BYTES) -> str:
+    """A text file that a user wrote."""
     try:
         with open(path, encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
+            text = file.read(limit + 1)
     except OSError as error:
         raise BadInput(f"cannot read {what} {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:
         raise BadInput(f"{what} {path} is not UTF-8 text; save it as UTF-8")
-    if len(text) > MAX_FILE_BYTES:
-        raise BadInput(f"{what} {path} is over the limit of 1 MiB; is it the right file?")
+    if len(text) > limit:
+        raise BadInput(
+            f"{what} {path} is over the limit of {limit >> 20} MiB; is it the right file?"
+        )
     return text
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from gpuyard.model.arrays import Indices
 from gpuyard.model.devices import GPU, NAME, Devices
 from gpuyard.model.units import CORE, WHOLE, format_size, plural, ratio
 
@@ -18,6 +19,8 @@ Name = Annotated[str, Meta(pattern=NAME)]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]
 Positive = Annotated[int, Meta(gt=0, le=1 << 48)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Text = Annotated[str, Meta(max_length=200)]
+Priority = Annotated[int, Meta(ge=-(10**9), le=10**9)]
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 JOB, DRIVER, EXECUTOR = "job", "driver", "executor"
@@ -26,12 +29,16 @@ JOB, DRIVER, EXECUTOR = "job", "driver", "executor"
 DEFAULT_GRACE_S = 10.0
 
 
-class Ask(Struct, frozen=True, omit_defaults=True):
-    """The size of one container."""
+class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """The size of one container, and what it needs of its worker."""
 
     millicores: Count = 0
     memory_mib: Count = 0
     resources: tuple[tuple[Name, Positive], ...] = ()  # in shares; see units.WHOLE
+    gpu_memory_mib: Count = 0  # if set, only this much of each of its GPUs
+    min_gpu_memory_mib: Count = 0
+    gpu_models: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()  # any one of them
+    labels: Annotated[tuple[tuple[Text, Text], ...], Meta(max_length=100)] = ()
 
     def __post_init__(self) -> None:
         if len(dict(self.resources)) < len(self.resources):
@@ -39,12 +46,28 @@ class Ask(Struct, frozen=True, omit_defaults=True):
         if any(amount > WHOLE and amount % WHOLE for _, amount in self.resources):
             raise ValueError("an amount above one device must be whole")
 
+    @property
+    def gpus(self) -> int:
+        """In shares. A request by memory counts as whole cards until it has been given some."""
+        return dict(self.resources).get(GPU, 0)
+
+    def describe(self, resource: str) -> str:
+        text = describe_amount(resource, dict(self.resources)[resource])
+        if resource != GPU:
+            return text
+        if self.gpu_models:
+            text = text.replace("GPU", f"{'|'.join(self.gpu_models)} GPU")
+        if self.min_gpu_memory_mib:
+            text += f" of at least {format_size(self.min_gpu_memory_mib)}"
+        return f"{format_size(self.gpu_memory_mib)} on {text}" if self.gpu_memory_mib else text
+
     def __str__(self) -> str:
-        parts = [describe_amount(name, amount) for name, amount in self.resources]
+        parts = [self.describe(resource) for resource, _ in self.resources]
         if self.millicores:
             parts.append(plural(ratio(self.millicores, CORE), "core"))
         if self.memory_mib:
             parts.append(format_size(self.memory_mib))
+        parts += [f"on {name}={value}" for name, value in self.labels]
         return ", ".join(parts) or "nothing"
 
 
@@ -64,6 +87,7 @@ class Shipped(Struct, frozen=True, omit_defaults=True):
     unpack: bool = False
     executable: bool = False
     importable: bool = False
+    spread: bool = False  # a folder whose contents go straight into the container's own
 
     def __post_init__(self) -> None:
         if self.name in (b"", b".", b"..") or b"/" in self.name or b"\0" in self.name:
@@ -99,8 +123,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
 class Policy(StrEnum):
     """What the end of one of a group's containers means."""
 
-    DECIDE = "decide"  # the application ends as this container did
-    SUPERVISE = "supervise"  # the same if it succeeded; otherwise it is run again
+    DECIDE = "decide"  # the application succeeds when all have, and fails when one does
+    EACH = "each"  # the array's next element starts, and the application ends after the last
     REPLACE = "replace"  # another takes its place
 
 
@@ -113,6 +137,17 @@ class GroupSpec(Struct, frozen=True, omit_defaults=True):
     max_millicores: Count | None = None  # over all of its containers
     grows: bool = False  # a container takes a worker's free cores, in steps of the ask
     unstated: frozenset[Literal["cores", "memory"]] = frozenset()  # left to the master's defaults
+    retries: Count | None = 0  # reruns after a failure; None: no limit
+    gang: bool = False  # all start together or none does, each on a worker of its own
+    array: Indices | None = None  # for Policy.EACH, whose count is how many run at once
+
+
+class Stopping(Struct, frozen=True, omit_defaults=True):
+    """How containers are asked to end. Whatever is left after the grace period is killed."""
+
+    grace_s: Seconds = DEFAULT_GRACE_S
+    signal: Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2", "KILL"] = "TERM"
+    target: Literal["all", "leader"] = "all"
 
 
 class Attachment(Struct, frozen=True, omit_defaults=True):
@@ -131,7 +166,11 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     conf: dict[str, str] = {}
     attachment: Attachment | None = None
     wait_for_workers: bool = False
-    grace_s: Seconds = DEFAULT_GRACE_S
+    stopping: Stopping = Stopping()
+    priority: Priority = 0
+    preemptible: bool = False
+    time_limit_s: Seconds | None = None  # for each run of a job, an element or a driver
+    after: Annotated[tuple[Count, ...], Meta(max_length=10_000)] = ()
     shipped: tuple[Shipped, ...] = ()  # uploaded by `submit`, for the driver to give its executors
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from gpuyard.model.devices import Devices
+from gpuyard.model.devices import GPU, Devices
 from gpuyard.model.errors import BadInput
 from gpuyard.model.spec import Count, Name, Positive
 
@@ -83,6 +83,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     memory_mib: Count = 0
     holds: tuple[Hold, ...] = ()
 
+    @property
+    def gpus(self) -> int:
+        """In shares."""
+        return sum(hold.share for hold in self.holds if hold.resource == GPU)
+
     def addresses(self) -> dict[str, list[str]]:
         held: dict[str, list[str]] = {}
         for hold in self.holds:
@@ -116,6 +121,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     pid: int | None = None
     outcome: Outcome | None = None
     lingering: bool = False  # it has an outcome, but some process of it will not die
+    folder: str | None = None  # where it works, if that is a folder of its own
 
     @property
     def holding(self) -> bool:
@@ -136,11 +142,29 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     labels: dict[str, str] = {}
     name_is_default: bool = False  # the master may add a suffix to tell two such workers apart
     problem: str | None = None
+    refusing: str | None = None  # why it can start nothing for now
+
+
+class Place(Struct, frozen=True, omit_defaults=True):
+    """Which of its group's containers this is."""
+
+    attempt: int = 1
+    index: int | None = None  # in an array
+    rank: int = 0
+    nodes: int | None = None  # in a gang
+    rendezvous: tuple[str, int] | None = None  # a gang's host and port
+
+
+def parse_id(text: str | int) -> tuple[int, int | None]:
+    """`42`, the same in Spark's or YARN's spelling, or `42.7` for an element of an array."""
+    pattern = r"(?:(?:driver|app)-[0-9]+-|application_[0-9]+_)?([0-9]{1,14})(?:\.([0-9]{1,15}))?"
+    if match := re.fullmatch(pattern, str(text).strip()):
+        return int(match[1]), int(match[2]) if match[2] else None
+    raise BadInput(f"{text!r} is not an application id; `gpuyard apps --all` lists them")
 
 
 def parse_app_id(text: str | int) -> int:
-    """`42`, or the same in Spark's or YARN's spelling."""
-    pattern = r"(?:(?:driver|app)-[0-9]+-|application_[0-9]+_)?([0-9]{1,14})"
-    if match := re.fullmatch(pattern, str(text).strip()):
-        return int(match[1])
-    raise BadInput(f"{text!r} is not an application id; `gpuyard apps --all` lists them")
+    app_id, index = parse_id(text)
+    if index is not None:
+        raise BadInput(f"{text} is one element, and this takes the whole array: {app_id}")
+    return app_id

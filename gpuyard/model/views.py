@@ -14,10 +14,14 @@ class ContainerView(Struct, frozen=True, kw_only=True):
     cores: int | float
     memory_mib: int
     resources: dict[str, list[str]]
+    gpus: int | float
     exit_code: int | None
     reason: str | None
     attempt: int
+    index: int | None  # in an array
+    rank: int | None  # in a multi-node job
     pid: int | None
+    folder: str | None  # on its worker, if it works in one of its own
     started_at: float | None
     ended_at: float | None
     simulated: bool
@@ -26,13 +30,15 @@ class ContainerView(Struct, frozen=True, kw_only=True):
 
 
 class AppSummary(Struct, frozen=True, kw_only=True):
-    id: int
+    id: int | str  # text for an element of an array: "42.7"
     name: str
     user: str
     queue: str
     state: AppState
     exit_code: int | None
     reason: str | None  # why it waits, or why it ended
+    priority: int
+    elements: dict[str, int] | None  # of an array: how many are in each state
     gpus: int | float  # held now
     simulated: bool
     submitted_at: float
@@ -46,6 +52,39 @@ class AppView(AppSummary, frozen=True, kw_only=True):
     ending: AppState | None  # the state that it will reach once its processes are gone
     warnings: list[str]
     version: int
+    launched: int  # containers so far
+
+
+class WhyView(Struct, frozen=True, kw_only=True):
+    id: int | str
+    state: AppState
+    reason: str | None
+    wants: str | None = None
+    obstacles: dict[str, int] = {}  # how many workers each one rules out
+    ahead: list[int] = []  # the first few applications that would be served before it
+    ahead_count: int = 0
+    estimated_start: float | None = None
+    details: list[str] = []
+
+
+class QueueView(Struct, frozen=True, kw_only=True):
+    name: str
+    guarantee: int | float  # GPUs
+    ceiling: int | float | None
+    user_limit: int | float | None
+    max_time_s: float | None
+    max_priority: int
+    users: list[str] | None  # None: anyone
+    gpus: int | float
+    gpus_preemptible: int | float
+    running: int
+    waiting: int
+
+
+class UsageView(Struct, frozen=True):
+    user: str
+    queue: str
+    gpu_hours: float
 
 
 class WorkerView(Struct, frozen=True, kw_only=True):

@@ -5,10 +5,12 @@ with the previous connection needs no retry of its own.
 """
 
 from gpuyard.model.devices import Reading
-from gpuyard.model.spec import Program
-from gpuyard.model.states import Allocation, ContainerId, Offer, Report
+from gpuyard.model.spec import Program, Stopping
+from gpuyard.model.states import Allocation, ContainerId, Offer, Place, Report
 from gpuyard.wire.codec import Message
 from gpuyard.wire.requests import LogData, Ping, ReadLog, Refusal
+
+MAX_BEAT_S = 5.0
 
 
 class Register(Message, frozen=True):
@@ -27,11 +29,16 @@ class Update(Message, frozen=True):
     report: Report
 
 
+class Prepared(Message, frozen=True):
+    id: ContainerId
+    port: int
+
+
 class Goodbye(Message, frozen=True):
     pass
 
 
-FromWorker = Register | Heartbeat | Update | Goodbye | LogData
+FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | LogData
 
 
 class Welcome(Message, frozen=True):
@@ -50,14 +57,20 @@ class Resync(Message, frozen=True):
     """The master does not count this connection as a live worker: connect and register again."""
 
 
+class Prepare(Message, frozen=True):
+    """A rank of a gang is about to be launched here. Answered with a free port."""
+
+    id: ContainerId
+
+
 class Launch(Message, frozen=True):
     id: ContainerId
     allocation: Allocation
     program: Program | None
-    attempt: int
+    place: Place
     token: str
     tag: int
-    grace_s: float
+    stopping: Stopping
     lease_s: float | None = None
 
 
@@ -72,4 +85,4 @@ class Forget(Message, frozen=True):
     id: ContainerId
 
 
-ToWorker = Welcome | Heard | Resync | Launch | Stop | Forget | ReadLog | Ping | Refusal
+ToWorker = Welcome | Heard | Resync | Prepare | Launch | Stop | Forget | ReadLog | Ping | Refusal

@@ -4,6 +4,7 @@ import os
 import socket
 import stat
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,6 +99,14 @@ def save(name: str, saved: Saved) -> None:
     scratch.replace(path)
 
 
+def save_local(saved: Saved) -> None:
+    """The newest master is this home's default. An earlier one stays in reach by `--master`."""
+    with suppress(GpuyardError):
+        if (before := load(home() / LOCAL)) and before.token != saved.token:
+            save(f"local-{parse_url(before.url)[0].port}.json", before)
+    save(LOCAL, saved)
+
+
 def load(path: Path) -> Saved | None:
     if not os.path.exists(path):
         return None
@@ -125,7 +134,7 @@ def find_contact(
         return Contact(addresses, token)
 
     known = []
-    for name in (LOGIN, LOCAL):
+    for name in (LOGIN, LOCAL, *(f"local-{address.port}.json" for address in addresses or ())):
         if saved := load(home() / name):
             texts = (saved.worker_token, saved.token)
             text = next(filter(None, texts if as_worker else texts[::-1]), "")

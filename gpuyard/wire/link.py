@@ -6,11 +6,14 @@ key. A `Link` is instead good for one connection: its monitor turns the first fa
 """
 
 import itertools
-import sys
+import os
+import socket as sockets
+import struct
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import zmq
 
@@ -27,6 +30,7 @@ PEER_TIMEOUT_S = 120
 BATCH = 256
 
 _SERIALS = itertools.count()
+_LINKS: "weakref.WeakSet[Link[Any]]" = weakref.WeakSet()
 
 
 class Cause(Enum):
@@ -67,6 +71,7 @@ class Link(Generic[T]):
         except Unavailable:
             raise LinkDown(Cause.UNKNOWN_NAME) from None
         self.up = False
+        self._descriptor: int | None = None
         self._decode = decode
         self._loop: Loop | None = None
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
@@ -74,6 +79,9 @@ class Link(Generic[T]):
         tune(socket, self.peer)
         socket.sndhwm = socket.rcvhwm = 0  # every protocol above bounds what it has in flight
         socket.reconnect_ivl = 1 << 30
+        socket.handshake_ivl = (
+            0  # a driver answers when it has the GIL; callers keep their own time
+        )
         socket.connect_timeout = CONNECT_TIMEOUT_S * 1000
         socket.curve_serverkey = token.server_key
         socket.curve_publickey = token.holder.public
@@ -83,6 +91,14 @@ class Link(Generic[T]):
         self._poller.register(socket, zmq.POLLIN)
         self._poller.register(self._monitor, zmq.POLLIN)
         socket.connect(f"tcp://{self.peer}")
+        _LINKS.add(self)
+
+    def disown(self) -> None:
+        """In a forked child, whose copy of the connection would keep a dead parent's open."""
+        if self._descriptor is not None:
+            with suppress(OSError), sockets.socket(fileno=os.dup(self._descriptor)) as copy:
+                if copy.getpeername()[:2] == self.peer:  # so the number has not been reused
+                    os.close(self._descriptor)
 
     def send(self, message: Message, ref: int = 0, *blobs: bytes) -> None:
         """Queues a message. Whether it arrived is for the reply, or `LinkDown`, to tell."""
@@ -97,13 +113,16 @@ class Link(Generic[T]):
         """The next message, or None if the time ran out or the link has just come up."""
         timeout_ms = None if timeout_s is None else max(0, round(timeout_s * 1000))
         ready = dict(self._poller.poll(timeout_ms))
-        if self._socket in ready:  # first, so that a peer's last words are not lost
-            self.up = True
+        down = None
+        while not self.up and self._monitor.poll(0) and not down:
+            down = self._event()
+        if self._socket in ready:  # before any failure, so that a peer's last words are not lost
             head, *blobs = self._socket.recv_multipart(copy=False)
             return Packet(*self._decode(head.buffer), [blob.buffer for blob in blobs])
-        while self._monitor.poll(0):
-            if (cause := self._event()) is not None:
-                raise LinkDown(cause)
+        while not down and self._monitor.poll(0):
+            down = self._event()
+        if down:
+            raise LinkDown(down)
         return None
 
     def serve(
@@ -137,13 +156,16 @@ class Link(Generic[T]):
         if self._loop:
             self._loop.unwatch(self._socket)
             self._loop.unwatch(self._monitor)
+        self._descriptor = None
         self._socket.disable_monitor()  # or the next event would freeze the whole context
         self._monitor.close(0)
         self._socket.close(round(linger_s * 1000))
 
     def _event(self) -> Cause | None:
-        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)
+        event, value = struct.unpack("=HI", self._monitor.recv_multipart()[0])
         match event:
+            case zmq.EVENT_CONNECTED:
+                self._descriptor = value
             case zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.up = True
             case zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -155,3 +177,12 @@ class Link(Generic[T]):
             case zmq.EVENT_CONNECT_RETRIED:
                 return Cause.NO_ANSWER
         return None
+
+
+def _after_fork() -> None:
+    for link in _LINKS:
+        link.disown()
+    _LINKS.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

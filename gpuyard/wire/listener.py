@@ -37,6 +37,7 @@ class Listener:
         admits: Callable[[str], bool],
         on_frames: Callable[[Peer, list[memoryview]], object],
         max_frame_bytes: int = -1,
+        handshake_s: int = 0,
     ) -> None:
         self._loop, self._admits, self._on_frames = loop, admits, on_frames
         self._context = zmq.Context()  # its own, since a context has one ZAP handler
@@ -46,6 +47,7 @@ class Listener:
         self._socket = socket = self._context.socket(zmq.ROUTER)
         socket.router_mandatory = 1
         socket.sndhwm = 100_000
+        socket.handshake_ivl = handshake_s * 1000
         socket.backlog = 4096
         socket.maxmsgsize = max_frame_bytes
         socket.curve_server = True

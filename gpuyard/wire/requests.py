@@ -11,9 +11,20 @@ from msgspec import Meta
 
 from gpuyard.model.devices import Devices
 from gpuyard.model.errors import BadInput, Denied, GpuyardError, Unavailable
-from gpuyard.model.spec import AppSpec, Count, Digest, GroupSpec, Name, Seconds
+from gpuyard.model.spec import AppSpec, Count, Digest, GroupSpec, Name, Priority, Seconds
 from gpuyard.model.states import ContainerId, Role
-from gpuyard.model.views import AppSummary, AppView, AuditEntry, GpuView, TokenView, WorkerView
+from gpuyard.model.views import (
+    AppSummary,
+    AppView,
+    AuditEntry,
+    ContainerView,
+    GpuView,
+    QueueView,
+    TokenView,
+    UsageView,
+    WhyView,
+    WorkerView,
+)
 from gpuyard.wire.codec import Message
 
 LONG_POLL_S = 10.0
@@ -32,11 +43,35 @@ class Submit(Message, frozen=True):
     spec: AppSpec
 
 
+class Retract(Message, frozen=True):
+    """Kills what was submitted under this key, if anything was."""
+
+    key: str
+
+
 class GetApp(Message, frozen=True):
     app: Count
     seen: int = -1  # the version that is no news
     wait_s: Wait = 0
     attach: bool = False  # this connection is the client-mode driver's sign of life
+    index: Count | None = None  # only this element of an array
+    brief: bool = False  # with just the last few of its ended containers
+
+
+class Why(Message, frozen=True):
+    app: Count
+    index: Count | None = None
+
+
+class ListContainers(Message, frozen=True):
+    app: Count
+    after: Count = 0  # a serial number
+    index: Count | None = None
+
+
+class ListElements(Message, frozen=True):
+    app: Count
+    start: Count = 0
 
 
 class GetDriverSetup(Message, frozen=True):
@@ -51,6 +86,12 @@ class ListApps(Message, frozen=True):
 class Kill(Message, frozen=True):
     app: Count
     grace_s: Seconds | None = None
+    index: Count | None = None
+
+
+class SetPriority(Message, frozen=True):
+    app: Count
+    priority: Priority
 
 
 class Finish(Message, frozen=True):
@@ -58,7 +99,7 @@ class Finish(Message, frozen=True):
 
     app: Count
     exit_code: Count
-    reason: str | None = None
+    reason: Annotated[str, Meta(max_length=2000)] | None = None
 
 
 class SetGroup(Message, frozen=True):
@@ -79,6 +120,19 @@ class Resize(Message, frozen=True):
 
 class ListWorkers(Message, frozen=True):
     pass
+
+
+class ListQueues(Message, frozen=True):
+    pass
+
+
+class ReloadQueues(Message, frozen=True):
+    pass
+
+
+class GetUsage(Message, frozen=True):
+    since: Annotated[float, Meta(ge=-1e12, le=1e12)]
+    until: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
 
 
 class ListGpus(Message, frozen=True):
@@ -126,26 +180,27 @@ class ListAudit(Message, frozen=True):
     limit: Annotated[int, Meta(gt=0, le=100_000)]
 
 
-Request = (
+Steering = Kill | Finish | SetGroup | Resize | SetPriority
+Change = Steering | Submit | Retract | CreateToken | RevokeToken | ReloadQueues
+Query = (
     Hello
-    | Submit
     | GetApp
-    | GetDriverSetup
+    | Why
     | ListApps
-    | Kill
-    | Finish
-    | SetGroup
-    | Resize
+    | ListElements
+    | ListContainers
+    | GetDriverSetup
     | ListWorkers
     | ListGpus
+    | ListQueues
+    | GetUsage
     | ReadLog
     | PutFile
     | GetFile
-    | CreateToken
     | ListTokens
-    | RevokeToken
     | ListAudit
 )
+Request = Change | Query
 
 
 class ClusterInfo(Message, frozen=True):
@@ -163,11 +218,27 @@ class AppStatus(Message, frozen=True):
 class DriverSetup(Message, frozen=True):
     spec: AppSpec
     devices: Devices  # a client-mode driver's
-    tag: int  # see worker/processes.py
+    tag: int  # see driver/processes.py
 
 
 class Apps(Message, frozen=True):
     rows: list[AppSummary]
+
+
+class Explanation(Message, frozen=True):
+    why: WhyView
+
+
+class Containers(Message, frozen=True):
+    rows: list[ContainerView]
+
+
+class Queues(Message, frozen=True):
+    rows: list[QueueView]
+
+
+class Usages(Message, frozen=True):
+    rows: list[UsageView]
 
 
 class Workers(Message, frozen=True):
@@ -229,6 +300,10 @@ Reply = (
     | Apps
     | Workers
     | Gpus
+    | Explanation
+    | Containers
+    | Queues
+    | Usages
     | Tokens
     | Audit
     | LogData

@@ -43,10 +43,15 @@ class StartSlot(Message, frozen=True):
     addresses: dict[str, list[str]]
 
 
-class Setup(Message, frozen=True):
-    """One frame follows: the initializer and its arguments."""
+class Surroundings(Message, frozen=True):
+    """The driver's, for a slot to take on where its worker has them. Sent when they change."""
 
     import_path: list[bytes]
+    folder: bytes | None
+
+
+class Setup(Message, frozen=True):
+    """One frame follows: the initializer and its arguments."""
 
 
 class Run(Message, frozen=True):
@@ -56,4 +61,4 @@ class Run(Message, frozen=True):
     attempt: int
 
 
-FromDriver = Accepted | StartSlot | Setup | Run
+FromDriver = Accepted | StartSlot | Surroundings | Setup | Run

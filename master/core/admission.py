@@ -1,75 +1,136 @@
-"""What is settled before a group waits: its defaults, its shape, and whether it could ever run."""
+"""What is settled before an application is accepted: its defaults, and that it could run."""
 
 from msgspec.structs import replace
 
+from gpuyard.master.core import sharing
+from gpuyard.master.core.config import DEFAULT_QUEUE
 from gpuyard.master.core.ledger import Node
-from gpuyard.master.core.records import Shape
-from gpuyard.master.core.state import Cluster
+from gpuyard.master.core.room import Shape
+from gpuyard.master.core.state import App, Cluster, Group
 from gpuyard.model import keys
-from gpuyard.model.devices import GPU, natural
+from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.spec import Ask, Attachment, GroupSpec, Policy, describe_amount
-from gpuyard.model.states import Allocation, Hold, WorkerState
-from gpuyard.model.units import WHOLE
+from gpuyard.model.spec import AppSpec, Ask, GroupSpec, Policy
+from gpuyard.model.states import WorkerState
+from gpuyard.model.units import WHOLE, format_duration, format_size, plural
+
+MAX_NODES = 100_000
+_WAY_FORWARD = "Ask for less, or pass --wait-for-workers if such a worker will join"
 
 
 def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
     config, ask = cluster.config, group.ask
-    gpus = dict(ask.resources).get(GPU, 0)
     if "cores" in group.unstated:
-        ask = replace(ask, millicores=config.millicores_per_gpu * max(1, gpus // WHOLE))
+        ask = replace(ask, millicores=config.millicores_per_gpu * max(1, ask.gpus // WHOLE))
     if "memory" in group.unstated:
-        ask = replace(ask, memory_mib=config.memory_mib_per_gpu * gpus // WHOLE)
-    if group.program and not ask.millicores:
-        raise BadInput(f"group {group.name} runs a program, so it needs some part of a core")
-    if not group.program and (group.count != 1 or group.policy is not Policy.DECIDE):
-        raise BadInput(f"group {group.name} has no program, so it is one driver's reservation")
-    if group.policy is not Policy.REPLACE and group.count != 1:
-        raise BadInput(f"group {group.name} decides how the application ends, so its count is 1")
+        ask = replace(ask, memory_mib=config.memory_mib_per_gpu * ask.gpus // WHOLE)
     if group.policy is Policy.REPLACE and group.max_millicores is None:
         group = replace(group, max_millicores=config.default_max_millicores)
-    if group.max_millicores is not None and group.max_millicores < ask.millicores:
-        raise BadInput(
-            f"one {group.name} ({ask}) takes more cores than {keys.CORES_MAX.name} or "
-            f"{keys.DEFAULT_CORES.name} allows the whole application"
+    group = replace(group, ask=ask)
+    if problem := _malformed(group):
+        raise BadInput(f"the {group.name} ({ask}) {problem}")
+    return group
+
+
+def _malformed(group: GroupSpec) -> str | None:
+    decides, limit = group.policy is Policy.DECIDE, group.max_millicores
+    if group.program and not group.ask.millicores:
+        return "runs a program, so it needs some part of a core"
+    if not group.program and (group.gang or group.retries != 0 or not decides):
+        return "has no program, so it can only be a driver's reservation"
+    if (group.array is not None) != (group.policy is Policy.EACH) or (
+        group.array and group.count == 0
+    ):
+        return "is an array without indices, or the reverse"
+    if group.gang and not (decides and 0 < (group.count or 0) <= MAX_NODES):
+        return f"runs on several nodes, so it is no array and has 1 to {MAX_NODES:,} of them"
+    if decides and not group.gang and group.count != 1:
+        return "decides how the application ends, so its count is 1"
+    if group.policy is not Policy.REPLACE and (group.grows or limit is not None):
+        return "is no pool of executors, so its size is fixed"
+    if limit is not None and limit < group.ask.millicores:
+        return f"takes more cores than {keys.CORES_MAX.name} or {keys.DEFAULT_CORES.name} allows"
+    return None
+
+
+def into_queue(cluster: Cluster, user: str, is_admin: bool, spec: AppSpec) -> AppSpec:
+    """Checks the queue's rules, and gives the application the queue's time limit if it has none."""
+    name = spec.queue.lower()
+    if cluster.queues and name != DEFAULT_QUEUE and name not in cluster.queues:
+        known = ", ".join(sorted({*cluster.queues, DEFAULT_QUEUE}))
+        raise GpuyardError(f"there is no queue {spec.queue}; the queues are {known}")
+    queue = cluster.queue(name)
+    if (
+        queue.users is not None
+        and user not in queue.users
+        and "*" not in queue.users
+        and not is_admin
+    ):
+        raise GpuyardError(f"{user} may not submit to queue {name}; see `gpuyard queues`")
+    check_priority(cluster, name, spec.priority, is_admin)
+    limit_s = spec.time_limit_s or queue.max_time_s
+    if limit_s and queue.max_time_s and limit_s > queue.max_time_s:
+        raise GpuyardError(
+            f"--time {format_duration(limit_s)} is over the limit of queue {name}, "
+            f"{format_duration(queue.max_time_s)}. Ask for less, or use another --queue"
         )
-    return replace(group, ask=ask)
+    return replace(spec, queue=name, time_limit_s=limit_s)
 
 
-def holders(cluster: Cluster, shape: Shape, alive: bool = False) -> bool:
-    """Whether some known worker could hold this shape, were it idle."""
-    return any(
-        node.emptied().obstacle(shape) is None
-        for node in cluster.nodes.values()
-        if not alive or node.state is not WorkerState.DEAD
-    )
+def check_priority(cluster: Cluster, queue: str, priority: int, is_admin: bool) -> None:
+    if priority > (most := cluster.queue(queue).max_priority) and not is_admin:
+        raise GpuyardError(
+            f"priority {priority} is above the limit of queue {queue}, {most}, and so takes an "
+            "admin. To order your own work, give the rest a lower one"
+        )
 
 
-def refuse_impossible(cluster: Cluster, shapes: dict[str, Shape]) -> None:
-    """An application needs one container of each of its groups at the same time."""
+def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
+    """Some limits are parts of the cluster, so they are judged only once it has workers."""
+    if cluster.nodes and not app.spec.wait_for_workers:
+        gpus = sum(map(sharing.least_gpus, groups))
+        if why := sharing.over_limit(cluster, app, gpus, app.spec.preemptible, alone=True):
+            limit = why.rpartition(", with")[0]
+            raise GpuyardError(f"{gpus / WHOLE:g} GPUs could never be given at once: {limit}")
+
+
+def could_hold(cluster: Cluster, shape: Shape, width: int = 1, alive: bool = False) -> bool:
+    """Whether enough known workers could hold this shape, were they idle."""
+    return _holders(cluster, shape, alive) >= width
+
+
+def _holders(cluster: Cluster, shape: Shape, alive: bool = False) -> int:
+    if shape == Shape(shape.ask) and not alive:
+        kinds = cluster.index.kinds.items()
+        return sum(count for kind, count in kinds if not isinstance(kind.wants(shape.ask), str))
+    nodes = (n for n in cluster.nodes.values() if not alive or n.state is not WorkerState.DEAD)
+    return sum(node.pick(node.hardware.empty, shape) is not None for node in nodes)
+
+
+def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
+    """An application needs one start of each of its groups at the same time."""
     if not cluster.nodes:
         return
-    for name, shape in shapes.items():
-        if not holders(cluster, shape):
-            raise GpuyardError(_too_large(cluster, name, shape))
-    if len(shapes) == 2 and not _fit_together(cluster, *shapes.values()):
-        both = " and ".join(f"one {name} ({shape.ask})" for name, shape in shapes.items())
-        raise GpuyardError(
-            f"{both} do not fit in this cluster at the same time. {_WAY_FORWARD.capitalize()}"
-        )
-
-
-_WAY_FORWARD = "ask for less, or pass --wait-for-workers if a larger worker will join"
+    for group in groups:
+        if not (holders := _holders(cluster, group.shape)):
+            raise GpuyardError(_too_large(cluster, group.spec.name, group.shape))
+        if holders < group.width:
+            raise GpuyardError(
+                f"--nodes {group.width} takes that many workers with {group.spec.ask} each, and "
+                f"the cluster has {holders}. {_WAY_FORWARD}"
+            )
+    if len(groups) == 2 and not _fit_together(cluster, groups[0].shape, groups[1].shape):
+        both = " and ".join(f"one {group.spec.name} ({group.spec.ask})" for group in groups)
+        raise GpuyardError(f"{both} do not fit in this cluster at the same time. {_WAY_FORWARD}")
 
 
 def _fit_together(cluster: Cluster, first: Shape, second: Shape) -> bool:
     for node in cluster.nodes.values():
-        trial = node.emptied()
-        if trial.obstacle(first) is None:
-            trial.hold("", trial.allocate(first))
-            others = (other.emptied() for other in cluster.nodes.values() if other is not node)
-            if trial.obstacle(second) is None or any(not o.obstacle(second) for o in others):
-                return True
+        if (picks := node.pick(node.hardware.empty, first)) is not None:
+            left = node.hardware.empty.less(first.ask.millicores, first.ask.memory_mib, picks)
+            for other in cluster.nodes.values():
+                if other.pick(left if other is node else other.hardware.empty, second) is not None:
+                    return True
     return False
 
 
@@ -82,6 +143,7 @@ def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
             "worker, and no device was found there. Use --deploy-mode cluster, or set "
             "spark.driver.resource.NAME.discoveryScript"
         )
+    nodes = list({node.hardware: node for node in reversed(nodes)}.values())
 
     def size(node: Node) -> Ask:
         amounts = [(r, len(node.devices.get(r, ())) * WHOLE) for r, _ in ask.resources]
@@ -96,61 +158,30 @@ def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
 
     largest = max(nodes, key=likeness)
     where = " on the driver's host" if shape.host_id else ""
-    sliced = any(d.solo for r, n in ask.resources if n > WHOLE for d in largest.devices.get(r, ()))
-    remark = " (a MIG slice cannot be combined with another GPU)" if sliced else ""
-    if largest.offer.problem:
-        remark += f" ({largest.offer.problem})"
+    remarks = "".join(f". {remark}" for remark in _remarks(ask, nodes, largest))
     return (
         f"the {name} ({ask}) fits on no worker{where}: the largest, {largest.name}, has "
-        f"{size(largest)}{remark}. {_WAY_FORWARD.capitalize()}"
+        f"{size(largest)}{remarks}. {_WAY_FORWARD}"
     )
 
 
-def locate_driver(
-    cluster: Cluster, ask: Ask, attachment: Attachment
-) -> tuple[Shape, Allocation | None, list[str]]:
-    """Where a client-mode driver's devices come from: a shape to reserve, or else its own.
-
-    They are reserved wherever a worker on its host offers them. Its own script narrows the
-    choice, and takes it outside the workers only if it lists devices that none of them offers.
-    """
-    nodes = [n for n in cluster.nodes_on(attachment.host_id) if n.state is not WorkerState.DEAD]
-    offered = {(r, d.address) for n in nodes for r, found in n.devices.items() for d in found}
-    found = {(r, d.address) for r, listed in attachment.found.items() for d in listed}
-    anywhere = Shape(ask, host_id=attachment.host_id)
-    narrowed = replace(anywhere, among=frozenset(k for k in found if k[0] in attachment.chosen))
-    if any(node.emptied().obstacle(narrowed) is None for node in nodes):
-        return narrowed, None, []
-
-    own = found - offered
-    taken = {
-        (hold.resource, hold.address)
-        for other in cluster.unmanaged.get(attachment.host_id, {}).values()
-        for hold in other.allocation.holds
-    }
-    holds = []
-    for resource, amount in ask.resources:
-        mine = sorted((a for r, a in own if r == resource), key=natural)
-        if len(mine) < amount // WHOLE:
-            if narrowed.among:
-                return anywhere, None, [_SCRIPT_IGNORED]
-            if mine and not nodes:
-                raise GpuyardError(
-                    f"the driver asks for {describe_amount(resource, amount)}, but its host has "
-                    f"{len(mine)}. Ask for fewer, or use --deploy-mode cluster"
-                )
-            return anywhere, None, []
-        free = [address for address in mine if (resource, address) not in taken]
-        if len(free) < amount // WHOLE:
-            raise GpuyardError(
-                f"the driver asks for {describe_amount(resource, amount)}, but other drivers on "
-                f"{attachment.host} leave {len(free)} of its {len(mine)}. Wait for them to end"
-            )
-        holds += [Hold(resource, address, WHOLE) for address in free[: amount // WHOLE]]
-    return anywhere, Allocation(holds=tuple(holds)), []
-
-
-_SCRIPT_IGNORED = (
-    "the driver's own list of devices overlaps a worker's in part, so it was set aside: "
-    "the devices are reserved from the worker"
-)
+def _remarks(ask: Ask, nodes: list[Node], largest: Node) -> list[str]:
+    """What the cluster does have, of each thing that was asked for by name."""
+    gpus = [device for node in nodes for device in node.devices.get(GPU, ())]
+    remarks = [f"It says: {largest.offer.problem}"] if largest.offer.problem else []
+    if ask.gpus > WHOLE and any(gpu.solo for gpu in gpus):
+        remarks.append("A MIG slice cannot be combined with another GPU")
+    if ask.gpu_models and gpus:
+        models = sorted({gpu.model or "unknown" for gpu in gpus})
+        remarks.append(f"The models here are {', '.join(models[:20])}")
+    if ask.gpu_memory_mib or ask.min_gpu_memory_mib:
+        if most := max((gpu.memory_mib or 0 for gpu in gpus), default=0):
+            remarks.append(f"The largest card has {format_size(most)}")
+        if sizeless := sum(gpu.memory_mib is None for gpu in gpus):
+            shared = ", having shared memory" * any(gpu.shared_memory for gpu in gpus)
+            which = plural(sizeless, "GPU")
+            remarks.append(f"No size is known for {which}{shared}; ask for those with --gpus alone")
+    for label, _ in ask.labels:
+        values = sorted({node.offer.labels[label] for node in nodes if label in node.offer.labels})
+        remarks.append(f"The values of {label} here: {', '.join(values[:20]) or 'none'}")
+    return remarks

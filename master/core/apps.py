@@ -1,11 +1,13 @@
 """Events that come from users and their drivers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import admission, containers, demand, policy
-from gpuyard.master.core.records import AppRecord, Progress, Shape, Verdict
+from gpuyard.master.core import admission, attachment, claims, containers, demand, policy
+from gpuyard.master.core.config import Queue
+from gpuyard.master.core.records import AppRecord, Elements, Progress, Verdict
+from gpuyard.master.core.room import Shape
 from gpuyard.master.core.state import App, Cluster, Group
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -18,54 +20,108 @@ REATTACH_S = 3.0
 MAX_GROUPS = 64
 
 
-def submit(cluster: Cluster, user: str, key: str, spec: AppSpec) -> App:
+def submit(
+    cluster: Cluster,
+    user: str,
+    key: str,
+    spec: AppSpec,
+    is_admin: bool = False,
+    parent: int | None = None,
+    after: Sequence[AppRecord] = (),
+) -> App:
+    """`after` has the record, live or ended, of each application in `spec.after`."""
+    spec = admission.into_queue(cluster, user, is_admin, spec)
     spec = replace(spec, groups=tuple(admission.with_defaults(cluster, g) for g in spec.groups))
-    deciders = [group for group in spec.groups if group.policy is not Policy.REPLACE]
-    expected = [group for group in deciders if bool(group.program) != bool(spec.attachment)]
-    if deciders != expected or len(deciders) > 1 or not (deciders or spec.attachment):
+    mains = [group for group in spec.groups if group.policy is not Policy.REPLACE]
+    if len(mains) > 1 or any(group.program for group in mains) == bool(spec.attachment):
         raise BadInput("an application needs either one main program or a client-mode driver")
+    if spec.attachment and (after or any(group.name != DRIVER for group in mains)):
+        raise BadInput("a client-mode driver is running already, and its group is named driver")
 
-    shapes = {group.name: Shape(group.ask) for group in spec.groups}
-    own, warnings = None, list[str]()
-    if spec.attachment and deciders:
-        name, ask = deciders[0].name, deciders[0].ask
-        shapes[name], own, warnings = admission.locate_driver(cluster, ask, spec.attachment)
-    if not spec.wait_for_workers:
-        placed = {name: shape for name, shape in shapes.items() if not (own and shape.host_id)}
-        admission.refuse_impossible(cluster, placed)
-
-    cluster.last_app_id += 1
     history = [Transition(AppState.NEW, cluster.wall)]
-    record = AppRecord(cluster.last_app_id, user, key, spec.name, spec.queue, history)
-    record.warnings = tuple(warnings)
-    app = cluster.apps[record.id] = App(record, spec)
+    record = AppRecord(cluster.last_app_id + 1, user, key, spec.name, spec.queue, history)
+    record.priority, record.parent = spec.priority, parent
+    record.waits_for = frozenset(other.id for other in after)
+    app, own = App(record, spec), None
+    for each in spec.groups:
+        shape = Shape(each.ask)
+        if spec.attachment and not each.program:
+            shape, own, warnings = attachment.locate_driver(cluster, each.ask, spec.attachment)
+            record.warnings = tuple(warnings)
+        _install(_group(app, each, shape))
+    placed = [group for group in app.groups.values() if not (own and group.is_driver)]
+    _check_possible(cluster, app, placed)
+
+    cluster.last_app_id, cluster.apps[app.id] = app.id, app
     # One transaction saves all of these, and nobody hears of the application before it commits.
     for state in (AppState.NEW_SAVING, AppState.SUBMITTED, AppState.ACCEPTED):
         cluster.move(app, state)
     cluster.effects.specs.add(app.id)
     cluster.audit(user, "submit", app.id, spec.name)
-    for group in spec.groups:
-        _install(app, group, shapes[group.name])
+    for group in placed:
+        cluster.index.learn(group.spec.ask)
     if own:
-        driver = containers.create(cluster, app.groups[deciders[0].name], None, own)
-        containers.started(cluster, driver, None)
-    elif spec.attachment and not deciders:
-        cluster.move(app, AppState.RUNNING)
-    for installed in app.groups.values():
-        demand.reconsider(cluster, installed)
+        containers.started(cluster, containers.create(cluster, app.groups[DRIVER], None, own), None)
+    elif spec.attachment and not mains:
+        containers.mark_running(cluster, app)
+    for other in after:
+        if other.state.ended:
+            policy.dependency_ended(cluster, app, other)
+        else:
+            cluster.dependants.setdefault(other.id, []).append(app.id)
+    demand.reconsider(cluster, app)
     return app
 
 
-def _install(app: App, spec: GroupSpec, shape: Shape) -> Group:
-    progress = app.record.groups[spec.name] = Progress(spec.count, among=shape.among)
-    group = app.groups[spec.name] = Group(app, spec, progress, shape)
-    return group
+def _group(app: App, spec: GroupSpec, shape: Shape) -> Group:
+    elements = Elements(len(spec.array)) if spec.array else None
+    return Group(app, spec, Progress(spec.count, elements=elements, among=shape.among), shape)
 
 
-def kill(cluster: Cluster, app: App, by: str, grace_s: float | None = None) -> None:
-    if app.record.verdict is None:
-        cluster.audit(by, "kill", app.id, app.record.name)
-    policy.conclude(cluster, app, Verdict(AppState.KILLED, reason=f"killed by {by}"), grace_s)
+def _install(group: Group) -> None:
+    group.app.groups[group.spec.name] = group
+    group.app.record.groups[group.spec.name] = group.progress
+
+
+def _check_possible(cluster: Cluster, app: App, groups: list[Group]) -> None:
+    if not app.spec.wait_for_workers:
+        admission.refuse_impossible(cluster, groups)
+    admission.refuse_over_limit(cluster, app, groups)
+
+
+def kill(
+    cluster: Cluster, app: App, by: str, grace_s: float | None = None, index: int | None = None
+) -> None:
+    """The whole application, or one element of an array."""
+    reason = f"killed by {by}"
+    if index is None:
+        if app.record.verdict is None:
+            cluster.audit(by, "kill", app.id, app.record.name)
+        policy.conclude(cluster, app, Verdict(AppState.KILLED, reason=reason), grace_s)
+        return
+    arrays = [g for g in app.groups.values() if g.spec.array and index in g.spec.array]
+    if not arrays:
+        raise GpuyardError(f"application {app.id} has no element {index}")
+    cluster.audit(by, "kill", app.id, f"{app.record.name}, element {index}")
+    policy.kill_element(cluster, arrays[0], index, reason, grace_s)
+
+
+def set_priority(cluster: Cluster, app: App, by: str, is_admin: bool, priority: int) -> None:
+    if priority > app.record.priority:
+        admission.check_priority(cluster, app.record.queue, priority, is_admin)
+    if priority != app.record.priority:
+        app.record.priority = priority
+        cluster.audit(by, "priority", app.id, str(priority))
+        cluster.changed(app)
+        for group in app.groups.values():
+            claims.drop(cluster, group)
+        demand.reconsider(cluster, app)
+
+
+def set_queues(cluster: Cluster, by: str, queues: dict[str, Queue]) -> None:
+    """New limits apply to what starts from now on."""
+    cluster.queues, cluster.worth_scheduling = queues, True
+    cluster.audit(by, "reload queues", None, ", ".join(queues))
 
 
 def finish(cluster: Cluster, app: App, exit_code: int, reason: str | None = None) -> None:
@@ -73,7 +129,7 @@ def finish(cluster: Cluster, app: App, exit_code: int, reason: str | None = None
     if app.spec.attachment is None:
         raise GpuyardError(f"application {app.id} runs on the cluster, and ends when it exits")
     if exit_code == 0:
-        verdict = Verdict(AppState.FINISHED, 0)
+        verdict = Verdict(AppState.FINISHED, 0, reason)
     else:
         reason = reason or f"the driver exited with code {exit_code}"
         verdict = Verdict(AppState.FAILED, exit_code, reason)
@@ -94,7 +150,7 @@ def driver_gone(cluster: Cluster, app: App) -> None:
     reason = f"its client-mode driver on {app.spec.attachment.host} died or lost its connection"
     policy.conclude(cluster, app, Verdict(AppState.FAILED, reason=reason))
     # Nobody is left to tell the driver's own processes, so a grace period would be idle time.
-    policy.stop(cluster, app, [c for c in app.containers.values() if c.group == DRIVER], grace_s=0)
+    policy.stop(cluster, [c for c in app.containers.values() if c.group == DRIVER], grace_s=0)
 
 
 def set_group(cluster: Cluster, app: App, spec: GroupSpec) -> None:
@@ -102,27 +158,28 @@ def set_group(cluster: Cluster, app: App, spec: GroupSpec) -> None:
     old = app.groups.get(spec.name)
     if app.record.verdict or (old and old.spec == spec):
         return
-    if spec.policy is not Policy.REPLACE or (old and old.spec.policy is not Policy.REPLACE):
+    if (
+        spec.policy is not Policy.REPLACE
+        or spec.name == DRIVER
+        or (old and old.spec.policy is not spec.policy)
+    ):
         raise GpuyardError(f"group {spec.name} would decide how the application ends; it is fixed")
     if not old and len(app.groups) >= MAX_GROUPS:
         raise GpuyardError(f"an application has at most {MAX_GROUPS} groups")
-    shape = Shape(spec.ask)
-    if not app.spec.wait_for_workers:
-        beside = {
-            name: group.shape
-            for name, group in app.groups.items()
-            if group.spec.policy is not Policy.REPLACE
-            and any(container.worker for container in group.active.values())
-        }
-        admission.refuse_impossible(cluster, beside | {spec.name: shape})
+    group = _group(app, spec, Shape(spec.ask))
+    driver = app.groups.get(DRIVER)
+    on_a_worker = driver and any(container.worker for container in driver.active.values())
+    _check_possible(cluster, app, [driver, group] if driver and on_a_worker else [group])
     if old:
         resize(cluster, app, spec.name, 0, set(old.active))
         cluster.timers.cancel(Alarm.BACKOFF_OVER, old.key)
-    group = _install(app, spec, shape)
+        group.live = old.live
+    _install(group)
     app.spec = replace(app.spec, groups=tuple(each.spec for each in app.groups.values()))
+    cluster.index.learn(spec.ask)
     cluster.effects.specs.add(app.id)
     cluster.changed(app)
-    demand.reconsider(cluster, group)
+    demand.reconsider(cluster, app)
 
 
 def resize(cluster: Cluster, app: App, name: str, count: int, release: Collection[str]) -> None:
@@ -130,7 +187,9 @@ def resize(cluster: Cluster, app: App, name: str, count: int, release: Collectio
     if group is None or group.spec.policy is not Policy.REPLACE:
         raise GpuyardError(f"application {app.id} has no group {name} that can be resized")
     group.progress.target = count
-    policy.stop(cluster, app, [c for c in group.active.values() if c.id in release])
+    policy.stop(
+        cluster, [container for container in group.active.values() if container.id in release]
+    )
     cluster.worth_scheduling = True
     cluster.changed(app)
-    demand.reconsider(cluster, group)
+    demand.reconsider(cluster, app)

@@ -2,7 +2,8 @@
 
 from typing import assert_never
 
-from gpuyard.master.core import apps, demand, workers
+from gpuyard.master.core import apps, demand, policy, workers
+from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import Cluster
 from gpuyard.master.core.timers import Alarm
 
@@ -17,13 +18,21 @@ def advance(cluster: Cluster) -> None:
             case Alarm.WORKER_FORGOTTEN:
                 workers.forget(cluster, cluster.nodes[subject])
             case Alarm.CONTAINER_LOST:
-                container = cluster.container(subject)
-                assert container, subject
-                workers.give_up(cluster, container)
+                workers.give_up(cluster, _live(cluster, subject))
+            case Alarm.CONTAINER_TIME_UP:
+                container = _live(cluster, subject)
+                policy.time_up(cluster, cluster.apps[container.app], container)
+            case Alarm.APP_TIME_UP:
+                policy.time_up(cluster, cluster.apps[int(subject)])
             case Alarm.DRIVER_GONE:
                 apps.driver_gone(cluster, cluster.apps[int(subject)])
             case Alarm.BACKOFF_OVER:
-                app_id, _, name = subject.partition("/")
-                demand.reconsider(cluster, cluster.apps[int(app_id)].groups[name])
+                demand.reconsider(cluster, cluster.apps[int(subject.partition("/")[0])])
             case _:
                 assert_never(alarm)
+
+
+def _live(cluster: Cluster, container_id: str) -> Container:
+    container = cluster.container(container_id)
+    assert container, container_id
+    return container

@@ -1,15 +1,53 @@
 """The master's settings that the core acts on."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput
+from gpuyard.model.keys import Key, Quota
 from gpuyard.model.settings import Settings
 
 
 class SparkPlacement(Struct, frozen=True):
     spread: bool
     policy: str
+
+
+class Queue(Struct, frozen=True):
+    guarantee: Quota = keys.GUARANTEE.default
+    ceiling: Quota | None = None
+    user_limit: Quota | None = None
+    max_time_s: float | None = None
+    max_priority: int = keys.MAX_PRIORITY.default
+    users: frozenset[str] | None = None
+
+
+DEFAULT_QUEUE = "default"
+_QUEUE_KEYS: dict[str, Key[Any]] = {
+    "guarantee": keys.GUARANTEE,
+    "ceiling": keys.CEILING,
+    "user_limit": keys.USER_LIMIT,
+    "max_time_s": keys.MAX_TIME,
+    "max_priority": keys.MAX_PRIORITY,
+    "users": keys.QUEUE_USERS,
+}
+
+
+def queues_of(settings: Settings) -> dict[str, Queue]:
+    stated: dict[str, dict[str, Any]] = {}
+    for attribute, key in _QUEUE_KEYS.items():
+        for name, value in settings.by_name(key).items():
+            stated.setdefault(name, {})[attribute] = value
+    queues = {name: Queue(**fields) for name, fields in sorted(stated.items())}
+    if sum(queue.guarantee.percent for queue in queues.values()) > 100.001:
+        raise BadInput("the queues' guarantees add up to more than 100%")
+    for name, queue in queues.items():
+        least, most = queue.guarantee, queue.ceiling
+        if most and (0 < most.shares < least.shares or 0 < most.percent < least.percent):
+            raise BadInput(f"queue {name} has a ceiling below its guarantee")
+    return queues
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -24,6 +62,7 @@ class Config(Struct, frozen=True, kw_only=True):
     return_grace_s: float
     millicores_per_gpu: int
     memory_mib_per_gpu: int
+    half_life_s: float
 
     @classmethod
     def of(cls, settings: Settings) -> "Config":
@@ -55,4 +94,5 @@ class Config(Struct, frozen=True, kw_only=True):
             return_grace_s=settings[keys.RETURN_GRACE],
             millicores_per_gpu=settings[keys.CORES_PER_GPU],
             memory_mib_per_gpu=settings[keys.MEMORY_PER_GPU],
+            half_life_s=settings[keys.USAGE_HALF_LIFE],
         )

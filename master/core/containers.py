@@ -4,14 +4,16 @@ Resources are released in one place, `end`, and a container ends only when its w
 every process die, or is itself given up. So a device never has two owners.
 """
 
-from gpuyard.master.core import demand
+from msgspec.structs import replace
+
+from gpuyard.master.core import sharing
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container
-from gpuyard.master.core.state import Cluster, Group, Start, Stop
+from gpuyard.master.core.state import App, Cluster, Group, Stop
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.devices import any_simulated
 from gpuyard.model.spec import Policy
-from gpuyard.model.states import Allocation, AppState, Outcome, WorkerState
+from gpuyard.model.states import Allocation, AppState, ContainerState, Outcome
 
 
 def create(cluster: Cluster, group: Group, node: Node | None, allocation: Allocation) -> Container:
@@ -19,71 +21,98 @@ def create(cluster: Cluster, group: Group, node: Node | None, allocation: Alloca
     app.record.launched += 1
     attachment = app.spec.attachment
     devices = node.devices if node else attachment.found if attachment else {}
+    leased = group.may_rerun and group.spec.policy is not Policy.REPLACE
     container = Container(
         app.id,
         app.record.launched,
         group.spec.name,
         node.name if node else None,
         allocation,
+        cluster.wall,
         attempt=group.progress.attempt,
         simulated=any_simulated(allocation.among(devices)),
         has_logs=group.spec.program is not None,
-        lease_s=cluster.config.lease_s if group.spec.policy is Policy.SUPERVISE else None,
+        preemptible=group.preemptible,
+        lease_s=cluster.config.lease_s if leased else None,
     )
+    sharing.update_account(cluster, app.record.user)
     index(cluster, group, container)
     cluster.changed(app, container)
-    if node:
-        cluster.effects.orders.append(Start(node.name, container, group))
     return container
 
 
 def index(cluster: Cluster, group: Group, container: Container) -> None:
     """Enters a live container, new or recovered, in everything that counts it."""
     app = group.app
-    app.containers[container.id] = container
+    app.containers[container.id] = group.live[container.id] = container
     if not container.stopping:
         group.activate(container)
-    if group.is_cluster_driver:
-        cluster.drivers.add(container.id)
     if container.worker is not None:
         cluster.nodes[container.worker].containers[container.id] = container
+        if group.is_driver:
+            cluster.drivers[container.id] = container
     elif app.spec.attachment:
         cluster.unmanaged.setdefault(app.spec.attachment.host_id, {})[container.id] = container
     for node in _charged(cluster, container):
         node.hold(container.id, container.allocation)
+    sharing.charge(cluster, app, container, 1)
+    cluster.time_limited += app.spec.time_limit_s is not None
+    _set_time_limit(cluster, group, container)
 
 
-def started(cluster: Cluster, container: Container, pid: int | None) -> None:
+def _set_time_limit(cluster: Cluster, group: Group, container: Container) -> None:
+    limit_s, since = group.app.spec.time_limit_s, container.started_at
+    own_limit = group.spec.program and group.spec.policy is not Policy.REPLACE
+    if limit_s is not None and since is not None and own_limit:
+        due = cluster.now + limit_s - max(0, cluster.wall - since)
+        cluster.timers.set(Alarm.CONTAINER_TIME_UP, container.id, due)
+
+
+def started(
+    cluster: Cluster, container: Container, pid: int | None, folder: str | None = None
+) -> None:
     if container.started_at is not None:
         return
     app = cluster.apps[container.app]
-    container.started_at, container.pid = cluster.wall, pid
+    container.started_at, container.pid, container.folder = cluster.wall, pid, folder
+    _set_time_limit(cluster, cluster.group_of(container), container)
     cluster.changed(app, container)
     if app.record.state is AppState.ACCEPTED:
-        cluster.move(app, AppState.RUNNING)
+        mark_running(cluster, app)
 
 
-def stop(cluster: Cluster, container: Container, grace_s: float) -> None:
+def mark_running(cluster: Cluster, app: App) -> None:
+    cluster.move(app, AppState.RUNNING)
+    set_driver_time_limit(cluster, app)
+
+
+def set_driver_time_limit(cluster: Cluster, app: App) -> None:
+    limit_s, record = app.spec.time_limit_s, app.record
+    if app.spec.attachment and limit_s and record.state is AppState.RUNNING and not record.verdict:
+        due = cluster.now + limit_s - max(0, cluster.wall - record.history[-1].at)
+        cluster.timers.set(Alarm.APP_TIME_UP, app.id, due)
+
+
+def stop(cluster: Cluster, container: Container, grace_s: float, reason: str | None) -> None:
     """Asks for a container's end. Asking again can only shorten the grace period."""
     if container.stop_grace_s is not None and container.stop_grace_s <= grace_s:
         return
-    app = cluster.apps[container.app]
-    container.stop_grace_s = grace_s
-    app.groups[container.group].deactivate(container)
-    cluster.changed(app, container)
+    container.stop_grace_s, container.stop_reason = grace_s, container.stop_reason or reason
+    cluster.group_of(container).deactivate(container)
+    cluster.worth_scheduling |= bool(cluster.claims)  # which may now know when they can start
+    cluster.changed(cluster.apps[container.app], container)
     if container.worker is not None:
         cluster.effects.orders.append(Stop(container.worker, container.id, grace_s))
 
 
-def beyond_reach(cluster: Cluster, container: Container) -> bool:
-    """No worker will report this container's end."""
-    return container.worker is None or cluster.nodes[container.worker].state is WorkerState.DEAD
-
-
 def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
-    app = cluster.apps[container.app]
-    group = app.groups[container.group]
+    app, group = cluster.apps[container.app], cluster.group_of(container)
+    if outcome.state is ContainerState.KILLED and not outcome.reason:
+        outcome = replace(outcome, reason=container.stop_reason)
     container.outcome, container.ended_at = outcome, cluster.wall
+    sharing.update_account(cluster, app.record.user)
+    sharing.charge(cluster, app, container, -1)
+    cluster.time_limited -= app.spec.time_limit_s is not None
     for node in _charged(cluster, container):
         node.release(container.id)
         node.containers.pop(container.id, None)
@@ -92,13 +121,13 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
         del on_host[container.id]
         if not on_host:
             del cluster.unmanaged[app.spec.attachment.host_id]
-    del app.containers[container.id]
+    del app.containers[container.id], group.live[container.id]
     group.deactivate(container)
-    cluster.drivers.discard(container.id)
+    cluster.drivers.pop(container.id, None)
     cluster.timers.cancel(Alarm.CONTAINER_LOST, container.id)
+    cluster.timers.cancel(Alarm.CONTAINER_TIME_UP, container.id)
     cluster.worth_scheduling = True
     cluster.changed(app, container)
-    demand.reconsider(cluster, group)
 
 
 def _charged(cluster: Cluster, container: Container) -> list[Node]:

@@ -1,10 +1,11 @@
-"""Which groups want more containers. They wait by shape, so one misfit rules out all alike."""
+"""Which groups want more containers, and the lines in which they wait."""
 
+import bisect
 import sys
 
 from msgspec.structs import replace
 
-from gpuyard.master.core.state import Cluster, Group
+from gpuyard.master.core.state import App, Cluster, Group, Line
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.spec import DRIVER, Policy
 
@@ -18,14 +19,21 @@ def millicores_left(group: Group) -> int:
 
 def missing(group: Group) -> int:
     """How many more containers the group may have."""
+    progress = group.progress
     if group.app.record.verdict or millicores_left(group) < group.spec.ask.millicores:
         return 0
-    target = group.progress.target
-    return UNLIMITED if target is None else max(0, target - len(group.active))
+    target = UNLIMITED if progress.target is None else progress.target
+    if elements := progress.elements:
+        return min(elements.unstarted + len(elements.again), target - len(group.live))
+    if group.spec.policy is Policy.REPLACE:
+        return max(0, target - len(group.active))
+    return 0 if group.live else target
 
 
-def held_back(cluster: Cluster, group: Group) -> str | None:
-    """Why a group that lacks containers is not offered any, whatever is free."""
+def not_yet(cluster: Cluster, group: Group) -> str | None:
+    """Why a group that lacks containers does not even wait in line."""
+    if before := group.app.record.waits_for:
+        return f"starts after application {', '.join(map(str, sorted(before)[:5]))}"
     if (until := cluster.timers.get(Alarm.BACKOFF_OVER, group.key)) is not None:
         return f"starts again in {until - cluster.now:.0f} s; {group.progress.last_failure}"
     driver = group.app.groups.get(DRIVER)
@@ -34,17 +42,36 @@ def held_back(cluster: Cluster, group: Group) -> str | None:
     return None
 
 
-def reconsider(cluster: Cluster, group: Group) -> None:
-    """Call after anything that may change what a group wants."""
-    wants = missing(group) and not held_back(cluster, group)
-    if group in cluster.waiting.get(group.shape, ()):
-        if wants and group.shape.unfit == group.progress.unfit:
-            return
-        del cluster.waiting[group.shape][group]
-        if not cluster.waiting[group.shape]:
-            del cluster.waiting[group.shape]
-    if group.shape.unfit != group.progress.unfit:
-        group.shape = replace(group.shape, unfit=group.progress.unfit)
-    if wants:
-        cluster.waiting.setdefault(group.shape, {})[group] = None
-        cluster.worth_scheduling = True
+def reconsider(cluster: Cluster, app: App) -> None:
+    """Call after anything that may change what an application wants."""
+    for group in app.groups.values():
+        if group.shape.unfit != group.progress.unfit:
+            group.shape = replace(group.shape, unfit=group.progress.unfit)
+        line = _line(group) if missing(group) and not not_yet(cluster, group) else None
+        if line != group.line:
+            leave_line(cluster, group)
+            if line:
+                group.line = line
+                bisect.insort(cluster.lines.setdefault(line, []), group, key=age)
+                cluster.worth_scheduling = True
+
+
+def leave_line(cluster: Cluster, group: Group) -> None:
+    if group.line:
+        waiting = cluster.lines[group.line]
+        del waiting[bisect.bisect_left(waiting, age(group), key=age)]
+        if not waiting:
+            del cluster.lines[group.line]
+        group.line = None
+        cluster.worth_scheduling |= group in cluster.claims
+
+
+def age(group: Group) -> tuple[int, str]:
+    return group.app.id, group.spec.name
+
+
+def _line(group: Group) -> Line:
+    record, limit_s = group.app.record, group.app.spec.time_limit_s
+    apart = record.id if group.is_driver or group.spec.policy is Policy.REPLACE else record.parent
+    who = record.user, record.queue, record.priority
+    return Line(group.shape, group.width, *who, group.preemptible, limit_s, apart)

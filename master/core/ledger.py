@@ -1,48 +1,69 @@
 """One worker's resources and who holds them. The only code that counts free and used."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 
-from gpuyard.master.core.records import Container, Shape
+from gpuyard.master.core import room as rooms
+from gpuyard.master.core.records import Container
+from gpuyard.master.core.room import Hardware, Picks, Room, Shape
 from gpuyard.model.devices import GPU, Device, Reading, natural
-from gpuyard.model.spec import describe_amount
+from gpuyard.model.spec import Ask
 from gpuyard.model.states import Allocation, Hold, Offer, WorkerState
-from gpuyard.model.units import CORE, WHOLE, format_size, plural, ratio
+from gpuyard.model.units import WHOLE
+
+
+def slots_of(offer: Offer) -> list[tuple[str, Device]]:
+    """Every device, with the GPUs first, and "2" before "10"."""
+    slots = [(resource, device) for resource, found in offer.devices.items() for device in found]
+    return sorted(slots, key=lambda slot: (slot[0] != GPU, slot[0], natural(slot[1].address)))
 
 
 class Node:
-    def __init__(self, offer: Offer, state: WorkerState = WorkerState.UNKNOWN) -> None:
+    def __init__(
+        self, offer: Offer, hardware: Hardware, on_change: Callable[["Node"], None]
+    ) -> None:
         self.name = offer.name
-        self.state = state
         self.containers: dict[str, Container] = {}
         self.holdings: dict[str, Allocation] = {}
         """By container id. Besides `containers`, it has those that have ended for the master but
         may still have a process, and the unmanaged drivers on the same host."""
         self.readings: dict[str, Reading] = {}
         self.heard_at = 0.0
-        self._used_millicores = self._used_memory_mib = 0
-        self._used: dict[tuple[str, str], int] = {}
-        self.set_offer(offer)
+        self.state = WorkerState.UNKNOWN
+        self.held_back: Ask | None = None  # for a waiting application; see claims.py
+        self._on_change = on_change
+        self._room: Room | None = None
+        self.set_offer(offer, hardware)
 
-    def set_offer(self, offer: Offer) -> None:
-        self.offer = offer
+    def set_offer(self, offer: Offer, hardware: Hardware) -> None:
+        self.offer, self.hardware = offer, hardware
+        self._slots = slots_of(offer)
+        self._positions = {(r, device.address): at for at, (r, device) in enumerate(self._slots)}
         self.devices = {
-            name: tuple(sorted(found, key=lambda device: natural(device.address)))
-            for name, found in offer.devices.items()
+            resource: tuple(device for kind, device in self._slots if kind == resource)
+            for resource in offer.devices
         }
+        self._unusable: list[tuple[int, int]] = []
+        self._used = [0] * len(self._slots)
+        self._used_millicores = self._used_memory_mib = 0
+        for allocation in self.holdings.values():
+            self._count(allocation, 1)
+        self._changed()
 
-    @property
-    def free_millicores(self) -> int:
-        return max(0, self.offer.millicores - self._used_millicores)
+    def set_state(self, state: WorkerState) -> None:
+        self.state = state
+        self._changed()
 
-    @property
-    def free_memory_mib(self) -> int:
-        return max(0, self.offer.memory_mib - self._used_memory_mib)
+    def set_readings(self, readings: dict[str, Reading]) -> bool:
+        """True if that changes which GPUs may be handed out."""
+        sick = [Hold(GPU, address, WHOLE) for address, now in readings.items() if not now.usable]
+        before, self.readings, self._unusable = self._unusable, readings, self.picks_of(sick)
+        if changed := before != self._unusable:
+            self._changed()
+        return changed
 
-    def free_share(self, resource: str, address: str) -> int:
-        return max(0, WHOLE - self._used.get((resource, address), 0))
-
-    def free_shares(self, resource: str) -> int:
-        return sum(self.free_share(resource, d.address) for d in self.devices.get(resource, ()))
+    def hold_back(self, ask: Ask | None) -> None:
+        self.held_back = ask
+        self._changed()
 
     def hold(self, holder: str, allocation: Allocation) -> None:
         self.release(holder)
@@ -57,65 +78,74 @@ class Node:
     def _count(self, allocation: Allocation, sign: int) -> None:
         self._used_millicores += sign * allocation.millicores
         self._used_memory_mib += sign * allocation.memory_mib
-        for hold in allocation.holds:
-            key = hold.resource, hold.address
-            self._used[key] = self._used.get(key, 0) + sign * hold.share
+        for at, share in self.picks_of(allocation.holds):
+            self._used[at] += sign * share
+        self._changed()
 
-    def obstacle(self, shape: Shape) -> str | None:
-        """Why a container does not fit here now. Placing and explaining both ask this."""
-        ask = shape.ask
-        if self.state is not WorkerState.ALIVE:
-            return "dead" if self.state is WorkerState.DEAD else "not connected"
+    def _changed(self) -> None:
+        self._room = None
+        self._on_change(self)
+
+    def picks_of(self, holds: Iterable[Hold]) -> list[tuple[int, int]]:
+        """A hold on a device that is no longer offered counts for nothing."""
+        found = ((self._positions.get((hold.resource, hold.address)), hold.share) for hold in holds)
+        return [(at, share) for at, share in found if at is not None]
+
+    @property
+    def free_millicores(self) -> int:
+        return max(0, self.offer.millicores - self._used_millicores)
+
+    @property
+    def free_memory_mib(self) -> int:
+        return max(0, self.offer.memory_mib - self._used_memory_mib)
+
+    def free_share(self, resource: str, address: str) -> int:
+        return max(0, WHOLE - self._used[self._positions[resource, address]])
+
+    @property
+    def room(self) -> Room:
+        if self._room is None:
+            used = self._used_millicores, self._used_memory_mib, enumerate(self._used)
+            self._room = self.room_beside(()).less(*used)
+        return self._room
+
+    @property
+    def open_room(self) -> Room:
+        """What anyone may have."""
+        return rooms.spare(self.room, self.held_back) if self.held_back else self.room
+
+    def room_beside(self, allocations: Iterable[Allocation]) -> Room:
+        """What would be free if only these were here."""
+        room = self.hardware.empty
+        if self.offer.refusing:
+            room = room.less(room.millicores, room.memory_mib, enumerate(room.free))
+        elif self._unusable:
+            room = room.less(0, 0, self._unusable)
+        for each in allocations:
+            room = room.less(each.millicores, each.memory_mib, self.picks_of(each.holds))
+        return room
+
+    def bars(self, shape: Shape) -> str | None:
+        """Why a shape may not run on this worker in particular, whatever is free."""
         if shape.host_id not in (None, self.offer.host_id):
             return "not the driver's host"
-        if self.name in shape.unfit:
-            return "its program cannot start there"
-        for resource, amount in ask.resources:
-            if self._pick(shape, resource, amount) is None:
-                return f"less than {describe_amount(resource, amount)} free"
-        if self.free_millicores < ask.millicores:
-            return f"less than {plural(ratio(ask.millicores, CORE), 'core')} free"
-        if self.free_memory_mib < ask.memory_mib:
-            return f"less than {format_size(ask.memory_mib)} of memory free"
-        return None
+        return "its program cannot start there" if self.name in shape.unfit else None
 
-    def allocate(self, shape: Shape) -> Allocation:
-        """What a container that fits would get."""
-        holds = [
-            Hold(resource, device.address, min(amount, WHOLE))
-            for resource, amount in shape.ask.resources
-            for device in self._pick(shape, resource, amount) or ()
-        ]
-        return Allocation(shape.ask.millicores, shape.ask.memory_mib, tuple(holds))
+    def narrowed(self, room: Room, shape: Shape) -> Room:
+        if not shape.among:
+            return room
+        limited = {resource for resource, _ in shape.among}
+        others = (
+            at
+            for key, at in self._positions.items()
+            if key[0] in limited and key not in shape.among
+        )
+        return room.less(0, 0, ((at, WHOLE) for at in others))
 
-    def emptied(self) -> "Node":
-        """This worker at its best: alive, healthy and idle."""
-        return Node(self.offer, WorkerState.ALIVE)
+    def pick(self, room: Room, shape: Shape) -> Picks | None:
+        """`room` is this worker's, now or under some supposition."""
+        return None if self.bars(shape) else rooms.pick(self.narrowed(room, shape), shape.ask)
 
-    def _pick(self, shape: Shape, resource: str, amount: int) -> Sequence[Device] | None:
-        share, count = min(amount, WHOLE), max(1, amount // WHOLE)
-        limited = any(name == resource for name, _ in shape.among)
-        free = [
-            device
-            for device in self.devices.get(resource, ())
-            if self.free_share(resource, device.address) >= share
-            and not (device.solo and count > 1)
-            and not (limited and (resource, device.address) not in shape.among)
-            and (resource != GPU or self.readings.get(device.address, _FINE).usable)
-        ]
-        if len(free) < count:
-            return None
-        if share < WHOLE:
-            return [min(free, key=lambda device: self.free_share(resource, device.address))]
-        if free[0].contiguous:
-            runs = (free[i : i + count] for i in range(len(free) - count + 1))
-            return next(filter(_consecutive, runs), None)
-        return free[:count]
-
-
-_FINE = Reading()
-
-
-def _consecutive(devices: Iterable[Device]) -> bool:
-    numbers = [int(d.address) if d.address.isdecimal() else -2 for d in devices]
-    return numbers == list(range(numbers[0], numbers[0] + len(numbers)))
+    def allocation(self, ask: Ask, picks: Picks) -> Allocation:
+        holds = (Hold(self._slots[at][0], self._slots[at][1].address, share) for at, share in picks)
+        return Allocation(ask.millicores, ask.memory_mib, tuple(holds))

@@ -1,52 +1,103 @@
 """Which workers get a group's next containers, and how large those are."""
 
-from collections.abc import Callable
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import demand
+from gpuyard.master.core import demand, drivers
 from gpuyard.master.core.ledger import Node
+from gpuyard.master.core.room import Picks, Room
 from gpuyard.master.core.state import Cluster, Group
-from gpuyard.model.devices import GPU
-from gpuyard.model.states import Allocation
+from gpuyard.master.core.stranding import Cost
+from gpuyard.model.states import Allocation, WorkerState
 
-_SPARK_ORDER: dict[str, Callable[[Node], int]] = {
-    "CORES_FREE": lambda node: node.free_millicores,
-    "MEMORY_FREE": lambda node: node.free_memory_mib,
-    "WORKER_ID": lambda node: 0,
+Plan = list[tuple[Node, Allocation]]
+Fit = tuple[Cost, Node, Picks]
+
+_SPARK_ORDER: dict[str, Callable[[Room], int]] = {
+    "CORES_FREE": lambda room: room.millicores,
+    "MEMORY_FREE": lambda room: room.memory_mib,
+    "WORKER_ID": lambda room: 0,
 }
 
 
-def plan(cluster: Cluster, group: Group, candidates: list[Node]) -> list[tuple[Node, Allocation]]:
-    """Spark's algorithm, which gpuyard's own placement runs with another order of workers.
+def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
+    """One turn's worth. `let_in` has the workers on which it may use what is held back."""
+    config, ask = cluster.config, group.spec.ask
+    fits: Iterable[Fit] = fitting(cluster, group, let_in)
+    if group.is_driver:
+        fits = (fit for fit in fits if drivers.leaves_room(cluster, group, fit[1], fit[2]))
+    if group.is_driver and group.spec.program and config.spread_drivers is not None:
+        fits = sorted(fits, key=lambda fit: fit[1].name)
+        if config.spread_drivers and fits:
+            fits = [fits[cluster.driver_turn % len(fits)]]
+    elif config.spark:
+        policy = config.spark.policy
+        value = _SPARK_ORDER[policy.removesuffix("_DESC").removesuffix("_ASC")]
+        descending = policy.endswith("_DESC")
+        fits = sorted(fits, key=lambda fit: (value(fit[1].room), fit[1].name), reverse=descending)
+    if group.spec.grows or (config.spark and not group.spec.gang):
+        spread = config.spark.spread if config.spark else True
+        return _in_steps(group, [node for _, node, _ in fits], let_in, spread)
+    chosen = list(itertools.islice(fits, group.width))
+    if len(chosen) < group.width:
+        return []
+    return [(node, node.allocation(ask, picks)) for _, node, picks in chosen]
+
+
+def fitting(cluster: Cluster, group: Group, let_in: set[Node]) -> Iterator[Fit]:
+    """Every worker with room for one container, those on which it strands the least GPU first."""
+    shape, cost = group.shape, cluster.index.appetite.cost
+    indexed: Iterable[Fit] = ()
+    if shape.host_id is None:
+        indexed = cluster.index.fitting(shape.ask)
+        if let_in or shape.unfit:
+            indexed = (fit for fit in indexed if fit[1] not in let_in and not fit[1].bars(shape))
+    own = []
+    for node in let_in if shape.host_id is None else cluster.nodes_on(shape.host_id):
+        room = node.room if node in let_in else node.open_room
+        if node.state is WorkerState.ALIVE and (picks := node.pick(room, shape)) is not None:
+            own.append((cost(room, shape.ask, picks), node, picks))
+    if not own:
+        return iter(indexed)
+    own.sort(key=lambda fit: (fit[0], fit[1].name))
+    return heapq.merge(own, indexed, key=lambda fit: fit[0])
+
+
+def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) -> Plan:
+    """Spark's algorithm.
 
     Cores are handed out in steps: one per worker in each round when spreading, or all that fit on
     a worker before the next. A step is a new container, unless the group grows, where it enlarges
     the one that this pass has put on that worker.
     """
-    nodes, spread = _ordered(cluster, group, candidates)
-    step = group.spec.ask.millicores
+    ask = group.spec.ask
     wanted, budget = demand.missing(group), demand.millicores_left(group)
-    planned: list[tuple[Node, Allocation]] = []
+    if group.progress.elements:  # an array takes turns with other work
+        wanted = 1
+    rooms = {node: node.room if node in let_in else node.open_room for node in nodes}
+    planned: Plan = []
     growing: dict[Node, int] = {}
 
     def take_step(node: Node) -> bool:
         nonlocal budget
-        if budget < step or node.free_millicores < step:
+        room = rooms[node]
+        if min(budget, room.millicores) < ask.millicores:
             return False
-        if node in growing:
-            at = growing[node]
+        if (at := growing.get(node)) is not None:
             so_far = planned[at][1]
-            planned[at] = node, replace(so_far, millicores=so_far.millicores + step)
-        elif len(planned) < wanted and node.obstacle(group.shape) is None:
-            at = len(planned)
-            planned.append((node, node.allocate(group.shape)))
+            planned[at] = node, replace(so_far, millicores=so_far.millicores + ask.millicores)
+            rooms[node] = room.less(ask.millicores, 0, ())
+        elif len(planned) < wanted and (picks := node.pick(room, group.shape)) is not None:
             if group.spec.grows:
-                growing[node] = at
+                growing[node] = len(planned)
+            planned.append((node, node.allocation(ask, picks)))
+            rooms[node] = room.less(ask.millicores, ask.memory_mib, picks)
         else:
             return False
-        budget -= step
-        node.hold(f"plan-{at}", planned[at][1])
+        budget -= ask.millicores
         return True
 
     if spread:
@@ -56,25 +107,4 @@ def plan(cluster: Cluster, group: Group, candidates: list[Node]) -> list[tuple[N
         for node in nodes:
             while take_step(node):
                 pass
-    for at, (node, _) in enumerate(planned):
-        node.release(f"plan-{at}")
     return planned
-
-
-def _ordered(cluster: Cluster, group: Group, nodes: list[Node]) -> tuple[list[Node], bool]:
-    """The workers, best first, and whether to spread over them."""
-    config = cluster.config
-    if group.is_cluster_driver and config.spread_drivers is not None:
-        nodes = sorted(nodes, key=lambda node: node.name)
-        if config.spread_drivers:
-            cluster.driver_turn += 1
-            return [nodes[cluster.driver_turn % len(nodes)]], False
-        return nodes, False
-    if config.spark:
-        policy = config.spark.policy
-        value = _SPARK_ORDER[policy.removesuffix("_DESC").removesuffix("_ASC")]
-        nodes = sorted(nodes, key=lambda n: (value(n), n.name), reverse=policy.endswith("_DESC"))
-        return nodes, config.spark.spread
-    # The tightest fit keeps whole workers free, and CPU-only work away from free GPUs.
-    nodes = sorted(nodes, key=lambda n: (n.free_shares(GPU), -n.free_millicores, n.name))
-    return nodes, group.spec.grows

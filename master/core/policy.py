@@ -1,15 +1,21 @@
-"""What a container's end means for its application, and how an application ends."""
+"""What a container's end means for its application, and how an application ends.
 
-from gpuyard.master.core import admission, containers, demand
-from gpuyard.master.core.records import Container, Verdict
+Work is run again only if it asked for that. Its own failures use up its retries; a lost worker or
+a preemption uses up none.
+"""
+
+from msgspec.structs import replace
+
+from gpuyard.master.core import admission, arrays, containers, demand
+from gpuyard.master.core.records import AppRecord, Container, Elements, Rerun, Verdict
 from gpuyard.master.core.state import App, Cluster, Group
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model import keys
 from gpuyard.model.spec import Policy
-from gpuyard.model.states import AppState, ContainerState, Outcome
-from gpuyard.model.units import plural
+from gpuyard.model.states import AppState, ContainerState, Outcome, WorkerState
+from gpuyard.model.units import format_duration, plural
 
-STEADY_DRIVER_S = 5  # as in Spark: a supervised run this long resets the back-off
+STEADY_RUN_S = 5  # as in Spark: a run this long resets the back-off
 STEADY_POOL_S = 600  # executors' failures this far apart are not in a row
 MAX_BACKOFF_S = 60
 
@@ -20,83 +26,149 @@ def conclude(cluster: Cluster, app: App, verdict: Verdict, grace_s: float | None
         app.record.verdict = verdict
         cluster.changed(app)
         cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
+        cluster.timers.cancel(Alarm.APP_TIME_UP, app.id)
         for group in app.groups.values():
             cluster.timers.cancel(Alarm.BACKOFF_OVER, group.key)
-            demand.reconsider(cluster, group)
-    stop(cluster, app, list(app.containers.values()), grace_s)
+    stop(cluster, list(app.containers.values()), grace_s)
     _settle(cluster, app)
 
 
-def stop(cluster: Cluster, app: App, doomed: list[Container], grace_s: float | None = None) -> None:
+def stop(
+    cluster: Cluster,
+    doomed: list[Container],
+    grace_s: float | None = None,
+    reason: str | None = None,
+) -> None:
     for container in doomed:
-        containers.stop(cluster, container, app.spec.grace_s if grace_s is None else grace_s)
-        if containers.beyond_reach(cluster, container):
-            containers.end(cluster, container, _as_told(app, container, _UNREACHABLE))
+        usual_s = cluster.apps[container.app].spec.stopping.grace_s
+        containers.stop(cluster, container, usual_s if grace_s is None else grace_s, reason)
+    for container in doomed:  # no worker will report the end of these
+        if container.outcome:
+            continue
+        if cluster.group_of(container).gathering:
+            ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
+        elif not (_within_reach(cluster, container) or awaits_lease(cluster, container)):
+            ended(cluster, container, Outcome(ContainerState.LOST, reason="its worker is dead"))
 
 
-_UNREACHABLE = Outcome(ContainerState.LOST, reason="its worker is dead")
+def _within_reach(cluster: Cluster, container: Container) -> bool:
+    node = cluster.nodes.get(container.worker or "")
+    return node is not None and node.state is not WorkerState.DEAD
 
 
-def _as_told(app: App, container: Container, outcome: Outcome) -> Outcome:
-    """No keeper sees a client-mode driver exit, so its application's verdict speaks for it."""
-    verdict = app.record.verdict
-    if app.groups[container.group].spec.program or verdict is None:
-        return outcome
-    if verdict.exit_code is None:
-        killed = verdict.state is AppState.KILLED
-        return Outcome(ContainerState.KILLED if killed else ContainerState.LOST)
-    return Outcome(ContainerState.EXITED, verdict.exit_code)
+def awaits_lease(cluster: Cluster, container: Container) -> bool:
+    """Its work is to run again, so it may be given up only when it cannot still be running."""
+    final = container.verdict or cluster.apps[container.app].record.verdict
+    return container.lease_s is not None and not final
+
+
+def time_up(cluster: Cluster, app: App, container: Container | None = None) -> None:
+    limit = format_duration(app.spec.time_limit_s or 0)
+    verdict = Verdict(AppState.FAILED, reason=f"reached its time limit of {limit}")
+    if container is None or (container.index is None and not container.stopping):
+        conclude(cluster, app, verdict)
+    elif not container.stopping:
+        end_element(cluster, container, verdict)
+
+
+def end_element(
+    cluster: Cluster, running: Container, verdict: Verdict, grace_s: float | None = None
+) -> None:
+    running.verdict = running.verdict or verdict
+    cluster.changed(cluster.apps[running.app], running)
+    stop(cluster, [running], grace_s, verdict.reason)
+
+
+def interrupt(cluster: Cluster, container: Container, reason: str) -> None:
+    """Stops work that is to run again through no fault of its own."""
+    group = cluster.group_of(container)
+    if group.spec.policy is Policy.DECIDE:
+        _abandon_attempt(cluster, group, Rerun.AT_ONCE, reason)
+    else:
+        stop(cluster, [container], reason=reason)
+    _settle(cluster, group.app)
 
 
 def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool = True) -> None:
     """`counts` is False for all but the last of the executors that were lost together."""
-    app = cluster.apps[container.app]
-    group = app.groups[container.group]
-    containers.end(cluster, container, _as_told(app, container, outcome))
-    verdict = app.record.verdict
-    if container.stopping:
-        if verdict and verdict.exit_code is None and group.spec.policy is not Policy.REPLACE:
+    app, group = cluster.apps[container.app], cluster.group_of(container)
+    containers.end(cluster, container, outcome if group.spec.program else _as_told(app, outcome))
+    if elements := group.progress.elements:
+        _element_ended(group, elements, container, outcome)
+    elif verdict := app.record.verdict:
+        if verdict.exit_code is None and container.stopping and _speaks_for_app(group, verdict):
             reason = "; ".join(filter(None, [verdict.reason, outcome.reason]))
             app.record.verdict = Verdict(verdict.state, outcome.exit_code, reason)
-    elif outcome.state is not ContainerState.WITHDRAWN:
-        match group.spec.policy:
-            case Policy.REPLACE if counts:
-                _replace(cluster, group, container, outcome)
-            case Policy.SUPERVISE if _worth_another_run(outcome):
-                _supervise(cluster, group, container, outcome)
-            case Policy.DECIDE | Policy.SUPERVISE:
-                conclude(cluster, app, _verdict(container, outcome))
-    for other in app.groups.values():
-        demand.reconsider(cluster, other)
+    elif group.spec.policy is Policy.DECIDE:
+        _decider_ended(cluster, group, container, outcome)
+    elif counts and not container.stopping and outcome.state is not ContainerState.WITHDRAWN:
+        _replace(cluster, group, container, outcome)
     _settle(cluster, app)
 
 
+def _speaks_for_app(group: Group, verdict: Verdict) -> bool:
+    """The ranks that a gang's failure takes down say nothing about that failure."""
+    bystander = group.width > 1 and verdict.state is AppState.FAILED
+    return group.spec.policy is Policy.DECIDE and group.spec.program is not None and not bystander
+
+
+def _as_told(app: App, outcome: Outcome) -> Outcome:
+    """No keeper sees a client-mode driver exit, so its application's verdict speaks for it."""
+    if (verdict := app.record.verdict) is None:
+        return outcome
+    if verdict.exit_code is not None:
+        return Outcome(ContainerState.EXITED, verdict.exit_code)
+    killed = verdict.state is AppState.KILLED
+    return Outcome(ContainerState.KILLED if killed else ContainerState.LOST)
+
+
 def _settle(cluster: Cluster, app: App) -> None:
-    verdict = app.record.verdict
-    if verdict is None or app.containers or app.id not in cluster.apps:
+    """Takes the step that was waiting for containers to be gone, if there is one."""
+    if app.id not in cluster.apps:
         return
-    if verdict.state is AppState.FINISHED and app.record.state is AppState.ACCEPTED:
-        cluster.move(app, AppState.RUNNING)
-    cluster.move(app, verdict.state)
-    app.spec = app.spec.without_secrets()
-    cluster.effects.specs.add(app.id)
-    del cluster.apps[app.id]
+    record = app.record
+    for group in app.groups.values():
+        progress = group.progress
+        if progress.rerun and not group.live and not record.verdict:
+            if progress.rerun is Rerun.AFTER_BACKOFF:
+                _back_off(cluster, group, progress.failures - 1)
+            progress.attempt += 1
+            progress.succeeded, progress.rerun, progress.rendezvous = 0, None, None
+        if progress.elements and not (group.live or demand.missing(group) or record.verdict):
+            record.verdict = arrays.verdict(progress.elements, app.id)
+    demand.reconsider(cluster, app)
+    if record.verdict and not app.containers:
+        if record.verdict.state is AppState.FINISHED and record.state is AppState.ACCEPTED:
+            cluster.move(app, AppState.RUNNING)
+        cluster.move(app, record.verdict.state)
+        app.spec = app.spec.without_secrets()
+        cluster.effects.specs.add(app.id)
+        del cluster.apps[app.id]
+        if app.id in cluster.dependants:
+            cluster.just_ended.append(record)
+
+
+def kill_element(
+    cluster: Cluster, group: Group, index: int, reason: str, grace_s: float | None
+) -> None:
+    assert group.progress.elements
+    if arrays.is_waiting(group.progress.elements, index):
+        arrays.kill_waiting(group.progress.elements, index, reason)
+        cluster.changed(group.app)
+    for running in [container for container in group.live.values() if container.index == index]:
+        end_element(cluster, running, Verdict(AppState.KILLED, reason=reason), grace_s)
+    _settle(cluster, group.app)
 
 
 def _succeeded(outcome: Outcome) -> bool:
     return outcome.state is ContainerState.EXITED and outcome.exit_code == 0
 
 
-def _worth_another_run(outcome: Outcome) -> bool:
-    return not _succeeded(outcome) and outcome.state is not ContainerState.FAILED
-
-
 def _describe(container: Container, outcome: Outcome) -> str:
-    if outcome.reason:
-        return outcome.reason
-    if outcome.state is ContainerState.KILLED:
-        return f"was stopped when worker {container.worker} shut down"
-    return f"exited with code {outcome.exit_code} on {container.worker}"
+    text = outcome.reason or f"exited with code {outcome.exit_code} on {container.worker}"
+    if outcome.state is ContainerState.KILLED and not outcome.reason:
+        text = f"was stopped when worker {container.worker} shut down"
+    return text if container.rank is None else f"rank {container.rank} failed first: {text}"
 
 
 def _verdict(container: Container, outcome: Outcome) -> Verdict:
@@ -105,11 +177,60 @@ def _verdict(container: Container, outcome: Outcome) -> Verdict:
     return Verdict(AppState.FAILED, outcome.exit_code or None, _describe(container, outcome))
 
 
-def _note_failure(cluster: Cluster, group: Group, what: str, in_a_row: bool) -> int:
+def _retries_for(group: Group, outcome: Outcome, used: int) -> int | None:
+    """How many retries another run would use up, or None if there is to be no other."""
+    if outcome.state is ContainerState.EXITED:
+        left = group.spec.retries is None or used < group.spec.retries
+        return 1 if left and not _succeeded(outcome) else None
+    return 0 if group.may_rerun and outcome.state is not ContainerState.FAILED else None
+
+
+def _element_ended(
+    group: Group, elements: Elements, container: Container, outcome: Outcome
+) -> None:
+    assert container.index is not None
+    attempt, used = container.attempt, container.retries_used
+    verdict = container.verdict or group.app.record.verdict
+    if verdict and not _succeeded(outcome):
+        verdict = replace(verdict, exit_code=outcome.exit_code)
+    elif outcome.state is ContainerState.WITHDRAWN:
+        elements.again[container.index] = attempt, used
+        return
+    elif (cost := _retries_for(group, outcome, used)) is not None:
+        elements.again[container.index] = attempt + 1, used + cost
+        return
+    else:
+        verdict = _verdict(container, outcome)
+    container.verdict = verdict
+    arrays.conclude(elements, container.index, verdict)
+
+
+def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
     progress = group.progress
-    progress.failures = progress.failures + 1 if in_a_row else 1
-    progress.failed_at, progress.last_failure = cluster.wall, what
-    return progress.failures
+    progress.succeeded += _succeeded(outcome)
+    if progress.succeeded == group.width:  # even if a preemption was on its way
+        conclude(cluster, group.app, _verdict(container, outcome))
+    elif progress.rerun or _succeeded(outcome) or outcome.state is ContainerState.WITHDRAWN:
+        return
+    elif (cost := _retries_for(group, outcome, progress.retries_used)) is None:
+        conclude(cluster, group.app, _verdict(container, outcome))
+    else:
+        progress.retries_used += cost
+        brief = cluster.wall - (container.started_at or cluster.wall) <= STEADY_RUN_S
+        progress.failures = progress.failures + 1 if brief else 1
+        _abandon_attempt(cluster, group, Rerun.AFTER_BACKOFF, _describe(container, outcome))
+
+
+def _abandon_attempt(cluster: Cluster, group: Group, rerun: Rerun, why: str) -> None:
+    """The next attempt has no use for this one's other ranks, or for its driver's executors."""
+    app, progress = group.app, group.progress
+    if progress.rerun is None:
+        progress.rerun, progress.last_failure = rerun, f"attempt {progress.attempt}: {why}"
+        for other in app.groups.values():
+            if other is not group:
+                other.progress.target = 0
+        cluster.changed(app)
+        stop(cluster, list(app.containers.values()), reason=why)
 
 
 def _back_off(cluster: Cluster, group: Group, doublings: int) -> None:
@@ -117,30 +238,19 @@ def _back_off(cluster: Cluster, group: Group, doublings: int) -> None:
     cluster.timers.set(Alarm.BACKOFF_OVER, group.key, cluster.now + delay_s)
 
 
-def _supervise(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
-    """The next attempt is a new driver, to which the old one's executors are of no use."""
-    app = group.app
-    brief = cluster.wall - (container.started_at or cluster.wall) <= STEADY_DRIVER_S
-    what = f"attempt {container.attempt} {_describe(container, outcome)}"
-    _back_off(cluster, group, _note_failure(cluster, group, what, in_a_row=brief) - 1)
-    group.progress.attempt += 1
-    for other in app.groups.values():
-        if other is not group:
-            other.progress.target = 0
-    stop(cluster, app, list(app.containers.values()))
-
-
 def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
     progress, name = group.progress, group.spec.name
-    what = f"{name} {container.id}: {_describe(container, outcome)}"
+    what = progress.last_failure = f"{name} {container.id}: {_describe(container, outcome)}"
     recent = cluster.wall - progress.failed_at < STEADY_POOL_S
-    failures = _note_failure(cluster, group, what, in_a_row=recent)
+    failures = progress.failures = progress.failures + 1 if recent else 1
+    progress.failed_at = cluster.wall
     limit = cluster.config.max_executor_retries
     give_up = None
     if outcome.state is ContainerState.FAILED and container.worker:
         progress.unfit |= {container.worker}
-        demand.reconsider(cluster, group)
-        if not admission.holders(cluster, group.shape, alive=True):
+        if not admission.could_hold(
+            cluster, replace(group.shape, unfit=progress.unfit), alive=True
+        ):
             give_up = f"no worker can start its {name}s; {what}"
     if 0 <= limit <= failures:
         key = keys.MAX_EXECUTOR_RETRIES.name
@@ -149,3 +259,21 @@ def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outc
         conclude(cluster, group.app, Verdict(AppState.FAILED, reason=give_up))
     elif failures >= abs(limit):  # nothing else bounds the retries now, so slow a crash loop down
         _back_off(cluster, group, failures - abs(limit))
+
+
+def tell_dependants(cluster: Cluster) -> None:
+    """From a queue and not by recursion, since a chain of dependants may be very long."""
+    while cluster.just_ended:
+        record = cluster.just_ended.popleft()
+        for app in filter(None, map(cluster.apps.get, cluster.dependants.pop(record.id))):
+            dependency_ended(cluster, app, record)
+
+
+def dependency_ended(cluster: Cluster, app: App, other: AppRecord) -> None:
+    if other.state is AppState.FINISHED:
+        app.record.waits_for -= {other.id}
+        cluster.changed(app)
+        demand.reconsider(cluster, app)
+    elif app.id in cluster.apps:
+        reason = f"its dependency, application {other.id} ({other.name}), ended {other.state}"
+        conclude(cluster, app, Verdict(AppState.FAILED, reason=reason))

@@ -1,8 +1,9 @@
 """What the master remembers across a restart. These are stored as they stand, as JSON."""
 
+from enum import StrEnum
+
 from msgspec import Struct, field
 
-from gpuyard.model.spec import Ask
 from gpuyard.model.states import (
     Allocation,
     AppState,
@@ -14,21 +15,37 @@ from gpuyard.model.states import (
 )
 
 
+class Verdict(Struct, frozen=True, omit_defaults=True):
+    """How an application, or an element of an array, ends."""
+
+    state: AppState
+    exit_code: int | None = None
+    reason: str | None = None
+
+
 class Container(Struct, omit_defaults=True):
     app: int
     serial: int
     group: str
     worker: str | None  # None: a client-mode driver's own devices
     allocation: Allocation
+    placed_at: float
     attempt: int = 1
+    index: int | None = None  # in an array
+    rank: int | None = None  # in a gang
+    retries_used: int = 0  # by this element
     simulated: bool = False
     has_logs: bool = True
-    lease_s: float | None = None
+    preemptible: bool = False
+    lease_s: float | None = None  # set if its work may be run again
     pid: int | None = None
+    folder: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
     stop_grace_s: float | None = None  # set once it has been asked to stop
+    stop_reason: str | None = None
     outcome: Outcome | None = None
+    verdict: Verdict | None = None  # its element's, unless that is to run again
 
     @property
     def id(self) -> str:
@@ -45,24 +62,37 @@ class Container(Struct, omit_defaults=True):
         return ContainerState.LAUNCHING if self.started_at is None else ContainerState.RUNNING
 
 
+class Elements(Struct, omit_defaults=True):
+    """An array is a cursor and some counts. Elements that have run are their containers."""
+
+    unstarted: int
+    cursor: int = 0  # every index below it has been started or killed
+    again: dict[int, tuple[int, int]] = field(default_factory=dict)  # attempt, retries used
+    killed_unrun: dict[int, str] = field(default_factory=dict)  # with the reason
+    ended: dict[AppState, int] = field(default_factory=dict)
+    first_bad: tuple[int, Verdict] | None = None  # the lowest index that did not succeed
+
+
+class Rerun(StrEnum):
+    AT_ONCE = "at once"
+    AFTER_BACKOFF = "after a back-off"
+
+
 class Progress(Struct, omit_defaults=True):
     """The part of a group that changes."""
 
     target: int | None  # None: as many as fit
     attempt: int = 1
+    retries_used: int = 0
+    succeeded: int = 0  # containers of this attempt
+    rerun: Rerun | None = None  # set while the containers of a broken attempt are ending
+    rendezvous: tuple[str, int] | None = None
+    elements: Elements | None = None
     failures: int = 0  # in a row
     failed_at: float = 0
-    unfit: frozenset[str] = frozenset()  # workers on which its program could not start
     last_failure: str | None = None
+    unfit: frozenset[str] = frozenset()  # workers on which its program could not start
     among: frozenset[tuple[str, str]] = frozenset()  # see Shape
-
-
-class Verdict(Struct, frozen=True, omit_defaults=True):
-    """How an application ends. It takes effect when the last of its containers is gone."""
-
-    state: AppState
-    exit_code: int | None = None
-    reason: str | None = None
 
 
 class AppRecord(Struct, omit_defaults=True):
@@ -72,10 +102,13 @@ class AppRecord(Struct, omit_defaults=True):
     name: str
     queue: str
     history: list[Transition]
+    priority: int = 0
+    parent: int | None = None  # the application whose container submitted it
+    waits_for: frozenset[int] = frozenset()
     groups: dict[str, Progress] = field(default_factory=dict)
     launched: int = 0
     version: int = 0
-    verdict: Verdict | None = None
+    verdict: Verdict | None = None  # it takes effect when the last container is gone
     warnings: tuple[str, ...] = ()
 
     @property
@@ -88,10 +121,8 @@ class WorkerRecord(Struct):
     state: WorkerState
 
 
-class Shape(Struct, frozen=True):
-    """All that decides whether a container fits on a worker."""
+class Account(Struct):
+    """A user's GPU-seconds, decayed up to `at`."""
 
-    ask: Ask
-    unfit: frozenset[str] = frozenset()
-    host_id: str | None = None
-    among: frozenset[tuple[str, str]] = frozenset()  # for these resources, only these addresses
+    used_s: float
+    at: float

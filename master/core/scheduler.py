@@ -1,83 +1,98 @@
-"""Who is served next, and why the rest wait. Oldest first; one that does not fit blocks nobody."""
+"""One pass: start whatever may start, in turn. `explain` says in words what is decided here."""
 
-import heapq
-from collections import Counter
-
-from gpuyard.master.core import containers, demand, placement
-from gpuyard.master.core.records import Shape
-from gpuyard.master.core.state import App, Cluster, Group
-from gpuyard.master.core.timers import Alarm
-from gpuyard.model import keys
-from gpuyard.model.states import WorkerState
-from gpuyard.model.units import format_duration, plural
+from gpuyard.master.core import claims, drivers, launching, placement, policy, preemption, sharing
+from gpuyard.master.core.placement import Plan
+from gpuyard.master.core.state import Cluster, Group, Line
 
 
 def schedule(cluster: Cluster) -> None:
-    while cluster.worth_scheduling:
-        cluster.worth_scheduling = False
+    """Passes that order nothing are counted, so that no mistake can keep the master in here."""
+    policy.tell_dependants(cluster)
+    idle_passes = 0
+    while cluster.worth_scheduling and idle_passes < 3:
+        cluster.worth_scheduling, orders = False, len(cluster.effects.orders)
         _one_pass(cluster)
+        policy.tell_dependants(cluster)
+        idle_passes += len(cluster.effects.orders) == orders
+
+
+def over_limit(cluster: Cluster, group: Group, gpus: int | None = None) -> str | None:
+    """Why a group may not start, even where there is room."""
+    gpus = sharing.least_gpus(group) if gpus is None else gpus
+    limited = sharing.over_limit(cluster, group.app, gpus, group.preemptible)
+    return limited or (drivers.over_limit(cluster, group) if group.is_driver else None)
+
+
+def plan_for(cluster: Cluster, group: Group) -> Plan:
+    return placement.plan(cluster, group, claims.let_in(cluster, group))
 
 
 def _one_pass(cluster: Cluster) -> None:
-    def rank(group: Group) -> tuple[bool, int]:
-        return bool(cluster.config.spark) and not group.is_cluster_driver, group.app.id
+    """Room only shrinks during a pass, so a line that did not fit is not asked again."""
+    claims.review(cluster)
+    hopeful: dict[Line, None] = {}
+    misfits: dict[Line, None] = {}
+    for line, waiting in cluster.lines.items():
+        if over_limit(cluster, waiting[0]):
+            claims.drop(cluster, waiting[0])
+        else:
+            (hopeful if plan_for(cluster, waiting[0]) else misfits)[line] = None
+    _reclaim_guarantees(cluster, misfits)
 
-    full: set[Shape] = set()
-    queues = [sorted(alike, key=rank) for alike in cluster.waiting.values()]
-    for group in heapq.merge(*queues, key=rank):
-        if group.shape in full or _at_driver_limit(cluster, group):
+    while hopeful := {line: None for line in hopeful if line in cluster.lines}:
+        line, passed_over = _next_line(cluster, hopeful, misfits)
+        group = cluster.lines[line][0]
+        plan = _within_limits(cluster, group, plan_for(cluster, group))
+        if not plan:
+            del hopeful[line]
+            if not over_limit(cluster, group):
+                misfits[line] = None
             continue
-        fitting = [n for n in cluster.nodes.values() if n.obstacle(group.shape) is None]
-        if not fitting:
-            full.add(group.shape)
-            continue
-        for node, allocation in placement.plan(cluster, group, fitting):
-            containers.create(cluster, group, node, allocation)
-        for each in group.app.groups.values():
-            demand.reconsider(cluster, each)
+        older = [cluster.lines[each][0] for each in misfits if each in cluster.lines]
+        if any(claims.consider(cluster, waiting, waiting is passed_over) for waiting in older):
+            continue  # what was planned may have just been held back
+        for misfit in older:
+            claims.note_overtaking(misfit, group, [node for node, _ in plan])
+        claims.drop(cluster, group)
+        cluster.worth_scheduling |= bool(cluster.claims)  # whom they let in may have changed
+        cluster.driver_turn += group.is_driver
+        launching.launch(cluster, group, plan)
+    _reclaim_guarantees(cluster, misfits)
 
 
-def _at_driver_limit(cluster: Cluster, group: Group) -> bool:
-    limit = cluster.config.max_drivers
-    return group.is_cluster_driver and limit is not None and len(cluster.drivers) >= limit
+def _next_line(
+    cluster: Cluster, hopeful: dict[Line, None], misfits: dict[Line, None]
+) -> tuple[Line, Group | None]:
+    """The line to serve, and the group whose turn it would be if that fitted."""
+    for group in cluster.claims:
+        if group.line in hopeful and cluster.lines[group.line][0] is group:
+            return group.line, None
+    passed_over = None
+    for line in sharing.in_turn(cluster, [*hopeful, *(m for m in misfits if m in cluster.lines)]):
+        if line in hopeful:
+            return line, passed_over
+        passed_over = passed_over or cluster.lines[line][0]
+    raise AssertionError("every hopeful line is in the order")
 
 
-class Explainer:
-    """Says why applications wait. Keep one for a single query: it remembers each shape's answer."""
+def _within_limits(cluster: Cluster, group: Group, plan: Plan) -> Plan:
+    while plan and over_limit(cluster, group, sum(allocation.gpus for _, allocation in plan)):
+        plan = [] if group.spec.gang else plan[:-1]
+    return plan
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._obstacles: dict[Shape, str] = {}
 
-    def __call__(self, app: App) -> str | None:
-        cluster = self._cluster
-        if verdict := app.record.verdict:
-            stopping = f"stopping {plural(len(app.containers), 'container')}"
-            return f"{verdict.reason}; {stopping}" if verdict.reason else stopping
-        for container in app.containers.values():
-            node = cluster.nodes.get(container.worker or "")
-            if node and node.state is not WorkerState.ALIVE:
-                until = cluster.timers.get(Alarm.CONTAINER_LOST, container.id)
-                left = f" for up to {format_duration(until - cluster.now)}" if until else ""
-                return f"worker {node.name} is out of reach; waiting for it{left}"
-        for group in app.groups.values():
-            satisfied = group.progress.target is None and group.active
-            if demand.missing(group) and not satisfied:
-                return self._group(group)
-        return None
-
-    def _group(self, group: Group) -> str:
-        cluster, name = self._cluster, group.spec.name
-        if why := demand.held_back(cluster, group):
-            return f"the {name} {why}"
-        if _at_driver_limit(cluster, group):
-            return f"{keys.MAX_DRIVERS.name} ({cluster.config.max_drivers}) drivers are running"
-        if not cluster.nodes:
-            return "waiting for workers: none has registered yet"
-        if group.shape not in self._obstacles:
-            counts = Counter(node.obstacle(group.shape) for node in cluster.nodes.values())
-            total = plural(len(cluster.nodes), "worker")
-            parts = (f"{count} of {total}: {why}" for why, count in counts.most_common())
-            self._obstacles[group.shape] = "; ".join(parts)
-        which = f"another {name}" if group.active else f"its {name}"
-        return f"no room for {which} ({group.spec.ask}). {self._obstacles[group.shape]}"
+def _reclaim_guarantees(cluster: Cluster, misfits: dict[Line, None]) -> None:
+    if not cluster.queues:
+        return
+    coming: dict[str, int] = {}
+    for line in list(sharing.in_turn(cluster, (line for line in misfits if line in cluster.lines))):
+        for group in cluster.lines.get(line, [])[:64]:
+            more = coming.get(line.queue, 0) + group.width * group.spec.ask.gpus
+            if not sharing.within_guarantee(cluster, line.queue, more):
+                break
+            coming[line.queue] = more
+            claim = cluster.claims.get(group)
+            if not (claim and claim.by_right):
+                preemption.reclaim(cluster, group)
+                if group not in cluster.claims:
+                    break

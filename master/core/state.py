@@ -1,14 +1,32 @@
 """The live cluster. Ended applications are in the store only."""
 
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from gpuyard.master.core.config import Config
+from gpuyard.master.core.config import Config, Queue
+from gpuyard.master.core.index import Index
 from gpuyard.master.core.ledger import Node
-from gpuyard.master.core.records import AppRecord, Container, Progress, Shape
+from gpuyard.master.core.records import Account, AppRecord, Container, Progress
+from gpuyard.master.core.room import Shape
+from gpuyard.master.core.stranding import Appetite
 from gpuyard.master.core.timers import Timers
 from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec
 from gpuyard.model.states import NEXT_APP_STATES, AppState, Transition
 from gpuyard.model.views import AuditEntry
+
+
+class Line(NamedTuple):
+    """Waiting groups that differ in nothing but age. Only the oldest of each is ever looked at."""
+
+    shape: Shape
+    width: int  # workers needed at once
+    user: str
+    queue: str
+    priority: int
+    preemptible: bool
+    time_limit_s: float | None
+    apart: int | None  # its own or its parent's id, where that bears on whether it may start
 
 
 @dataclass(eq=False, slots=True)
@@ -17,16 +35,37 @@ class Group:
     spec: GroupSpec
     progress: Progress
     shape: Shape
+    live: dict[str, Container] = field(default_factory=dict)
     active: dict[str, Container] = field(default_factory=dict)  # live, and not asked to stop
     millicores: int = 0  # of the active ones
+    line: Line | None = None  # while it waits
+    overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
+    prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
 
     @property
     def key(self) -> str:
         return f"{self.app.id}/{self.spec.name}"
 
     @property
-    def is_cluster_driver(self) -> bool:
-        return self.spec.name == DRIVER and self.spec.program is not None
+    def width(self) -> int:
+        return (self.spec.count or 1) if self.spec.gang else 1
+
+    @property
+    def gathering(self) -> bool:
+        """A gang whose ranks have not been told to start; see launching.py."""
+        return self.spec.gang and self.progress.rendezvous is None
+
+    @property
+    def is_driver(self) -> bool:
+        return self.spec.name == DRIVER
+
+    @property
+    def preemptible(self) -> bool:
+        return self.app.spec.preemptible and self.spec.program is not None
+
+    @property
+    def may_rerun(self) -> bool:
+        return self.spec.retries != 0 or self.preemptible
 
     def activate(self, container: Container) -> None:
         self.active[container.id] = container
@@ -49,6 +88,31 @@ class App:
         return self.record.id
 
 
+@dataclass(eq=False, slots=True)
+class Claim:
+    """Workers on which what a waiting group needs is held back for it as it comes free."""
+
+    group: Group
+    nodes: list[Node]
+    by_right: bool  # it is taking back its queue's guarantee
+
+
+@dataclass(slots=True)
+class Held:
+    """GPU shares in use."""
+
+    by_user: Counter[str] = field(default_factory=Counter)
+    by_queue: Counter[str] = field(default_factory=Counter)
+    by_queue_and_user: Counter[tuple[str, str]] = field(default_factory=Counter)
+    firmly: Counter[str] = field(default_factory=Counter)  # by queue, and not preemptible
+
+
+@dataclass(frozen=True, slots=True)
+class Prepare:
+    worker: str
+    container: Container
+
+
 @dataclass(frozen=True, slots=True)
 class Start:
     worker: str
@@ -69,7 +133,15 @@ class Forget:
     container_id: str
 
 
-Order = Start | Stop | Forget
+Order = Prepare | Start | Stop | Forget
+
+
+class Usage(NamedTuple):
+    user: str
+    queue: str
+    shares: int
+    since: float
+    until: float
 
 
 @dataclass(slots=True)
@@ -80,27 +152,40 @@ class Effects:
     specs: set[int] = field(default_factory=set)  # those of `apps` whose spec changed too
     containers: dict[str, Container] = field(default_factory=dict)
     workers: dict[str, Node | None] = field(default_factory=dict)  # None: forgotten
+    accounts: dict[str, Account] = field(default_factory=dict)
+    usage: list[Usage] = field(default_factory=list)
     audit: list[AuditEntry] = field(default_factory=list)
     orders: list[Order] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # for the master's log
 
 
-@dataclass(eq=False)
 class Cluster:
-    config: Config
-    last_app_id: int = 0
-    now: float = 0.0  # steady, for deadlines
-    wall: float = 0.0  # epoch seconds, for the record
-    apps: dict[int, App] = field(default_factory=dict)
-    nodes: dict[str, Node] = field(default_factory=dict)
-    names: dict[str, str] = field(default_factory=dict)  # a worker's, by its instance
-    unmanaged: dict[str, dict[str, Container]] = field(default_factory=dict)  # by host id
-    waiting: dict[Shape, dict[Group, None]] = field(default_factory=dict)
-    drivers: set[str] = field(default_factory=set)  # the live containers of cluster-mode drivers
-    driver_turn: int = 0
-    worth_scheduling: bool = False
-    timers: Timers = field(default_factory=Timers)
-    effects: Effects = field(default_factory=Effects)
+    def __init__(self, config: Config, queues: dict[str, Queue], wall: float) -> None:
+        self.config, self.queues = config, queues
+        self.now = 0.0  # steady, for deadlines
+        self.wall = wall  # epoch seconds, for the record
+        self.timers = Timers()
+        self.effects = Effects()
+
+        self.nodes: dict[str, Node] = {}
+        self.names: dict[str, str] = {}  # a worker's, by its instance
+        self.capacity = 0  # GPU shares, on workers that are not dead
+        self.index = Index(Appetite(config.millicores_per_gpu, config.memory_mib_per_gpu))
+
+        self.last_app_id = 0
+        self.apps: dict[int, App] = {}
+        self.dependants: dict[int, list[int]] = {}
+        self.just_ended: deque[AppRecord] = deque()  # whose dependants have yet to hear
+        self.unmanaged: dict[str, dict[str, Container]] = {}  # by host id
+        self.drivers: dict[str, Container] = {}
+        self.time_limited = 0  # how many live containers have a time limit
+        self.accounts: dict[str, Account] = {}
+        self.held = Held()
+
+        self.lines: dict[Line, list[Group]] = {}  # each in the order of submission
+        self.claims: dict[Group, Claim] = {}
+        self.driver_turn = 0
+        self.worth_scheduling = False
 
     def take_effects(self) -> Effects:
         effects, self.effects = self.effects, Effects()
@@ -109,6 +194,13 @@ class Cluster:
     def container(self, container_id: str) -> Container | None:
         app = self.apps.get(int(container_id.partition("-")[0]))
         return app.containers.get(container_id) if app else None
+
+    def group_of(self, container: Container) -> Group:
+        return self.apps[container.app].groups[container.group]
+
+    def queue(self, name: str) -> Queue:
+        """A queue that is not configured, or no longer is, has no limits."""
+        return self.queues.get(name) or Queue()
 
     def nodes_on(self, host_id: str) -> list[Node]:
         return [node for node in self.nodes.values() if node.offer.host_id == host_id]

@@ -10,6 +10,8 @@ class Alarm(IntEnum):
     CONTAINER_LOST = 3  # by container id
     DRIVER_GONE = 4  # by application id
     BACKOFF_OVER = 5  # by "application/group"
+    CONTAINER_TIME_UP = 6  # by container id
+    APP_TIME_UP = 7  # by application id, where its driver is no container
 
 
 Key = tuple[Alarm, str]
@@ -33,6 +35,8 @@ class Timers:
 
     def cancel(self, alarm: Alarm, subject: object) -> None:
         self._due.pop((alarm, str(subject)), None)
+        if len(self._heap) > 2 * len(self._due) + 1000:  # short jobs with long time limits
+            self._heap = sorted((at, key) for key, at in self._due.items())
 
     def pop(self, now: float) -> Key | None:
         while self._heap and self._heap[0][0] <= now:

@@ -4,7 +4,7 @@ import itertools
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import containers, policy
+from gpuyard.master.core import containers, launching, policy
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import Cluster, Forget, Stop
@@ -13,6 +13,7 @@ from gpuyard.model.devices import Reading
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import DEFAULT_GRACE_S, Policy
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
+from gpuyard.model.units import WHOLE
 
 LEASE_MARGIN_S = 2.0
 """Covers a keeper's last SIGKILL, and clocks that run at slightly different rates."""
@@ -23,12 +24,10 @@ def register(
 ) -> Node:
     """A worker says all that it has and runs, and the master's view is made to match."""
     offer = replace(offer, name=_name_for(cluster, offer))
-    node = cluster.nodes.setdefault(offer.name, Node(offer))
-    before = node.offer
-    cluster.names.pop(before.instance, None)
-    cluster.names[offer.instance] = node.name
-    node.set_offer(offer)
-    node.state, node.readings = WorkerState.ALIVE, readings
+    before = cluster.nodes[offer.name].offer if offer.name in cluster.nodes else offer
+    node = enrol(cluster, offer)
+    _set_state(cluster, node, WorkerState.ALIVE)
+    node.set_readings(readings)
     cluster.effects.workers[node.name] = node
     cluster.effects.notes.append(f"worker {node.name} registered from {offer.host}")
     cluster.timers.cancel(Alarm.WORKER_FORGOTTEN, node.name)
@@ -46,9 +45,10 @@ def register(
     unknown = [c for c in node.containers.values() if c.id not in reported]
     for container in unknown:
         if remembers and container.started_at is None:
-            withdraw(cluster, container)
+            launching.withdraw(cluster, container)
     what = "has no record of it" if before.boot_id == offer.boot_id else "was rebooted"
-    _lose(cluster, unknown, f"worker {node.name} {what}")
+    gone = [c for c in unknown if not (remembers and c.started_at is None)]
+    _lose(cluster, gone, f"worker {node.name} {what}")
 
     for container in node.containers.values():
         cluster.timers.cancel(Alarm.CONTAINER_LOST, container.id)
@@ -57,6 +57,36 @@ def register(
     for each in reports:
         report(cluster, node, each)
     return node
+
+
+def enrol(cluster: Cluster, offer: Offer) -> Node:
+    """Enters a worker, or its new offer, in everything that counts it."""
+    hardware = cluster.index.hardware(offer)
+    if node := cluster.nodes.get(offer.name):
+        _count(cluster, node, -1)
+        node.set_offer(offer, hardware)
+    else:
+        node = cluster.nodes[offer.name] = Node(offer, hardware, cluster.index.changed)
+    _count(cluster, node, 1)
+    return node
+
+
+def _count(cluster: Cluster, node: Node, sign: int) -> None:
+    cluster.index.kinds[node.hardware] += sign
+    if sign > 0:
+        cluster.names[node.offer.instance] = node.name
+    else:
+        del cluster.names[node.offer.instance]
+        cluster.index.kinds = +cluster.index.kinds
+    if node.state is not WorkerState.DEAD:
+        cluster.capacity += sign * node.hardware.gpus * WHOLE
+
+
+def _set_state(cluster: Cluster, node: Node, state: WorkerState) -> None:
+    _count(cluster, node, -1)
+    node.set_state(state)
+    _count(cluster, node, 1)
+    cluster.worth_scheduling = True
 
 
 def _name_for(cluster: Cluster, offer: Offer) -> str:
@@ -68,12 +98,10 @@ def _name_for(cluster: Cluster, offer: Offer) -> str:
         if other is None or (other.state is not WorkerState.ALIVE and not other.containers):
             return name
         if not offer.name_is_default:
-            if other.state is WorkerState.DEAD:
-                return name
             break
     raise GpuyardError(
         f"a worker named {offer.name} is registered already, at {cluster.nodes[name].offer.host}. "
-        "Give this one another --name, or wait until that one is declared dead"
+        "Give this one another --name, or first stop that one and kill its applications"
     )
 
 
@@ -82,24 +110,20 @@ def heartbeat(cluster: Cluster, node: Node, readings: dict[str, Reading] | None 
     deadline = cluster.now + cluster.config.worker_timeout_s
     cluster.timers.set(Alarm.WORKER_SILENT, node.name, deadline)
     if readings is not None:
-        if _unusable(readings) != _unusable(node.readings):
-            cluster.worth_scheduling = True
-        node.readings = readings
-
-
-def _unusable(readings: dict[str, Reading]) -> set[str]:
-    return {address for address, reading in readings.items() if not reading.usable}
+        cluster.worth_scheduling |= node.set_readings(readings)
 
 
 def report(cluster: Cluster, node: Node, news: Report) -> None:
     if container := node.containers.get(news.id):
         if news.started:
-            containers.started(cluster, container, news.pid)
+            containers.started(cluster, container, news.pid, news.folder)
         if news.outcome is None:
             return
         outcome = news.outcome
-        if outcome.state is ContainerState.WITHDRAWN and container.started_at is not None:
-            outcome = Outcome(ContainerState.LOST, reason=f"worker {node.name} lost track of it")
+        begun = container.started_at is not None or container.rank is not None
+        if outcome.state is ContainerState.WITHDRAWN and begun:
+            reason = outcome.reason or f"worker {node.name} lost track of it"
+            outcome = Outcome(ContainerState.LOST, reason=reason)
         policy.ended(cluster, container, outcome)
     if news.holding:
         # It is over for the master, but what it holds is not free until the worker says so.
@@ -111,16 +135,10 @@ def report(cluster: Cluster, node: Node, news: Report) -> None:
         cluster.effects.orders.append(Forget(node.name, news.id))
 
 
-def withdraw(cluster: Cluster, container: Container) -> None:
-    """The launch is certain not to have reached the worker, so the container is placed again."""
-    if container.outcome is None:
-        policy.ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
-
-
 def disconnected(cluster: Cluster, node: Node) -> None:
     """Its containers run on. It gets no more, and has until the timeout to come back."""
     if node.state is WorkerState.ALIVE:
-        node.state = WorkerState.UNKNOWN
+        _set_state(cluster, node, WorkerState.UNKNOWN)
         cluster.effects.notes.append(f"worker {node.name} is disconnected")
 
 
@@ -131,25 +149,31 @@ def goodbye(cluster: Cluster, node: Node) -> None:
 
 
 def declare_dead(cluster: Cluster, node: Node) -> None:
-    """Executors are replaced at once. A job may well be running still, so it is waited for."""
-    node.state = WorkerState.DEAD
+    """Executors are replaced at once. A lone job may well be running still, so it is waited for."""
+    _set_state(cluster, node, WorkerState.DEAD)
     cluster.effects.workers[node.name] = node
     cluster.effects.notes.append(f"worker {node.name} is dead")
     cluster.timers.cancel(Alarm.WORKER_SILENT, node.name)
     forget_at = cluster.now + cluster.config.dead_persistence_s
     cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, forget_at)
-    replaceable = []
-    for container in node.containers.values():
-        app = cluster.apps[container.app]
-        if container.stopping or app.groups[container.group].spec.policy is Policy.REPLACE:
-            replaceable.append(container)
-        elif container.lease_s is not None:
-            wait_s = container.lease_s + app.spec.grace_s + LEASE_MARGIN_S
+    reason, lost = f"worker {node.name} went silent", []
+    for container in list(node.containers.values()):
+        if container.outcome:
+            continue
+        group = cluster.group_of(container)
+        if group.gathering:
+            launching.withdraw(cluster, container)
+        elif policy.awaits_lease(cluster, container):
+            wait_s = (container.lease_s or 0) + group.app.spec.stopping.grace_s + LEASE_MARGIN_S
             cluster.timers.set(Alarm.CONTAINER_LOST, container.id, node.heard_at + wait_s)
+            if group.width > 1:
+                policy.interrupt(cluster, container, f"rank {container.rank}: {reason}")
+        elif container.stopping or group.width > 1 or group.spec.policy is Policy.REPLACE:
+            lost.append(container)
         else:
             wait_s = cluster.config.return_grace_s
             cluster.timers.set(Alarm.CONTAINER_LOST, container.id, cluster.now + wait_s)
-    _lose(cluster, replaceable, f"worker {node.name} went silent")
+    _lose(cluster, lost, reason)
 
 
 def give_up(cluster: Cluster, container: Container) -> None:
@@ -161,7 +185,8 @@ def forget(cluster: Cluster, node: Node) -> None:
         again = cluster.now + cluster.config.dead_persistence_s
         cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, again)
         return
-    del cluster.nodes[node.name], cluster.names[node.offer.instance]
+    _count(cluster, node, -1)
+    del cluster.nodes[node.name]
     cluster.effects.workers[node.name] = None
 
 

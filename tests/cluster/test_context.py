@@ -89,7 +89,7 @@ def test_an_exception_returns_with_its_remote_traceback_and_is_not_retried(yard)
         error = ctx.submit(fail, yard.folder).exception()
         assert isinstance(error, KeyError)
         assert 'raise KeyError("missing")' in str(error.__cause__) and "w1" in str(error.__cause__)
-        assert "very odd" in str(ctx.submit(fail_oddly).exception())
+        assert repr(ctx.submit(fail_oddly).exception()) == "Odd('very odd')"
         assert "pickle" in str(ctx.submit(threading.Lock).exception())
         assert "pickle" in str(ctx.submit(id, threading.Lock()).exception())
         assert ctx.submit(abs, -1).result() == 1
@@ -160,7 +160,7 @@ def test_an_initializer_runs_once_per_slot(yard):
     )
     done = yard.spawn([sys.executable, script])
     assert (done.ends(), done.out, done.err) == (0, "{(\"net on ['0']\", 1, 2, True)}\n", "")
-    assert yard.client.status(1).state == "FINISHED"  # it was never shut down
+    assert "left open" in yard.client.app(1).wait().reason
 
 
 @pytest.mark.parametrize(
@@ -198,6 +198,56 @@ def test_a_kill_or_an_exception_ends_the_tasks_too(yard):
         until(ctx.submit(time.sleep, 300).running)
         raise ZeroDivisionError
     assert yard.client.status(ctx.app_id).state == "FAILED"
+    yard.assert_all_free()
+
+
+def test_tasks_share_the_drivers_folder_and_path_as_they_change(yard, monkeypatch):
+    yard.write("late/late_module.py", "VALUE = 7")
+    with gpuyard.Context({"spark.executor.cores": 1}) as ctx:
+        assert ctx.submit(os.getcwd).result() == str(yard.folder)
+        monkeypatch.syspath_prepend(yard.folder / "late")
+        assert ctx.submit(lambda: __import__("late_module").VALUE).result() == 7
+
+
+def test_a_context_that_is_dropped_or_aborted_gives_its_gpus_back(yard):
+    ctx = gpuyard.Context(gpus(4, 1, spark_executor_instances=1))
+    future, first = ctx.submit(abs, -1), ctx.app_id
+    ctx = gpuyard.Context(gpus(4, 1, spark_executor_instances=1))
+    assert future.result() == 1 and yard.client.app(first).wait().state == "FINISHED"
+    stuck = ctx.submit(time.sleep, 300)
+    until(stuck.running)
+    ctx.abort()
+    assert "aborted" in str(stuck.exception())
+    yard.assert_all_free()
+
+
+FORKING_DRIVER = """
+    import gpuyard, os, sys, time
+    with gpuyard.Context({"spark.driver.resource.gpu.amount": int(sys.argv[1])}) as ctx:
+        if os.fork() == 0:
+            try:
+                ctx.submit(abs, 1)
+            except gpuyard.GpuyardError as error:
+                print(error)
+            sys.exit(0)
+        os.wait()
+        if os.fork() == 0:
+            print("child", os.getpid())
+        time.sleep(300)
+"""
+
+
+def test_a_forked_child_neither_uses_a_context_nor_keeps_a_dead_drivers_alive(yard):
+    driver = yard.spawn([sys.executable, "-u", yard.write("app.py", FORKING_DRIVER), 0])
+    driver.says(r"forked child.*\nchild \d+")
+    driver.crash()
+    assert "died" in yard.client.app(1).wait().reason
+
+
+def test_a_killed_drivers_gpus_are_handed_on_only_when_its_processes_are_dead(yard):
+    driver = yard.spawn([sys.executable, "-u", yard.write("app.py", FORKING_DRIVER), 2])
+    driver.says(r"child \d+")
+    yard.cli("kill", "--grace", 0, 1)
     yard.assert_all_free()
 
 

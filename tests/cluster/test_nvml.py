@@ -33,7 +33,7 @@ def test_identity_topology_and_live_readings(master):
     until(lambda: master.client.gpus()[2].memory_used_mib == 1000)
     until(lambda: "97%   88C   300W" in master.cli("gpus").out)
     assert "simulated" not in master.cli("gpus").out
-    assert handed_out(master, 4) == [[str(n), "PCI_BUS_ID"] for n in range(4)]
+    assert sorted(handed_out(master, 4)) == [[str(n), "PCI_BUS_ID"] for n in range(4)]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_workers_own_uuids_are_handed_over_as_indices(master):
     machine = master.machine("workstation")
     chosen = f"{machine.uuids[3]},{machine.uuids[1][:12]}"
     master.start_worker(env=machine.env | {"CUDA_VISIBLE_DEVICES": chosen})
-    assert handed_out(master, 2) == [["1", "PCI_BUS_ID"], ["3", "PCI_BUS_ID"]]
+    assert sorted(handed_out(master, 2)) == [["1", "PCI_BUS_ID"], ["3", "PCI_BUS_ID"]]
     assert len(master.client.gpus()) == 2
 
 
@@ -72,7 +72,7 @@ def test_a_gpu_with_unified_memory_is_schedulable(master):
 def test_past_a_lost_card_indices_may_shift_so_uuids_are_handed_over(master):
     machine = master.machine("workstation", "fault 1 error=GPU_IS_LOST")
     assert "GPU 1 is not usable" in master.start_worker(env=machine.env).err
-    assert [ids for ids, _ in handed_out(master, 3)] == ["0", *machine.uuids[2:]]
+    assert {ids for ids, _ in handed_out(master, 3)} == {"0", *machine.uuids[2:]}
 
 
 @pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="there is a driver here")

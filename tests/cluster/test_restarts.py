@@ -1,10 +1,13 @@
 """Killing the master or a worker's daemon kills no job, loses no exit code and reruns nothing."""
 
+import os
 import resource
 import signal
 import sys
 import threading
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.harness import alive, until
@@ -80,11 +83,58 @@ def test_a_workers_jobs_outlive_its_daemon_and_are_adopted(yard, how):
     assert long.wait().state == "KILLED" and not alive(long_pid)
 
 
-def test_a_job_placed_on_a_worker_that_has_just_died_goes_elsewhere(yard):
+def test_a_keeper_is_not_reused_until_its_last_jobs_end_is_acknowledged(yard):
+    """Or two records would name it, and the next daemon would mix the two jobs up."""
+    first = yard.running(yard.gated("one", then="exit 7"))
+    pid = first.status().containers[0].pid
+    keeper = psutil.Process(pid).ppid()
+    yard.workers["w1"].send_signal(signal.SIGSTOP)
+    yard.open_gate("one")
+    until(lambda: not alive(pid))
+    second = yard.client.run(["sh", "-c", "echo $PPID > ppid; " + yard.gated("two")[2]])
+    yard.master.send_signal(signal.SIGSTOP)
+    yard.workers["w1"].send_signal(signal.SIGCONT)
+    assert int(until(lambda: os.path.exists("ppid") and Path("ppid").read_text())) != keeper
+    yard.workers["w1"].crash()
+    yard.master.crash()
+    yard.start_master()
+    yard.start_worker(gpus=4)
+    yard.open_gate("two")
+    assert (first.wait().exit_code, second.wait().exit_code) == (7, 0)
+
+
+def test_a_worker_that_cannot_write_takes_no_work_and_fails_none(yard):
+    (trial,) = (path.with_name("trial") for path in yard.home.glob("workers/*/*/instance"))
+    blockers = [trial, trial.with_name("record.new")]
+    for path in blockers:
+        path.mkdir()
+    jobs = [yard.client.run(["true"], gpus=1) for _ in range(20)]
+    until(lambda: "cannot write to its work folder" in (jobs[0].status().reason or ""))
+    for path in blockers:
+        path.rmdir()
+    assert {job.wait().state for job in jobs} == {"FINISHED"}
+
+
+def test_ctrl_c_while_the_master_is_away_kills_the_job_when_it_is_back(yard):
+    attached = yard.start("run", *yard.gated())
+    attached.says("up")
+    yard.master.crash()
+    attached.send_signal(signal.SIGINT)
+    attached.says("killing application")
+    yard.start_master()
+    assert attached.ends() == 143
+
+
+def test_a_second_master_in_one_home_leaves_the_first_in_reach(yard):
+    yard.start("master", "-h", "127.0.0.1", "-p", 0, "--state", "second").says("listening")
+    assert yard.json("workers") == []
+    assert len(yard.json("workers", "--master", yard.url)) == 1
+
+
+def test_a_worker_whose_connection_has_closed_is_given_no_work(yard):
     yard.start_worker("w2", gpus=8)
     yard.workers["w1"].crash()
-    yard.client.info()  # by the reply, the master's socket has seen the connection close
-    until(lambda: yard.cli("workers").out)
+    until(lambda: yard.client.workers()[0].state == "UNKNOWN")
     job = yard.client.run(["printenv", "GPUYARD_WORKER"], gpus=1)
     assert (job.wait().state, job.logs()) == ("FINISHED", "w2\n")
 

@@ -2,13 +2,17 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 import gpuyard
+from gpuyard.wire.requests import LogData, ReadLog, Submit
+from gpuyard.wire.session import Session
 from tests.harness import GPUYARD, ROOT, alive, until
 
 PRINT_ARGV = "import os, sys; print([os.fsencode(a) for a in sys.argv[1:]])"
@@ -192,6 +196,50 @@ def test_the_same_from_python(yard):
         for bad in ({"command": "a string"}, {"command": []}, {"command": ["a\0"]}, {"gpus": 9}):
             with pytest.raises(gpuyard.GpuyardError):
                 client.run(**{"command": ["true"]} | bad)
+
+
+def test_an_interrupted_submission_is_taken_back(yard, monkeypatch):
+    call = Session.call
+
+    def interrupted(session, request, expected):
+        reply = call(session, request, expected)
+        if isinstance(request, Submit):
+            raise KeyboardInterrupt
+        return reply
+
+    monkeypatch.setattr(Session, "call", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        yard.client.run(yard.gated())
+    assert yard.client.app(1).wait().state == "KILLED"
+
+
+def test_clients_that_are_never_closed_leak_nothing(master):
+    before = psutil.Process().num_fds()
+    for _ in range(100):
+        gpuyard.connect().apps()
+    until(lambda: psutil.Process().num_fds() < before + 20)
+
+
+def test_absurd_requests_do_not_hurt_the_worker(yard):
+    assert len(yard.client.run([b"\xff" * 3_000_000]).wait().reason) < 1000
+    assert yard.client.call(ReadLog("1-1", (1 << 48, 0)), LogData).ended
+
+
+def test_tables_fit_80_columns_and_cut_no_value_short(master):
+    name = "gpu-node-02.lab.example"
+    master.start_worker(name, gpus=2)
+    master.client.run(["true"], gpus=3, wait_for_workers=True, name="x" * 70)
+    for command, expected in [
+        ("workers", [name, "ALIVE", "2/2 (simulated)"]),
+        ("gpus", [name, "simulated", "ok"]),
+        ("apps", ["ACCEPTED", "does not have 3 GPUs"]),
+    ]:
+        terminal, child = pty.openpty()
+        env = master.env | {"COLUMNS": "80", "TERM": "dumb"}
+        subprocess.run([*GPUYARD, command], stdout=child, env=env, check=True)
+        lines = os.read(terminal, 1 << 16).decode().splitlines()
+        assert max(map(len, lines)) <= 80
+        assert all(text in " ".join(" ".join(lines).split()) for text in expected), lines
 
 
 def test_the_examples_that_need_a_cluster(yard):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import uuid
 
 import pytest
@@ -60,4 +61,9 @@ def test_drivers_and_executors_find_each_other(bare, machines):
         assert ANSWER in done.out and f" on {other}, GPU" in done.out
     app_id = bare.cli("submit", *MAIN_JOB, "--deploy-mode", "cluster", "primes.py", **node).out
     assert ANSWER in bare.cli("logs", "-f", app_id, **node).out
+
+    # Rank 0 is on the master's host, which it knows as loopback and the other does not.
+    meet = shutil.copy(ROOT / "tests/cluster/rendezvous.py", head["cwd"])
+    gang = bare.cli("run", "--nodes", 2, "--files", meet, sys.executable, "rendezvous.py", **head)
+    assert "ranks [1] met" in gang.out
     assert all(gpu["free"] == 1 for gpu in bare.json("gpus", **head))

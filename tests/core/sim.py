@@ -2,9 +2,12 @@
 
 from collections import Counter
 
-from gpuyard.master import views
-from gpuyard.master.core import apps, clock, demand, recovery, scheduler, state, workers
-from gpuyard.master.core.config import Config
+from msgspec.structs import asdict, replace
+
+from gpuyard.driver.job import job_spec
+from gpuyard.master.app_views import AppViews
+from gpuyard.master.core import apps, clock, demand, launching, recovery, scheduler, state, workers
+from gpuyard.master.core.config import Config, queues_of
 from gpuyard.master.store import Store
 from gpuyard.model.devices import Device
 from gpuyard.model.settings import Settings
@@ -38,15 +41,18 @@ class FakeWorker:
 class Sim:
     def __init__(self, folder, settings=None):
         self.config = Config.of(Settings(settings or {}))
+        self.queues = queues_of(Settings(settings or {}))
         self.store = Store(folder)
         self.store._db.execute("PRAGMA synchronous=OFF")
-        self.cluster = state.Cluster(self.config, wall=1e9)
+        self.cluster = state.Cluster(self.config, self.queues, wall=1e9)
         self.workers = {}
         self.obedient = True  # a container that is asked to stop does so at once
 
-    def join(self, name, gpus=0, cores=16, memory=65536, host=None, **resources):
+    def join(self, name, gpus=0, cores=16, memory=65536, host=None, labels=None, **resources):
         found = {k: devices(v) for k, v in ({"gpu": gpus} | resources).items() if v}
-        offer = Offer(name, f"{name}-id", "boot", host or name, "h", cores * CORE, memory, found)
+        offer = Offer(
+            name, f"{name}-id", "boot", host or name, "h", cores * CORE, memory, found, labels or {}
+        )
         self.workers[name] = FakeWorker(offer)
         self.reconnect(name)
 
@@ -60,15 +66,20 @@ class Sim:
         """Silently: the master learns of it from the timeout."""
         self.workers[name].connected = False
 
-    def submit(self, *groups, user="ana", **fields):
-        key = str(self.cluster.last_app_id)
-        app = apps.submit(self.cluster, user, key, AppSpec("app", groups, **fields))
+    def submit(self, *groups, user="ana", admin=False, **fields):
+        key, spec = str(self.cluster.last_app_id), AppSpec("app", groups, **fields)
+        after = [self.store.app(other) for other in spec.after]
+        app = apps.submit(self.cluster, user, key, spec, admin, after=after)
         self.settle()
         return app.id
 
-    def run(self, policy=Policy.DECIDE, name="job", wait_for_workers=False, **size):
-        group = GroupSpec(name, ask(**size), PROGRAM, policy)
-        return self.submit(group, wait_for_workers=wait_for_workers)
+    def run(self, group="job", user="ana", admin=False, gpu=None, **options):
+        """Takes the options of `Client.run`."""
+        spec = job_spec(["true"], {"cores": 1, "gpus": gpu, "clean_env": True} | options, None)
+        (job,) = spec.groups
+        job = replace(job, name=group, program=PROGRAM)
+        fields = {k: v for k, v in asdict(spec).items() if k not in ("name", "groups")}
+        return self.submit(job, user=user, admin=admin, **fields)
 
     def attach(self, *groups, gpu=0, host="laptop", found=(), chosen=False, **fields):
         driver = [GroupSpec("driver", ask(0, gpu=gpu))] if gpu else []
@@ -99,15 +110,27 @@ class Sim:
 
     def restart_master(self):
         store, wall = self.store, self.cluster.wall
-        self.cluster = state.Cluster(self.config, store.last_app_id(), wall=wall)
-        recovery.recover(self.cluster, store.workers(), store.live_apps(), store.live_containers())
+        self.cluster = state.Cluster(self.config, self.queues, wall)
+        recovery.recover(self.cluster, store.load())
         for worker in self.workers.values():
             worker.connected = False
         self.settle()
 
-    def status(self, app_id):
-        ended = self.store.ended_containers(app_id)
-        return views.app_view(self.cluster, self.store.app(app_id), ended)
+    def views(self):
+        return AppViews(self.cluster, self.store)
+
+    def status(self, app_id, index=None):
+        return self.views().status(self.store.app(app_id), index)
+
+    def why(self, app_id):
+        return self.views().why(self.store.app(app_id), None)
+
+    def states(self, *app_ids):
+        return [self.status(app_id).state for app_id in app_ids]
+
+    def finish(self, app_id, code=0):
+        for container in self.live(app_id):
+            self.exit(container.id, code)
 
     def live(self, app_id, group=None):
         containers = self.status(app_id).containers
@@ -117,7 +140,7 @@ class Sim:
         return [(c.worker, c.resources.get("gpu", [])) for c in self.live(app_id, group)]
 
     def settle(self):
-        while True:
+        for _ in range(1000):
             clock.advance(self.cluster)
             scheduler.schedule(self.cluster)
             effects = self.cluster.take_effects()
@@ -128,10 +151,13 @@ class Sim:
             for order in effects.orders:
                 if self.workers[order.worker].connected:
                     self._obey(order.worker, order)
+        raise AssertionError("the cluster never comes to rest")
 
     def _obey(self, name, order):
         worker = self.workers[name]
         match order:
+            case state.Prepare(container=container) if container.outcome is None:
+                launching.prepared(self.cluster, container, 20000 + container.serial)
             case state.Start(container=container) if container.outcome is None:
                 self._report(name, Report(container.id, container.allocation, True, 1))
             case state.Stop(container_id=container_id, grace_s=grace_s):
@@ -154,6 +180,7 @@ class Sim:
     def check(self):
         """The invariants, after every batch."""
         cluster = self.cluster
+        assert not cluster.worth_scheduling
         for worker in self.workers.values():  # what really runs never overlaps
             running = [r.allocation for r in worker.reports.values() if r.holding]
             shares = Counter()
@@ -168,16 +195,26 @@ class Sim:
             assert node.free_memory_mib + sum(a.memory_mib for a in held) == node.offer.memory_mib
             assert node.containers.keys() <= node.holdings.keys()
         live = {c.id: c for app in cluster.apps.values() for c in app.containers.values()}
-        assert live == {c.id: c for c in self.store.live_containers()}  # memory is on disk
-        stored = {record.id: (record, spec) for record, spec in self.store.live_apps()}
+        on_disk = self.store.load()
+        assert live == {c.id: c for c in on_disk.containers}
+        assert on_disk.accounts == cluster.accounts
+        stored = {record.id: (record, spec) for record, spec in on_disk.apps}
         assert stored == {app.id: (app.record, app.spec) for app in cluster.apps.values()}
         wanting = {
             group
             for app in cluster.apps.values()
             for group in app.groups.values()
-            if demand.missing(group) and not demand.held_back(cluster, group)
+            if demand.missing(group) and not demand.not_yet(cluster, group)
         }
-        assert wanting == {group for alike in cluster.waiting.values() for group in alike}
+        assert wanting == {group for alike in cluster.lines.values() for group in alike}
+        for first, *_ in cluster.lines.values():  # nothing waits that could start
+            assert scheduler.over_limit(cluster, first) or not scheduler.plan_for(cluster, first)
+        charged = [c for c in live.values() if c.worker]
+        assert cluster.held.by_user.total() == sum(c.allocation.gpus for c in charged)
+        claimed = [node for claim in cluster.claims.values() for node in claim.nodes]
+        assert sorted(claimed, key=id) == sorted(
+            (n for n in cluster.nodes.values() if n.held_back), key=id
+        )
         for app in cluster.apps.values():  # every wait has a reason
             if not app.containers and not app.spec.attachment:
                 assert self.status(app.id).reason

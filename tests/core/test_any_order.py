@@ -7,7 +7,6 @@ import pytest
 
 from gpuyard.master.core import apps
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.spec import Policy
 from gpuyard.model.states import ContainerState
 from tests.core.sim import executors
 
@@ -16,12 +15,31 @@ def step(sim, rng):
     live = list(sim.cluster.apps)
     holding = [r.id for w in sim.workers.values() for r in w.reports.values() if r.holding]
     worker = rng.choice(list(sim.workers))
-    match rng.randrange(12):
-        case 0 | 1:
-            policy = rng.choice([Policy.DECIDE, Policy.SUPERVISE])
-            sim.run(policy, rng.choice(["job", "driver"]), gpu=rng.choice([0, "1/3", 1, 2, 4]))
+    queue = rng.choice(["default", "lab", "prod"])
+    match rng.randrange(14):
+        case 0 | 1 | 12:
+            kind = [{}, {"group": "driver"}, {"nodes": rng.randint(1, 3)}, {"array": "0-5%2"}]
+            sim.run(
+                gpu=rng.choice([0, "1/3", 1, 2, 4]),
+                user=rng.choice(["ana", "bob"]),
+                queue=queue,
+                retries=rng.choice([0, 0, 1, None]),
+                preemptible=rng.random() < 0.5,
+                time=rng.choice([None, None, 3, 100]),
+                after=rng.sample(live, 1) if live and rng.random() < 0.2 else (),
+                **rng.choice(kind),
+            )
+        case 13 if live:
+            sim.do(apps.kill, rng.choice(live), "ana", None, rng.randrange(6))
         case 2:
-            sim.attach(executors(rng.choice([None, 1, 3]), gpu=1), gpu=rng.randrange(2), host="a")
+            sim.attach(
+                executors(rng.choice([None, 1, 3]), gpu=1),
+                gpu=rng.randrange(2),
+                host="a",
+                queue=queue,
+                preemptible=rng.random() < 0.5,
+                time_limit_s=rng.choice([None, 50]),
+            )
         case 3 if live:
             sim.do(apps.set_group, rng.choice(live), executors(rng.randrange(4), gpu=2))
         case 4 if live:
@@ -41,24 +59,32 @@ def step(sim, rng):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_invariants_hold_and_everything_settles(sim, seed):
+def test_invariants_hold_and_everything_settles(make_sim, seed):
+    queues = {"lab.guarantee": 4, "prod.guarantee": "25%", "prod.ceiling": 8}
+    sim = make_sim({f"gpuyard.queue.{key}": value for key, value in queues.items()})
     rng = random.Random(seed)
     for name in "abc":
         sim.join(name, gpus=4, cores=6)
     for _ in range(120):
         with suppress(GpuyardError):
             step(sim, rng)
-        sim.check()
+        sim.settle()
 
     sim.obedient = True
     for app in list(sim.cluster.apps):
-        sim.do(apps.kill, app, "ana")
+        if app in sim.cluster.apps:
+            sim.do(apps.kill, app, "ana")
     for name, worker in sim.workers.items():
         sim.reconnect(name)
         for container in list(worker.reports):
             sim.exit(container)
-    assert not sim.cluster.apps and not sim.cluster.waiting and not sim.cluster.drivers
+    assert (
+        not sim.cluster.apps
+        and not sim.cluster.lines
+        and not sim.cluster.claims
+        and not sim.cluster.drivers
+    )
     assert not any(node.holdings for node in sim.cluster.nodes.values())
     for record in sim.store.apps(True, 0, 1000):  # only what asked for it is ever run twice
-        mains = [c for c in sim.store.ended_containers(record.id) if c.group != "executor"]
-        assert len(mains) <= 1 or mains[0].lease_s
+        mains = [c for c in sim.store.last_ended(record.id, 999) if c.group != "executor"]
+        assert len({(c.index, c.rank) for c in mains}) == len(mains) or mains[0].lease_s

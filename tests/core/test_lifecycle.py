@@ -3,7 +3,6 @@ from msgspec.structs import replace
 
 from gpuyard.master.core import apps, workers
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.spec import Policy
 from gpuyard.model.states import ContainerState
 from tests.core.sim import executors
 
@@ -54,7 +53,7 @@ def test_a_process_that_will_not_die_ends_the_job_and_holds_its_gpu_across_a_res
 
 def test_the_end_of_a_driver_ends_its_executors(sim):
     sim.join("a", gpus=4)
-    app = sim.run(name="driver")
+    app = sim.run("driver")
     sim.do(apps.set_group, app, executors(2, gpu=2))
     sim.exit(f"{app}-1", 0)
     assert [c.state for c in sim.status(app).containers] == ["EXITED", "KILLED", "KILLED"]
@@ -137,7 +136,7 @@ class TestExecutorFailures:
 class TestSupervise:
     def test_a_failed_driver_backs_off_and_starts_without_its_old_executors(self, sim):
         sim.join("a")
-        app = sim.run(Policy.SUPERVISE, "driver")
+        app = sim.run("driver", retries=None)
         for attempt, delay_s in enumerate((1, 2, 4), 1):
             sim.do(apps.set_group, app, replace(executors(2), max_millicores=attempt * 9000))
             (driver,) = sim.live(app, "driver")
@@ -153,7 +152,7 @@ class TestSupervise:
 
     def test_after_a_silent_worker_it_waits_out_the_lease(self, sim):
         sim.join("a")
-        app = sim.run(Policy.SUPERVISE, "driver")
+        app = sim.run("driver", retries=None)
         sim.join("b")
         sim.disconnect("a")
         sim.advance(LEASE_S + 10)  # and the kill's grace period
@@ -238,6 +237,14 @@ class TestReconciling:
         sim.do(apps.kill, job, "ana")
         sim.reconnect("a")
         assert sim.status(job).state == "KILLED"
+
+    def test_a_dead_workers_name_is_not_taken_while_its_job_may_still_run(self, sim):
+        sim.join("a")
+        sim.run(retries=1)
+        sim.disconnect("a")
+        sim.advance(TIMEOUT_S)
+        with pytest.raises(GpuyardError, match="another --name"):
+            workers.register(sim.cluster, replace(sim.workers["a"].offer, instance="new"), [], {})
 
     def test_two_workers_never_share_a_name(self, sim):
         sim.join("a")

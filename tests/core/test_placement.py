@@ -97,13 +97,13 @@ def test_drivers_spread_or_not(make_sim, spread, used):
     sim = make_sim({"spark.deploy.spreadOutDrivers": spread})
     for name in "cab":
         sim.join(name)
-    assert {sim.live(sim.run(name="driver"))[0].worker for _ in range(3)} == used
+    assert {sim.live(sim.run("driver"))[0].worker for _ in range(3)} == used
 
 
 def test_max_drivers_queues_the_rest(make_sim):
     sim = make_sim({"spark.deploy.maxDrivers": 1})
     sim.join("a")
-    first, second = sim.run(name="driver"), sim.run(name="driver")
+    first, second = sim.run("driver"), sim.run("driver")
     assert "spark.deploy.maxDrivers" in sim.status(second).reason
     sim.exit(f"{first}-1")
     assert sim.status(second).state == "RUNNING"
@@ -123,7 +123,7 @@ def test_mig_slices_are_never_combined_and_neuron_cores_are_consecutive(sim):
     sim.join("a", gpus=[Device("0"), *slices], neuron=[Device(a, contiguous=True) for a in "0234"])
     with pytest.raises(GpuyardError, match="MIG slice cannot be combined"):
         sim.run(gpu=2)
-    assert sim.live(sim.run(neuron=2))[0].resources == {"neuron": ["2", "3"]}
+    assert sim.live(sim.run(resources={"neuron": 2}))[0].resources == {"neuron": ["2", "3"]}
 
 
 def test_a_gpu_that_is_not_usable_is_passed_over_until_it_is(sim):
@@ -144,7 +144,7 @@ def test_a_gpu_that_is_not_usable_is_passed_over_until_it_is(sim):
         ({"cores": 65}, "the largest, wide, has 64 cores"),
         ({"gpu": 8, "cores": 32}, "fits on no worker"),
         ({"memory": 1 << 30}, "1024 TiB"),
-        ({"fpga": 1}, "0 fpga"),
+        ({"resources": {"fpga": 1}}, "0 fpga"),
     ],
 )
 def test_an_impossible_request_is_refused_and_leaves_no_trace(sim, size, words):
@@ -152,7 +152,7 @@ def test_an_impossible_request_is_refused_and_leaves_no_trace(sim, size, words):
     sim.join("wide", gpus=2, cores=64)
     with pytest.raises(GpuyardError, match=words):
         sim.run(**size)
-    assert sim.store.last_app_id() == sim.cluster.last_app_id == 0
+    assert sim.store.load().last_app_id == sim.cluster.last_app_id == 0
     assert sim.status(sim.run(wait_for_workers=True, **size)).state == "ACCEPTED"
 
 
@@ -174,7 +174,8 @@ def test_every_wait_has_a_reason(sim):
     assert sim.status(job).reason is None
     assert sim.status(sim.run(gpu=4, cores=2)).reason == (
         "no room for its job (4 GPUs, 2 cores). "
-        "2 of 3 workers: less than 4 GPUs free; 1 of 3 workers: less than 2 cores free"
+        "1 of 3 workers: less than 4 GPUs free; 1 of 3 workers: does not have 4 GPUs; "
+        "1 of 3 workers: does not have 2 cores"
     )
 
 

@@ -99,7 +99,6 @@ def test_an_unusable_properties_file_names_the_cause(tmp_path, data, words):
     ("typed", "meant"),
     [
         ("spark.executor.memroy", "spark.executor.memory"),
-        ("spark.executor.resources.gpu.amount", "spark.executor.resource.gpu.amount"),
         ("sprak.task.cpus", "spark.task.cpus"),
     ],
 )
@@ -113,6 +112,9 @@ def test_a_misspelt_spark_key_warns_with_its_nearest_match(typed, meant):
     [
         ("spark.task.resource.fpga.amout", "spark.task.resource.fpga.amount"),
         ("spark.executor.resource.gpu", "spark.executor.resource.gpu.amount"),
+        ("spark.executor.resources.gpu.amount", "spark.executor.resource.gpu.amount"),
+        ("spark.executor.gpu.amount", "spark.executor.resource.gpu.amount"),
+        ("gpuyard.queue.lab.guarantees", "gpuyard.queue.lab.guarantee"),
         ("gpuyard.master.leese", "gpuyard.master.lease"),
     ],
 )

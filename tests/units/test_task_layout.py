@@ -46,7 +46,7 @@ class Elastic:
 
     def __init__(self, **more):
         chosen = settings(2, 1, **more)
-        self.pool = Pool(chosen, lambda *_: None, lambda: (tasks.Setup([]), b""))
+        self.pool = Pool(chosen, lambda *_: None, b"", lambda: None)
         self.sizer = Sizer(chosen)
 
     def add_tasks(self, count):

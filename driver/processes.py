@@ -30,6 +30,13 @@ def tagging(tag: int) -> Iterator[None]:
             resource.setrlimit(RLIMIT_LOCKS, before)
 
 
+def untag(tag: int) -> None:
+    """Lets go of this process, and of all that it started while it carried the tag."""
+    for pid in tagged(tag) | {os.getpid()}:
+        with suppress(OSError, ValueError):
+            resource.prlimit(pid, RLIMIT_LOCKS, (resource.getrlimit(RLIMIT_LOCKS)[1],) * 2)
+
+
 def _parents() -> dict[int, int]:
     """Of every process that still runs. A zombie holds nothing, unless it has threads left."""
     parents = {}

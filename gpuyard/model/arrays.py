@@ -1,0 +1,56 @@
+"""An array's indices, kept as ranges so that a million cost no more than one."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from gpuyard.model.errors import BadInput
+
+MAX_ELEMENTS = 10_000_000
+MAX_RANGES = 10_000
+
+Index = Annotated[int, Meta(ge=0, lt=10**15)]
+
+
+class Indices(Struct, frozen=True):
+    ranges: tuple[tuple[Index, Index, Index], ...]  # first, last, step; ascending
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.ranges) <= MAX_RANGES:
+            raise ValueError(f"an array has 1 to {MAX_RANGES:,} ranges")
+        if any(last < first or not step for first, last, step in self.ranges):
+            raise ValueError("a range runs upwards, in steps of 1 or more")
+        if any(a[1] >= b[0] for a, b in itertools.pairwise(self.ranges)):
+            raise ValueError("its ranges overlap")
+        if len(self) > MAX_ELEMENTS:
+            raise ValueError(f"it has {len(self):,} elements, and the limit is {MAX_ELEMENTS:,}")
+
+    def _ranges(self) -> Iterator[range]:
+        return (range(first, last + 1, step) for first, last, step in self.ranges)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._ranges()))
+
+    def __contains__(self, index: int) -> bool:
+        return any(index in each for each in self._ranges())
+
+    def starting_at(self, least: int) -> Iterator[int]:
+        for each in self._ranges():
+            yield from each[max(0, -((each.start - least) // each.step)) :]
+
+
+def parse_array(text: str) -> tuple[Indices, int | None]:
+    """`0-99`, `1,5,10-20:2` or `0-99%8`: the indices, and how many may run at once."""
+    listed, percent, limit = "".join(text.split()).partition("%")
+    pattern = r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([0-9]{1,15}))?)?"
+    parts = [re.fullmatch(pattern, part) for part in listed.split(",")]
+    try:
+        if not all(parts) or (percent and not re.fullmatch(r"[1-9][0-9]{0,8}", limit)):
+            raise ValueError("write 0-99, 0-99%8 or 1,5,10-20:2")
+        ranges = sorted((int(m[1]), int(m[2] or m[1]), int(m[3] or 1)) for m in parts if m)
+        return Indices(tuple(ranges)), int(limit) if percent else None
+    except ValueError as error:
+        raise BadInput(f"{text[:100]!r} is not an array: {error}") from None

@@ -1,0 +1,196 @@
+"""Applications and the elements of arrays, as clients see them."""
+
+import itertools
+from collections import Counter
+from typing import Any
+
+from gpuyard.master.core import sharing
+from gpuyard.master.core.explain import Explainer
+from gpuyard.master.core.records import AppRecord, Container, Elements, Verdict
+from gpuyard.master.core.state import Cluster
+from gpuyard.master.store import Store
+from gpuyard.model.arrays import Indices
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.states import AppState, Transition
+from gpuyard.model.units import CORE, WHOLE, plural, ratio
+from gpuyard.model.views import AppSummary, AppView, ContainerView, WhyView
+
+ENDED_SHOWN, ENDED_SHOWN_BRIEFLY = 1000, 16
+AHEAD_SHOWN = 10
+
+
+def container_view(container: Container) -> ContainerView:
+    outcome, allocation = container.outcome, container.allocation
+    return ContainerView(
+        id=container.id,
+        group=container.group,
+        worker=container.worker,
+        state=container.state,
+        cores=ratio(allocation.millicores, CORE),
+        memory_mib=allocation.memory_mib,
+        resources=allocation.addresses(),
+        gpus=ratio(allocation.gpus, WHOLE),
+        exit_code=outcome.exit_code if outcome else None,
+        reason=outcome.reason if outcome else container.stop_reason,
+        attempt=container.attempt,
+        index=container.index,
+        rank=container.rank,
+        pid=container.pid,
+        folder=container.folder,
+        started_at=container.started_at,
+        ended_at=container.ended_at,
+        simulated=container.simulated,
+        unmanaged=container.worker is None,
+        has_logs=container.has_logs,
+    )
+
+
+def _elements_of(record: AppRecord) -> Elements | None:
+    return next((each.elements for each in record.groups.values() if each.elements), None)
+
+
+class AppViews:
+    """For one query, made after the batch has been saved."""
+
+    def __init__(self, cluster: Cluster, store: Store) -> None:
+        self._cluster, self._store = cluster, store
+        self._explain = Explainer(cluster)
+
+    def summary(self, record: AppRecord) -> AppSummary:
+        return AppSummary(**self._whole(record))
+
+    def status(self, record: AppRecord, index: int | None, brief: bool = False) -> AppView:
+        app = self._cluster.apps.get(record.id)
+        ending = record.verdict
+        if index is None:
+            ended = self._store.last_ended(record.id, ENDED_SHOWN_BRIEFLY if brief else ENDED_SHOWN)
+            shown = sorted(
+                [*ended, *(app.containers.values() if app else ())], key=lambda c: c.serial
+            )
+            fields, history = self._whole(record), record.history
+        else:
+            if index not in self._indices(record):
+                raise GpuyardError(f"application {record.id} has no element {index}")
+            shown = self._store.elements(record.id, index, index)
+            fields, history = self._element(record, index, shown)
+            ending = ending or (shown[-1].verdict if shown else None)
+        fields["simulated"] = any(container.simulated for container in shown)
+        return AppView(
+            **fields,
+            history=history,
+            containers=list(map(container_view, shown)),
+            ending=ending.state if ending and not fields["state"].ended else None,
+            warnings=list(record.warnings),
+            version=record.version,
+            launched=record.launched
+            if index is None
+            else max((c.serial for c in shown), default=0),
+        )
+
+    def elements(self, record: AppRecord, start: int, limit: int) -> list[AppSummary]:
+        page = list(itertools.islice(self._indices(record).starting_at(start), limit))
+        runs: dict[int | None, list[Container]] = {}
+        for container in self._store.elements(record.id, page[0], page[-1]) if page else ():
+            runs.setdefault(container.index, []).append(container)
+        return [AppSummary(**self._element(record, at, runs.get(at, []))[0]) for at in page]
+
+    def why(self, record: AppRecord, index: int | None) -> WhyView:
+        status, cluster = self.status(record, index, brief=True), self._cluster
+        app = cluster.apps.get(record.id)
+        wait = self._explain(app) if app and (index is None or status.state == "ACCEPTED") else None
+        if wait is None or wait.group is None:
+            return WhyView(id=status.id, state=status.state, reason=status.reason)
+        group, user, queue = wait.group, record.user, record.queue
+        ahead = (each.app.id for line, count in self._explain.ahead(group) for each in line[:count])
+        used_h, holding = sharing.decayed_use_s(cluster, user) / 3600, cluster.held.by_user[user]
+        details = [
+            f"{user} holds {holding / WHOLE:g} GPUs, and has used {used_h:.3g} GPU-hours lately"
+        ]
+        if promised := sharing.guarantee(cluster, queue):
+            used = cluster.held.by_queue[queue] / WHOLE
+            details.append(
+                f"queue {queue} holds {used:g} GPUs, and is guaranteed {promised / WHOLE:g}"
+            )
+        width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
+        return WhyView(
+            id=status.id,
+            state=status.state,
+            reason=status.reason,
+            wants=f"{width}{group.spec.ask}",
+            obstacles=dict((wait.obstacles or Counter()).most_common()),
+            ahead=list(itertools.islice(ahead, AHEAD_SHOWN)),
+            ahead_count=wait.ahead,
+            estimated_start=None if wait.starts_in_s is None else cluster.wall + wait.starts_in_s,
+            details=details,
+        )
+
+    def _indices(self, record: AppRecord) -> Indices:
+        app = self._cluster.apps.get(record.id)
+        spec = app.spec if app else self._store.spec(record.id)
+        for group in spec.groups:
+            if group.array:
+                return group.array
+        raise GpuyardError(f"application {record.id} is not an array, so it has no elements")
+
+    def _whole(self, record: AppRecord) -> dict[str, Any]:
+        app = self._cluster.apps.get(record.id)
+        live = list(app.containers.values()) if app else []
+        verdict = Verdict(record.state, None, self._explain(app).reason) if app else record.verdict
+        counts = None
+        if elements := _elements_of(record):
+            counts = Counter[str](elements.ended)
+            unrun = AppState.ACCEPTED if app else record.state
+            counts += {unrun: elements.unstarted + len(elements.again), AppState.RUNNING: len(live)}
+        assert verdict
+        return _fields(record, record.history, verdict, live) | {
+            "id": record.id,
+            "elements": counts,
+        }
+
+    def _element(
+        self, record: AppRecord, index: int, runs: list[Container]
+    ) -> tuple[dict[str, Any], list[Transition]]:
+        """An element has no record: its state follows from its containers and its array's."""
+        app, elements = self._cluster.apps.get(record.id), _elements_of(record)
+        assert elements
+        history = [
+            step for step in record.history if step.state != "RUNNING" and not step.state.ended
+        ]
+        history += [Transition(AppState.RUNNING, c.started_at) for c in runs if c.started_at][:1]
+        live = [container for container in runs if container.outcome is None]
+        if live:
+            verdict = Verdict(history[-1].state, None, live[0].stop_reason)
+        elif runs and runs[-1].verdict:
+            verdict = runs[-1].verdict
+        elif index in elements.killed_unrun:
+            verdict = Verdict(AppState.KILLED, None, elements.killed_unrun[index])
+        elif record.verdict:
+            verdict = Verdict(record.verdict.state, None, record.verdict.reason)
+        else:
+            reason = self._explain(app).reason if app else None
+            verdict = Verdict(history[-1].state, None, reason or "waits its turn in the array")
+        if verdict.state.ended:
+            at = runs[-1].ended_at if runs else None
+            history.append(Transition(verdict.state, at or record.history[-1].at))
+        fields = _fields(record, history, verdict, live)
+        return fields | {"id": f"{record.id}.{index}", "elements": None}, history
+
+
+def _fields(
+    record: AppRecord, history: list[Transition], now: Verdict, live: list[Container]
+) -> dict[str, Any]:
+    times = {step.state: step.at for step in history}
+    return {
+        "name": record.name,
+        "user": record.user,
+        "queue": record.queue,
+        "priority": record.priority,
+        "state": now.state,
+        "exit_code": now.exit_code,
+        "reason": now.reason,
+        "gpus": ratio(sum(container.allocation.gpus for container in live), WHOLE),
+        "simulated": any(container.simulated for container in live),
+        "submitted_at": history[0].at,
+        "started_at": times.get(AppState.RUNNING),
+        "ended_at": history[-1].at if now.state.ended else None,
+    }

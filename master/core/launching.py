@@ -1,0 +1,60 @@
+"""From a plan to orders. A gang takes two steps, so that none of it starts unless all can.
+
+Every rank's worker is first asked whether it is there, and for a free port. Until all have
+answered nothing has run, and the gang can be withdrawn and placed again. Then rank 0's port is
+saved as the rendezvous, and all are started.
+"""
+
+from gpuyard.master.core import arrays, containers, demand, policy
+from gpuyard.master.core.placement import Plan
+from gpuyard.master.core.records import Container
+from gpuyard.master.core.state import Cluster, Group, Prepare, Start
+from gpuyard.model.states import ContainerState, Outcome, WorkerState
+
+
+def launch(cluster: Cluster, group: Group, plan: Plan) -> None:
+    group.prepared.clear()
+    group.overtaken = 0
+    for rank, (node, allocation) in enumerate(plan):
+        container = containers.create(cluster, group, node, allocation)
+        if group.progress.elements and group.spec.array:
+            arrays.assign(group.progress.elements, group.spec.array, container)
+        if group.spec.gang:
+            container.rank = rank
+            cluster.effects.orders.append(Prepare(node.name, container))
+        else:
+            _start(cluster, container)
+    demand.reconsider(cluster, group.app)
+
+
+def _start(cluster: Cluster, container: Container) -> None:
+    assert container.worker
+    cluster.effects.orders.append(Start(container.worker, container, cluster.group_of(container)))
+
+
+def prepared(cluster: Cluster, container: Container, port: int) -> None:
+    group = cluster.group_of(container)
+    group.prepared[container.id] = port
+    ranks = list(group.active.values())
+    if group.progress.rendezvous or len(ranks) < group.width:
+        return
+    if all(rank.id in group.prepared for rank in ranks):
+        host = cluster.nodes[ranks[0].worker or ""].offer.host
+        group.progress.rendezvous = host, group.prepared[ranks[0].id]
+        cluster.changed(group.app)
+        for rank in ranks:
+            _start(cluster, rank)
+
+
+def withdraw(cluster: Cluster, container: Container) -> None:
+    """The container is certain not to have started, so it is placed again."""
+    if container.outcome:
+        return
+    group = cluster.group_of(container)
+    if group.gathering:
+        for rank in list(group.live.values()):
+            policy.ended(cluster, rank, Outcome(ContainerState.WITHDRAWN))
+    elif container.stopping or not group.spec.gang:
+        policy.ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
+    elif cluster.nodes[container.worker or ""].state is WorkerState.ALIVE:
+        _start(cluster, container)  # the other ranks are running, and expect it here

@@ -1,0 +1,1 @@
+"""`gpuyard simulate`: production traces, replayed through the real core and its defaults."""

@@ -1,0 +1,95 @@
+"""How much of a cluster's GPU is allocated when pods arrive and never leave.
+
+This is the protocol of Weng et al., "Beware of Fragmentation", USENIX ATC 2023: the shuffled list
+is topped up from itself, or thinned, to 130% of capacity, and a pod that fits nowhere is dropped.
+"""
+
+import random
+import statistics
+from typing import NamedTuple
+
+from gpuyard.master.core import apps
+from gpuyard.master.replay.bench import Bench
+from gpuyard.master.replay.table import read_rows
+from gpuyard.model.devices import GPU
+from gpuyard.model.errors import BadInput
+from gpuyard.model.spec import Ask
+from gpuyard.model.units import WHOLE
+
+FIRST_SEED = 42
+LOADS = (100, 130)
+MAX_PODS = 1_000_000
+
+
+class Machine(NamedTuple):
+    millicores: int
+    memory_mib: int
+    gpus: int
+    model: str
+
+
+def read_machines(path: str) -> list[Machine]:
+    machines = [
+        Machine(
+            row.count("cpu_milli"),
+            row.count("memory_mib"),
+            row.count("gpu", 4096),
+            row.text("model"),
+        )
+        for row in read_rows(path, "cpu_milli", "memory_mib", "gpu", "model")
+    ]
+    if not any(machine.gpus for machine in machines):
+        raise BadInput(f"{path} lists no GPU")
+    return machines
+
+
+def read_pods(path: str) -> list[Ask]:
+    pods = []
+    for row in read_rows(path, "cpu_milli", "memory_mib", "num_gpu", "gpu_milli"):
+        cards, milli = row.count("num_gpu", 4096), row.count("gpu_milli", 1000)
+        if cards > 1 and milli != 1000:
+            raise BadInput(f"{row.where}: a pod takes whole cards, or a share of one")
+        amount = cards * milli * WHOLE // 1000
+        models = sorted({name.strip() for name in row.text("gpu_spec").split("|")} - {""})
+        size = max(1, row.count("cpu_milli")), row.count("memory_mib")
+        pods.append(
+            Ask(*size, ((GPU, amount),), gpu_models=tuple(models)) if amount else Ask(*size)
+        )
+    if not any(pod.gpus for pod in pods):
+        raise BadInput(f"{path} has no pod that asks for a GPU")
+    return pods
+
+
+def arrivals(pods: list[Ask], capacity: int, rng: random.Random) -> list[Ask]:
+    offered, limit = rng.sample(pods, len(pods)), capacity * LOADS[-1] // 100
+    total = sum(pod.gpus for pod in offered)
+    if total * MAX_PODS < limit * len(pods):
+        raise BadInput(f"it would take over {MAX_PODS:,} of these pods to fill these nodes")
+    if total > limit:
+        while total > limit:
+            total -= offered.pop(rng.randrange(len(offered))).gpus
+        return offered
+    while total + (pod := rng.choice(pods)).gpus <= limit:
+        offered.append(pod)
+        total += pod.gpus
+    return offered
+
+
+def replay(machines: list[Machine], pods: list[Ask], seed: int) -> list[float]:
+    """The percentage allocated at each of `LOADS`: its mean while arrivals round to that load."""
+    rng, bench = random.Random(seed), Bench()
+    for number, machine in enumerate(rng.sample(machines, len(machines))):
+        bench.add_worker(f"node-{number}", *machine)
+    capacity = bench.cluster.capacity
+    arrived = placed = 0
+    readings: dict[int, list[float]] = {0: [0.0]}
+    for pod in arrivals(pods, capacity, rng):
+        app = bench.submit("trace", pod)
+        if bench.settle():
+            placed += pod.gpus
+        else:
+            apps.kill(bench.cluster, app, "trace")
+        arrived += pod.gpus
+        readings.setdefault(round(100 * arrived / capacity), []).append(100 * placed / capacity)
+    # On a small cluster one pod can step over a load, and the reading before it stands.
+    return [statistics.fmean(readings[max(at for at in readings if at <= load)]) for load in LOADS]
