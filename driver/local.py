@@ -31,7 +31,7 @@ class LocalCluster:
 
     def __init__(
         self,
-        settings: Settings,
+        conf_flags: list[str],
         workers: int = 1,
         cores: str | None = None,
         memory: str | None = None,
@@ -44,10 +44,7 @@ class LocalCluster:
         self._cleanup = ExitStack()
         self._home = self._cleanup.enter_context(scratch_folder()) if private else home.home()
         self.daemons: list[subprocess.Popen[bytes]] = []
-        self._flags = ["--lifeline", "--log-level", "warning" if private else "info"]
-        for name, value in settings.text.items():
-            if name.startswith(_DAEMON_KEYS):
-                self._flags += ["--conf", f"{name}={value}"]
+        self._flags = ["--lifeline", "--log-level", "warning" if private else "info", *conf_flags]
         size = ["--cores", cores or _cores_each(workers, simulate_gpus or 0)]
         size += ["--memory", memory or _memory_each(workers, simulate_gpus or 0)]
         if simulate_gpus is not None:
@@ -117,8 +114,9 @@ def _memory_each(workers: int, simulated: int) -> str:
 def private_cluster(master: str, settings: Settings) -> LocalCluster:
     """`local-cluster[workers,cores,MiB]`; or Spark's `local[N]`, which is one such worker."""
     text, gpus = "".join(master.lower().split()), settings[keys.SIMULATE_GPUS]
+    flags = [f"--conf={k}={v}" for k, v in settings.text.items() if k.startswith(_DAEMON_KEYS)]
     if match := re.fullmatch(r"local-cluster\[([0-9]{1,9}),([1-9][0-9]*),([1-9][\w.]*)\]", text):
-        return LocalCluster(settings, int(match[1]), match[2], match[3], gpus)
+        return LocalCluster(flags, int(match[1]), match[2], match[3], gpus)
     if match := re.fullmatch(r"local(?:\[(?:\*|([1-9][0-9]*))\])?", text):
-        return LocalCluster(settings, cores=match[1], simulate_gpus=gpus)
+        return LocalCluster(flags, cores=match[1], simulate_gpus=gpus)
     raise BadInput(f"{master!r} is not of the form local-cluster[WORKERS,CORES,MiB]")

@@ -215,13 +215,13 @@ def local(
     """Run a master and workers on this machine alone. Ctrl-C ends them and their jobs."""
     from gpuyard.driver.local import LocalCluster
 
-    settings = options.load_settings(conf, properties_file)
-    for warning in settings.warnings:
-        notify(f"warning: {warning}")
+    options.load_settings(conf, properties_file)  # so that a mistake is reported once, and here
+    flags = [f"--conf={pair}" for pair in conf]
+    flags += [f"--properties-file={properties_file}"] * bool(properties_file)
     loop = Loop()
     loop.on_signal(loop.stop, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     port = _usual_port_if_free() if port is None else port
-    cluster = LocalCluster(settings, workers, cores, memory, simulate_gpus, port, private=False)
+    cluster = LocalCluster(flags, workers, cores, memory, simulate_gpus, port, private=False)
     with closing(cluster):
         print(*cluster.announcements, f"ready at {cluster.contact.url}", sep="\n", flush=True)
         if login := home.load(home.home() / home.LOGIN):

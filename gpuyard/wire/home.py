@@ -61,9 +61,11 @@ def home() -> Path:
 
 
 def private_folder(path: Path) -> Path:
+    """A folder that holds other things keeps its mode: what we put in it is owner-only anyway."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.chmod(0o700)
+        if not any(path.iterdir()):
+            path.chmod(0o700)
     except OSError as error:
         raise GpuyardError(f"cannot make the private folder {path}: {error.strerror}") from None
     return path

@@ -10,6 +10,7 @@ to end in time.
 A claim takes all of its workers at once and shares none with another, so claims cannot deadlock.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -26,6 +27,8 @@ OVERTAKEN_LIMIT = 2
 """In multiples of the group's own size. Being no length of time, it suits jobs of any length."""
 
 MAX_CLAIMS = 4
+SPARE_CANDIDATES = 32
+RECHOOSE_S = 10.0
 
 
 def note_overtaking(waiting: Group, starter: Group, nodes: Iterable[Node]) -> None:
@@ -82,18 +85,31 @@ def free_by(cluster: Cluster, node: Node, group: Group) -> float:
     return math.inf
 
 
+def _could_ever_hold(cluster: Cluster, node: Node, group: Group) -> bool:
+    fits = (
+        node.state is WorkerState.ALIVE and node.pick(node.room_beside(()), group.shape) is not None
+    )
+    return fits and drivers.could_go(cluster, group, node)
+
+
 def candidates(cluster: Cluster, group: Group) -> list[Node]:
-    """The workers that could hold it once they are idle, and that nobody else has claimed."""
-    claim = cluster.claims.get(group)
-    own = set(claim.nodes if claim else ())
-    return [
-        node
-        for node in cluster.nodes.values()
-        if node.state is WorkerState.ALIVE
-        and (node.held_back is None or node in own)
-        and node.pick(node.room_beside(()), group.shape) is not None
-        and drivers.could_go(cluster, group, node)
-    ]
+    """Its own claimed workers, and the unclaimed ones that are nearest to holding it."""
+    ask, claim = group.spec.ask, cluster.claims.get(group)
+    others: Iterable[Node]
+    if group.shape.host_id:
+        others = cluster.nodes_on(group.shape.host_id)
+    else:
+        suitable = (
+            b for b in cluster.index.buckets() if not isinstance(b.room.hardware.wants(ask), str)
+        )
+        others = (
+            node for b in sorted(suitable, key=lambda b: shortfall(b.room, ask)) for node in b.nodes
+        )
+    nodes = itertools.chain(
+        claim.nodes if claim else (), (n for n in others if n.held_back is None)
+    )
+    able = (node for node in nodes if _could_ever_hold(cluster, node, group))
+    return list(itertools.islice(able, 2 * group.width + SPARE_CANDIDATES))
 
 
 def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Node]]:
@@ -115,7 +131,7 @@ def stake(cluster: Cluster, group: Group, nodes: list[Node], by_right: bool = Fa
     drop(cluster, group)
     for other in [c for c in cluster.claims.values() if not set(c.nodes).isdisjoint(nodes)]:
         drop(cluster, other.group)
-    cluster.claims[group] = Claim(group, nodes, by_right)
+    cluster.claims[group] = Claim(group, nodes, by_right, cluster.now)
     for node in nodes:
         node.hold_back(group.spec.ask)
     cluster.worth_scheduling = True
@@ -142,17 +158,18 @@ def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
 
 
 def review(cluster: Cluster) -> None:
-    """Drops claims that are moot, and moves the rest to any workers that are now nearer."""
+    """Drops claims that are moot, and now and then moves the rest to workers that are nearer."""
     for group, claim in list(cluster.claims.items()):
-        if group.line is None:
+        sound = _clearing_for if claim.by_right else _could_ever_hold
+        if group.line is None or not all(sound(cluster, node, group) for node in claim.nodes):
             drop(cluster, group)
-        elif claim.by_right:
-            if not all(_clearing_for(cluster, node, group) for node in claim.nodes):
-                drop(cluster, group)  # and it is asked afresh what must make way
-        elif not (nodes := soonest(cluster, group)[1]):
-            drop(cluster, group)
-        elif set(nodes) != set(claim.nodes):
-            stake(cluster, group, nodes)
+            group.overtaken = OVERTAKEN_LIMIT if group.line else 0  # it has not lost its place
+            continue
+        if not claim.by_right and cluster.now >= claim.chosen_at + RECHOOSE_S:
+            claim.chosen_at = cluster.now
+            if set(nodes := soonest(cluster, group)[1]) != set(claim.nodes):
+                stake(cluster, group, nodes)
+        cluster.claims[group].due = None
 
 
 def _clearing_for(cluster: Cluster, node: Node, group: Group) -> bool:
@@ -186,5 +203,6 @@ def _yields(cluster: Cluster, claim: Claim, group: Group) -> bool:
         return True
     if (limit_s := group.app.spec.time_limit_s) is None:
         return False
-    due = max(free_by(cluster, node, owner) for node in claim.nodes)
-    return cluster.now + limit_s + group.app.spec.stopping.grace_s <= due < math.inf
+    if claim.due is None:
+        claim.due = max(free_by(cluster, node, owner) for node in claim.nodes)
+    return cluster.now + limit_s + group.app.spec.stopping.grace_s <= claim.due < math.inf

@@ -1,5 +1,7 @@
 """One pass: start whatever may start, in turn. `explain` says in words what is decided here."""
 
+from collections.abc import Iterable
+
 from gpuyard.master.core import claims, drivers, launching, placement, policy, preemption, sharing
 from gpuyard.master.core.placement import Plan
 from gpuyard.master.core.state import Cluster, Group, Line
@@ -30,34 +32,44 @@ def plan_for(cluster: Cluster, group: Group) -> Plan:
 def _one_pass(cluster: Cluster) -> None:
     """Room only shrinks during a pass, so a line that did not fit is not asked again."""
     claims.review(cluster)
-    hopeful: dict[Line, None] = {}
     misfits: dict[Line, None] = {}
-    for line, waiting in cluster.lines.items():
-        if over_limit(cluster, waiting[0]):
-            claims.drop(cluster, waiting[0])
-        else:
-            (hopeful if plan_for(cluster, waiting[0]) else misfits)[line] = None
+    hopeful = _sift(cluster, cluster.lines, misfits)
     _reclaim_guarantees(cluster, misfits)
-
     while hopeful := {line: None for line in hopeful if line in cluster.lines}:
         line, passed_over = _next_line(cluster, hopeful, misfits)
         group = cluster.lines[line][0]
         plan = _within_limits(cluster, group, plan_for(cluster, group))
         if not plan:
-            del hopeful[line]
-            if not over_limit(cluster, group):
-                misfits[line] = None
+            hopeful = _sift(cluster, hopeful, misfits)
+            hopeful.pop(line, None)
             continue
-        older = [cluster.lines[each][0] for each in misfits if each in cluster.lines]
-        if any(claims.consider(cluster, waiting, waiting is passed_over) for waiting in older):
+        waiting = [cluster.lines[each][0] for each in misfits if each in cluster.lines]
+        if any(claims.consider(cluster, misfit, misfit is passed_over) for misfit in waiting):
             continue  # what was planned may have just been held back
-        for misfit in older:
+        for misfit in waiting:
             claims.note_overtaking(misfit, group, [node for node, _ in plan])
         claims.drop(cluster, group)
-        cluster.worth_scheduling |= bool(cluster.claims)  # whom they let in may have changed
+        if any(node.held_back for node, _ in plan):  # whom that claim lets in may have changed
+            cluster.worth_scheduling = True
         cluster.driver_turn += group.is_driver
         launching.launch(cluster, group, plan)
     _reclaim_guarantees(cluster, misfits)
+
+
+def _sift(cluster: Cluster, lines: Iterable[Line], misfits: dict[Line, None]) -> dict[Line, None]:
+    """Returns the lines that could start now, and adds to `misfits` those that lack only room."""
+    hopeful: dict[Line, None] = {}
+    fits: dict[object, bool] = {}
+    for line in lines:
+        group = cluster.lines[line][0]
+        if over_limit(cluster, group):
+            claims.drop(cluster, group)
+            continue
+        let_in = claims.let_in(cluster, group)
+        if (key := (line.shape, line.width, line.apart, frozenset(let_in))) not in fits:
+            fits[key] = bool(placement.plan(cluster, group, let_in))
+        (hopeful if fits[key] else misfits)[line] = None
+    return hopeful
 
 
 def _next_line(

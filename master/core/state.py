@@ -95,6 +95,8 @@ class Claim:
     group: Group
     nodes: list[Node]
     by_right: bool  # it is taking back its queue's guarantee
+    chosen_at: float
+    due: float | None = None  # when its workers are sure to have room; worked out once in a pass
 
 
 @dataclass(slots=True)

@@ -102,3 +102,13 @@ def test_a_store_from_a_newer_release_or_a_damaged_one_is_refused_and_kept(tmp_p
     with pytest.raises(GpuyardError, match="left as it is"):
         Store(tmp_path)
     assert (tmp_path / "state.db").read_bytes() == b"not a database" * 100
+
+
+def test_a_folder_that_holds_other_things_keeps_its_mode(tmp_path):
+    for name in ("empty", "shared/other"):
+        (tmp_path / name).mkdir(parents=True)
+    for name, mode in (("empty", 0o700), ("shared", 0o777)):
+        (tmp_path / name).chmod(0o777)
+        Store(tmp_path / name).close()
+        assert (tmp_path / name).stat().st_mode & 0o777 == mode
+        assert (tmp_path / name / "state.db").stat().st_mode & 0o077 == 0
