@@ -15,7 +15,7 @@ from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Shipped
-from gpuyard.model.states import Role, parse_app_id, parse_id
+from gpuyard.model.states import AppState, Role, parse_app_id, parse_id
 from gpuyard.model.units import parse_duration
 from gpuyard.model.views import (
     AppSummary,
@@ -143,11 +143,11 @@ class Client:
             if len(page) < rq.PAGE_ROWS:
                 return rows
 
-    def elements(self, app_id: int | str) -> Iterator[AppSummary]:
+    def elements(self, app_id: int | str, state: AppState | None = None) -> Iterator[AppSummary]:
         """An array's, in order and a page at a time. Given `42.500`, from that one on."""
         number, start = parse_id(app_id)
         while True:
-            page = self.call(rq.ListElements(number, start or 0), rq.Apps).rows
+            page = self.call(rq.ListElements(number, start or 0, state), rq.Apps).rows
             yield from page
             if len(page) < rq.PAGE_ROWS:
                 return

@@ -7,7 +7,7 @@ from typing import Any
 from gpuyard.master.core import sharing
 from gpuyard.master.core.explain import Explainer
 from gpuyard.master.core.records import AppRecord, Container, Elements, Verdict
-from gpuyard.master.core.state import Cluster
+from gpuyard.master.core.state import App, Cluster
 from gpuyard.master.store import Store
 from gpuyard.model.arrays import Indices
 from gpuyard.model.errors import GpuyardError
@@ -55,6 +55,7 @@ class AppViews:
     def __init__(self, cluster: Cluster, store: Store) -> None:
         self._cluster, self._store = cluster, store
         self._explain = Explainer(cluster)
+        self._reasons: dict[int, str | None] = {}
 
     def summary(self, record: AppRecord) -> AppSummary:
         return AppSummary(**self._whole(record))
@@ -87,12 +88,30 @@ class AppViews:
             else max((c.serial for c in shown), default=0),
         )
 
-    def elements(self, record: AppRecord, start: int, limit: int) -> list[AppSummary]:
-        page = list(itertools.islice(self._indices(record).starting_at(start), limit))
-        runs: dict[int | None, list[Container]] = {}
-        for container in self._store.elements(record.id, page[0], page[-1]) if page else ():
-            runs.setdefault(container.index, []).append(container)
-        return [AppSummary(**self._element(record, at, runs.get(at, []))[0]) for at in page]
+    def elements(
+        self, record: AppRecord, start: int, limit: int, state: AppState | None = None
+    ) -> list[AppSummary]:
+        def row(index: int) -> AppSummary:
+            runs = self._store.elements(record.id, index, index)
+            return AppSummary(**self._element(record, index, runs)[0])
+
+        indices, elements = self._indices(record), _elements_of(record)
+        assert elements
+        if state is None:
+            return list(map(row, itertools.islice(indices.starting_at(start), limit)))
+        # Those that have ended are in the store, the unstarted are alike, and the rest are few.
+        app = self._cluster.apps.get(record.id)
+        live = {c.index for c in app.containers.values() if c.index is not None} if app else set()
+        few = live | elements.again.keys() | elements.killed_unrun.keys()
+        ended = self._store.elements_that_ended(record.id, state, start, limit + len(live))
+        found = {index for index in ended if index not in few}
+        found |= {index for index in few if index >= start and row(index).state is state}
+        if state is (record.verdict.state if record.verdict else AppState.ACCEPTED):
+            unstarted = (
+                i for i in indices.starting_at(max(start, elements.cursor)) if i not in few
+            )
+            found.update(itertools.islice(unstarted, limit))
+        return list(map(row, sorted(found)[:limit]))
 
     def why(self, record: AppRecord, index: int | None) -> WhyView:
         status, cluster = self.status(record, index, brief=True), self._cluster
@@ -124,6 +143,11 @@ class AppViews:
             details=details,
         )
 
+    def _reason(self, app: App) -> str | None:
+        if app.id not in self._reasons:
+            self._reasons[app.id] = self._explain(app).reason
+        return self._reasons[app.id]
+
     def _indices(self, record: AppRecord) -> Indices:
         app = self._cluster.apps.get(record.id)
         spec = app.spec if app else self._store.spec(record.id)
@@ -135,7 +159,7 @@ class AppViews:
     def _whole(self, record: AppRecord) -> dict[str, Any]:
         app = self._cluster.apps.get(record.id)
         live = list(app.containers.values()) if app else []
-        verdict = Verdict(record.state, None, self._explain(app).reason) if app else record.verdict
+        verdict = Verdict(record.state, None, self._reason(app)) if app else record.verdict
         counts = None
         if elements := _elements_of(record):
             counts = Counter[str](elements.ended)
@@ -153,10 +177,11 @@ class AppViews:
         """An element has no record: its state follows from its containers and its array's."""
         app, elements = self._cluster.apps.get(record.id), _elements_of(record)
         assert elements
-        history = [
-            step for step in record.history if step.state != "RUNNING" and not step.state.ended
-        ]
-        history += [Transition(AppState.RUNNING, c.started_at) for c in runs if c.started_at][:1]
+        history = record.history[:4]  # up to ACCEPTED
+        for run in runs:
+            history.append(Transition(AppState.RUNNING, run.started_at or run.placed_at))
+            if run.ended_at and not run.verdict:
+                history.append(Transition(AppState.ACCEPTED, run.ended_at))
         live = [container for container in runs if container.outcome is None]
         if live:
             verdict = Verdict(history[-1].state, None, live[0].stop_reason)
@@ -167,8 +192,7 @@ class AppViews:
         elif record.verdict:
             verdict = Verdict(record.verdict.state, None, record.verdict.reason)
         else:
-            reason = self._explain(app).reason if app else None
-            verdict = Verdict(history[-1].state, None, reason or "waits its turn in the array")
+            verdict = Verdict(AppState.ACCEPTED, None, self._reason(app) if app else None)
         if verdict.state.ended:
             at = runs[-1].ended_at if runs else None
             history.append(Transition(verdict.state, at or record.history[-1].at))

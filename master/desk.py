@@ -81,7 +81,7 @@ class Desk:
                 return lambda: rq.Queues(cluster_views.queues(self.cluster))
             case _:
                 killing = isinstance(request, rq.Kill)
-                if app := self._own(call, request.app, "kill" if killing else "steer"):
+                if app := self._own(call, request.app, "kill it" if killing else "change it"):
                     self._steer(call, app, request)
                 return partial(self._status, request.app, getattr(request, "index", None))
 
@@ -96,12 +96,12 @@ class Desk:
             case rq.ListApps(ended, after):
                 rows = partial(self.store.apps, ended, after, rq.PAGE_ROWS)
                 return lambda: rq.Apps(list(map(self._views().summary, rows())))
-            case rq.ListElements(app_id, start):
+            case rq.ListElements(app_id, start, state):
                 return lambda: rq.Apps(
-                    self._views().elements(self._record(app_id), start, rq.PAGE_ROWS)
+                    self._views().elements(self._record(app_id), start, rq.PAGE_ROWS, state)
                 )
             case rq.ListContainers(app_id, after, index):
-                self._own(call, app_id, "read the logs of")
+                self._own(call, app_id, "read its logs")
                 found = partial(self.store.containers, app_id, after, rq.PAGE_ROWS, index)
                 return lambda: rq.Containers(list(map(container_view, found())))
             case rq.GetDriverSetup(app_id):
@@ -179,7 +179,7 @@ class Desk:
         if call.who.role is not Role.ADMIN and call.who.user != owner:
             raise GpuyardError(
                 f"application {app_id} belongs to {owner}, and you are {call.who.user}: "
-                f"only its owner or an admin may {verb} it"
+                f"only its owner or an admin may {verb}"
             )
         return self.cluster.apps.get(app_id)
 
@@ -192,7 +192,7 @@ class Desk:
     def _watch(self, call: Call, request: rq.GetApp) -> Answer | None:
         record = self._record(request.app)
         if request.attach:
-            self.watches.attach(call, self._own(call, request.app, "steer"))
+            self.watches.attach(call, self._own(call, request.app, "be its driver"))
         answer = partial(self._status, request.app, request.index, request.brief)
         if request.wait_s and record.version == request.seen and not record.state.ended:
             self.watches.hold(call, request.app, request.wait_s, answer)
@@ -200,7 +200,7 @@ class Desk:
         return answer
 
     def _driver_setup(self, call: Call, app_id: int) -> rq.DriverSetup:
-        app = self._own(call, app_id, "read the environment of")
+        app = self._own(call, app_id, "read its environment")
         if app is None or app.record.verdict:
             verdict = self._record(app_id).verdict
             raise GpuyardError(f"application {app_id} has ended: {verdict and verdict.reason}")
@@ -216,7 +216,7 @@ class Desk:
 
     def _read_log(self, call: Call, request: rq.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
-        self._own(call, app_id, "read the logs of")
+        self._own(call, app_id, "read its logs")
         container = self.cluster.container(request.container) or self.store.container(
             app_id, serial
         )

@@ -19,7 +19,7 @@ from gpuyard.master.core.recovery import Stored
 from gpuyard.master.core.state import Effects
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import AppSpec
-from gpuyard.model.states import ContainerState
+from gpuyard.model.states import AppState, ContainerState
 from gpuyard.model.views import AuditEntry, TokenView
 from gpuyard.wire.home import network_file_system, private_folder
 
@@ -34,10 +34,11 @@ MIGRATIONS = [
     CREATE INDEX live_apps ON apps (id) WHERE live;
     CREATE TABLE specs (app INTEGER PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE containers (
-        app INTEGER, serial INTEGER, element INTEGER, ended_at REAL, record BLOB NOT NULL,
+        app INTEGER, serial INTEGER, element INTEGER, verdict TEXT, ended_at REAL,
+        record BLOB NOT NULL,
         PRIMARY KEY (app, serial)) WITHOUT ROWID;
     CREATE INDEX by_end ON containers (app, ended_at);
-    CREATE INDEX by_element ON containers (app, element) WHERE element IS NOT NULL;
+    CREATE INDEX by_element ON containers (app, element, verdict) WHERE element IS NOT NULL;
     CREATE TABLE accounts (owner TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE usage (owner TEXT, queue TEXT, shares INTEGER, since REAL, until REAL);
     CREATE INDEX usage_by_end ON usage (until);
@@ -124,8 +125,15 @@ class Store:
             if c.state is ContainerState.WITHDRAWN:
                 run("DELETE FROM containers WHERE app = ? AND serial = ?", (c.app, c.serial))
             else:
-                row = (c.app, c.serial, c.index, c.ended_at, encode(c))
-                run("REPLACE INTO containers VALUES (?, ?, ?, ?, ?)", row)
+                row = (
+                    c.app,
+                    c.serial,
+                    c.index,
+                    c.verdict and c.verdict.state,
+                    c.ended_at,
+                    encode(c),
+                )
+                run("REPLACE INTO containers VALUES (?, ?, ?, ?, ?, ?)", row)
         for name, node in effects.workers.items():
             if node is None:
                 run("DELETE FROM workers WHERE name = ?", (name,))
@@ -220,6 +228,13 @@ class Store:
     def elements(self, app_id: int, first: int, last: int) -> list[Container]:
         query = "SELECT record FROM containers WHERE app = ? AND element BETWEEN ? AND ?"
         return self._rows(Container, f"{query} ORDER BY element, serial", app_id, first, last)
+
+    def elements_that_ended(
+        self, app_id: int, state: AppState, start: int, limit: int
+    ) -> list[int]:
+        query = "SELECT element FROM containers WHERE app = ? AND element >= ? AND verdict = ?"
+        rows = self._db.execute(f"{query} ORDER BY element LIMIT ?", (app_id, start, state, limit))
+        return [index for (index,) in rows]
 
     def usage(self, since: float, until: float) -> list[tuple[str, str, float]]:
         """Share-seconds by user and queue, of containers that have ended."""

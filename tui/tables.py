@@ -137,8 +137,7 @@ def why(view: WhyView) -> None:
             "Wants": view.wants,
             "Reason": view.reason or plain,
             "Ahead": ", ".join(map(str, view.ahead)) + f" and {more:,} more" * bool(more),
-            "Starts by": view.estimated_start
-            and f"{_when(view.estimated_start)}, going by time limits",
+            "Starts by": view.estimated_start and f"{_when(view.estimated_start)}",
             "Sharing": "; ".join(view.details),
         }
     )
@@ -147,20 +146,24 @@ def why(view: WhyView) -> None:
         print_table("WORKERS FINDING", ((count, what) for what, count in view.obstacles.items()))
 
 
-def queues(rows: list[QueueView]) -> None:
-    def number(value: float | None) -> str | None:
-        return f"{value:.6g}" if value else None
+def _rules(queue: QueueView) -> str:
+    parts = [
+        queue.gpus_preemptible and f"{queue.gpus_preemptible:.6g} preemptible",
+        queue.user_limit is not None and f"{queue.user_limit:.6g} for each user",
+        queue.max_time_s and f"up to {format_duration(queue.max_time_s)}",
+        queue.max_priority and f"priority up to {queue.max_priority}",
+        queue.users is not None and f"for {', '.join(queue.users) or 'admins'}",
+    ]
+    return "; ".join(part for part in parts if isinstance(part, str))
 
+
+def queues(rows: list[QueueView]) -> None:
     print_table(
-        "NAME GPUS PREEMPTIBLE GUARANTEE CEILING PER_USER TIME PRIORITY RUNNING WAITING NOTE",
+        "NAME GPUS GUARANTEE CEILING RUNNING WAITING NOTE",
         (
             (
-                *(q.name, f"{q.gpus:.6g}", number(q.gpus_preemptible), number(q.guarantee)),
-                *(None if limit is None else f"{limit:.6g}" for limit in (q.ceiling, q.user_limit)),
-                q.max_time_s and format_duration(q.max_time_s),
-                f"to {q.max_priority}" if q.max_priority else None,
-                *(q.running, q.waiting),
-                None if q.users is None else f"for {', '.join(q.users) or 'admins'}",
+                *(q.name, f"{q.gpus:.6g}", q.guarantee or None, q.ceiling),
+                *(q.running, q.waiting, _rules(q)),
             )
             for q in rows
         ),

@@ -6,7 +6,7 @@ process of the container is dead. Only then does it write the outcome to disk an
 It speaks lines of JSON to whichever daemon connects to its socket:
 
     in    start {...} | stop {grace_s} | renew {until} | watch
-    out   state {format, started, pid, outcome, lingering} | output
+    out   state {format, started, pid, outcome, at, lingering} | output
 
 A daemon may be newer than its keepers, so fields are only ever added. Everything is imported
 here at the top, and only from the standard library and three small modules, so that reinstalling
@@ -63,6 +63,7 @@ class Job:
         self._reason: str | None = None
         self._kill_at: float | None = None
         self._leader_alone = False
+        self._ended_at: float | None = None
         try:
             self._spawn()
         except CannotStart as error:
@@ -193,6 +194,7 @@ class Job:
         if self.outcome is None:
             self.outcome = {"state": self._state, "exit_code": self._exit_code}
             self.outcome["reason"] = self._reason
+            self._ended_at = now()
         path = f"{self.order['folder']}/{EXIT_FILE}"
         with suppress(OSError):  # the daemon still hears of it, if it is there
             with open(f"{path}.new", "w") as file:
@@ -201,7 +203,13 @@ class Job:
 
     def state(self) -> dict[str, Any]:
         known = {"started": self.pid is not None, "pid": self.pid, "lingering": self.lingering}
-        return {"op": "state", "format": FORMAT, "outcome": self.outcome, **known}
+        return {
+            "op": "state",
+            "format": FORMAT,
+            "outcome": self.outcome,
+            "at": self._ended_at,
+            **known,
+        }
 
 
 _RESET_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}

@@ -28,6 +28,7 @@ class News(Struct):
     pid: int | None = None
     outcome: Outcome | None = None
     lingering: bool = False
+    at: float | None = None  # of the outcome, on `keeper.now`
 
 
 class Keeper:

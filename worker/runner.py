@@ -24,7 +24,7 @@ from gpuyard.wire.loop import Loop
 from gpuyard.worker import command
 from gpuyard.worker.cache import Cache, Cancelled
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
-from gpuyard.worker.keeper import EXIT_FILE
+from gpuyard.worker.keeper import EXIT_FILE, now
 from gpuyard.worker.keepers import Keeper, Keepers, News
 from gpuyard.worker.logs import STREAMS
 
@@ -41,6 +41,7 @@ class _Run:
     keeper: Keeper | None = None
     spent: Keeper | None = None  # not reused while this run's record still names it
     staging: threading.Event | None = None  # while its files are on their way; set to cancel
+    ended_at: float | None = None
     kill_at: float | None = None  # while its processes are hunted by their tag
 
 
@@ -65,7 +66,13 @@ class Runner:
         self._boot_id = boot_id()
 
     def reports(self) -> list[Report]:
-        return [run.report for run in self._runs.values()]
+        def aged(run: _Run) -> Report:
+            outcome = run.report.outcome
+            if outcome is None or run.ended_at is None or run.record.boot_id != self._boot_id:
+                return run.report
+            return replace(run.report, outcome=replace(outcome, age_s=max(0, now() - run.ended_at)))
+
+        return list(map(aged, self._runs.values()))
 
     def is_live(self, container_id: str) -> bool:
         return container_id in self._runs and self._runs[container_id].report.outcome is None
@@ -300,6 +307,7 @@ class Runner:
         self._update(run, replace(end, outcome=outcome, lingering=False))
 
     def _update(self, run: _Run, news: News) -> None:
+        run.ended_at = news.at
         run.report = Report(
             run.record.id,
             run.record.allocation,

@@ -82,6 +82,11 @@ def run(
     """
     if detach and is_private(master):
         raise BadInput("a local-cluster ends with this command, so --detach would end the job too")
+    for name in ("on", "resource"):
+        if len(parse_pairs(job[name], f"--{name}")) < len(set(job[name])):
+            raise BadInput(f"--{name} gives one name two values")
+    if (job["array"] or "").isdecimal():
+        notify(f"warning: --array {job['array']} is one element; write a range, such as 0-99")
     job["resources"] = parse_pairs(job.pop("resource"), "--resource")
     job |= {name: parse_pairs(job[name], f"--{name}") for name in ("env", "on")}
     job |= {name: keys.paths(",".join(job[name])) for name in ("files", "archives", "after")}

@@ -1,7 +1,7 @@
 """The commands about whose turn it is."""
 
 import time
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import click
@@ -38,7 +38,8 @@ def _moment(ctx: click.Context, option: click.Parameter, text: str | None) -> An
     if text is None:
         return None
     try:
-        return datetime.fromisoformat(text.strip()).timestamp()
+        whole_day = option.name == "until" and len(text.strip()) <= len("2026-03-01")
+        return (datetime.fromisoformat(text.strip()) + timedelta(days=whole_day)).timestamp()
     except (ValueError, OverflowError):
         try:
             return max(0, time.time() - parse_duration(text))
@@ -60,8 +61,8 @@ def usage(
 
     WHEN is an age such as 7d, or a local date and time such as 2026-03-01 or '2026-03-01 09:00'.
     """
-    if until is not None and until < since:
-        raise BadInput("--until is before --since, which is 30 days ago unless given")
+    if until is not None and until <= since:
+        raise BadInput("--until is not after --since, which is 30 days ago unless given")
     rows = options.client(master, token_file).usage(since, until)
     print_json(rows) if as_json else options.tables().usage(rows, since, until or time.time())
 

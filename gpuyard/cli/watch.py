@@ -39,7 +39,11 @@ def apps(
     """
     client = options.client(master, token_file)
     ended_too |= bool(state and AppState(state).ended)
-    found = client.elements(array) if array else client.apps(ended_too)
+    found = (
+        client.elements(array, AppState(state) if state else None)
+        if array
+        else client.apps(ended_too)
+    )
     chosen = (row for row in found if state in (None, row.state))
     rows = list(itertools.islice(chosen, limit if array else None))
     if as_json:

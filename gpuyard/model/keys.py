@@ -3,10 +3,12 @@
 docs/settings.md gives their meanings, and a test keeps the two in step.
 """
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from gpuyard.model.devices import NAME
 from gpuyard.model.errors import BadInput
 from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
@@ -90,12 +92,17 @@ class Quota(NamedTuple):
     shares: int = 0
     percent: float = 0
 
-    def of(self, capacity: int) -> int:
-        return self.shares + round(capacity * self.percent / 100)
+    def of(self, capacity: int, up: bool = True) -> int:
+        """A percentage is made whole GPUs: up for a limit, and down for a guarantee."""
+        gpus = round(capacity / WHOLE * self.percent / 100, 6)
+        return self.shares + (math.ceil(gpus) if up else math.floor(gpus)) * WHOLE
 
 
 def names(text: str) -> frozenset[str]:
-    return frozenset(text.replace(",", " ").split())
+    listed = text.replace(",", " ").split()
+    if odd := [name for name in listed if name != "*" and not re.match(NAME, name)]:
+        raise BadInput(f"{odd[0]!r} is not a user's name")
+    return frozenset(listed)
 
 
 def signal_name(text: str) -> str:
@@ -136,6 +143,7 @@ RETURN_GRACE = Key("gpuyard.master.returnGrace", parse_duration, 1800.0)
 MAX_FILE_SIZE = Key("gpuyard.master.maxFileSize", _size, 64 * 1024)
 CORES_PER_GPU = Key("gpuyard.master.coresPerGpu", parse_cores, parse_cores(1))
 MEMORY_PER_GPU = Key("gpuyard.master.memoryPerGpu", parse_size, 0)
+MAX_PREEMPTION_GRACE = Key("gpuyard.master.maxPreemptionGrace", parse_duration, 600.0)
 USAGE_HALF_LIFE = Key("gpuyard.master.usageHalfLife", _time, 86400.0)
 
 # Its queues

@@ -93,7 +93,7 @@ def _nearest(name: str, cutoff: float) -> str | None:
 
     parts = name.split(".")
     named = _NAMED.fullmatch(name)
-    resource = named[2] if named else parts[3] if len(parts) > 4 else "gpu"
+    resource = named[2] if named else parts[-2] if len(parts) > 3 else "gpu"
     known = [key.name.replace("*", resource) for key in keys.KNOWN.values()]
     spelled = {key.lower(): key for key in known}
     if f"{name}.amount" in spelled:

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from gpuyard.model.devices import GPU, Devices
 from gpuyard.model.errors import BadInput
-from gpuyard.model.spec import Count, Name, Positive
+from gpuyard.model.spec import Count, Name, Positive, Seconds
 
 ContainerId = Annotated[str, Meta(pattern=r"^[0-9]{1,18}-[0-9]{1,18}\Z")]
 """The application's id and the container's serial number within it: `42-3`."""
@@ -34,7 +34,7 @@ NEXT_APP_STATES = {
     AppState.NEW_SAVING: {AppState.SUBMITTED},
     AppState.SUBMITTED: {AppState.ACCEPTED},
     AppState.ACCEPTED: {AppState.RUNNING, AppState.FAILED, AppState.KILLED},
-    AppState.RUNNING: {AppState.FINISHED, AppState.FAILED, AppState.KILLED},
+    AppState.RUNNING: {AppState.ACCEPTED, AppState.FINISHED, AppState.FAILED, AppState.KILLED},
 }
 
 
@@ -106,6 +106,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     state: ContainerState
     exit_code: int | None = None
     reason: str | None = None
+    age_s: Seconds = 0  # how long before this report; an age, since clocks may differ
 
     def __post_init__(self) -> None:
         if not self.state.ended:

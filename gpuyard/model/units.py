@@ -19,7 +19,7 @@ _BYTES = {"": _MIB, "b": 1} | {
     for suffix in ("", "b", "i", "ib")
 }
 _MILLISECONDS = {"": 1000, "ms": 1, "s": 1000, "m": 60_000, "min": 60_000}
-_MILLISECONDS |= {"h": 3_600_000, "d": 86_400_000}
+_MILLISECONDS |= {"h": 3_600_000, "d": 86_400_000, "w": 604_800_000}
 _LARGEST = 1 << 48
 
 
@@ -47,9 +47,16 @@ def parse_size(text: str | int) -> int:
 
 
 def parse_duration(text: str | float) -> float:
-    """`90`, `500ms` or `2h` in seconds. A bare number is seconds."""
-    top, bottom = _scaled(text, _MILLISECONDS, "a time such as 30s, 10m or 2h")
-    return _bounded(top // bottom, text) / 1000
+    """`500ms`, `2h`, `1h30m`, `1:30:00` or `2-12:00:00` in seconds. A bare number is seconds."""
+    written = str(text).strip().lower()
+    if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", written):
+        written = "{}d{}h{}m{}s".format(*clock.groups("0"))
+    several = re.fullmatch(r"(?:[0-9]+[wdhms] ?){2,5}", written)
+    total_ms = 0
+    for part in re.findall(r"[0-9]+[a-z]", written) if several else [text]:
+        top, bottom = _scaled(part, _MILLISECONDS, "a time such as 30s, 10m, 1h30m or 1:30:00")
+        total_ms += top // bottom
+    return _bounded(total_ms, text) / 1000
 
 
 def parse_cores(text: str | float) -> int:

@@ -12,7 +12,7 @@ from msgspec import Meta
 from gpuyard.model.devices import Devices
 from gpuyard.model.errors import BadInput, Denied, GpuyardError, Unavailable
 from gpuyard.model.spec import AppSpec, Count, Digest, GroupSpec, Name, Priority, Seconds
-from gpuyard.model.states import ContainerId, Role
+from gpuyard.model.states import AppState, ContainerId, Role
 from gpuyard.model.views import (
     AppSummary,
     AppView,
@@ -72,6 +72,7 @@ class ListContainers(Message, frozen=True):
 class ListElements(Message, frozen=True):
     app: Count
     start: Count = 0
+    state: AppState | None = None
 
 
 class GetDriverSetup(Message, frozen=True):

@@ -6,7 +6,7 @@ from gpuyard.master.core import sharing
 from gpuyard.master.core.config import DEFAULT_QUEUE
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import Shape
-from gpuyard.master.core.state import App, Cluster, Group
+from gpuyard.master.core.state import App, Cluster, Group, Held
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -88,10 +88,9 @@ def check_priority(cluster: Cluster, queue: str, priority: int, is_admin: bool) 
 def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
     """Some limits are parts of the cluster, so they are judged only once it has workers."""
     if cluster.nodes and not app.spec.wait_for_workers:
-        gpus = sum(map(sharing.least_gpus, groups))
-        if why := sharing.over_limit(cluster, app, gpus, app.spec.preemptible, alone=True):
-            limit = why.rpartition(", with")[0]
-            raise GpuyardError(f"{gpus / WHOLE:g} GPUs could never be given at once: {limit}")
+        gpus = sum(sharing.least_gpus(cluster, group) for group in groups)
+        if why := sharing.over_limit(cluster, Held(), app, gpus, app.spec.preemptible):
+            raise GpuyardError(f"it could never start: {why}. See `gpuyard queues`")
 
 
 def could_hold(cluster: Cluster, shape: Shape, width: int = 1, alive: bool = False) -> bool:

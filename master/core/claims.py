@@ -7,176 +7,155 @@ nearest to holding it. On those, what it needs is held back as it comes free, an
 other workers, spare cores and spare GPUs stay in use, and so does the rest for work that is sure
 to end in time.
 
+Its queue's limits are held back in the same way. While one of those is what stops it, it claims
+that alone, and no worker.
+
 A claim takes all of its workers at once and shares none with another, so claims cannot deadlock.
 """
 
-import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable
 
-from gpuyard.master.core import drivers, sharing
+from gpuyard.master.core import drivers, outlook, sharing
 from gpuyard.master.core.ledger import Node
-from gpuyard.master.core.records import Container
-from gpuyard.master.core.room import shortfall
-from gpuyard.master.core.state import Claim, Cluster, Group
-from gpuyard.master.core.timers import Alarm
-from gpuyard.model.spec import DRIVER, Policy
+from gpuyard.master.core.state import Claim, Cluster, Group, Held
+from gpuyard.model.spec import Policy
 from gpuyard.model.states import WorkerState
 
 OVERTAKEN_LIMIT = 2
 """In multiples of the group's own size. Being no length of time, it suits jobs of any length."""
 
 MAX_CLAIMS = 4
-SPARE_CANDIDATES = 32
 RECHOOSE_S = 10.0
+
+
+def promised(cluster: Cluster, group: Group) -> Held:
+    """What is in use, and what earlier claims have been promised and do not lend to this group."""
+    held = cluster.held
+    for claim in cluster.claims.values():
+        if claim.group is group:
+            break
+        if not _yields(cluster, claim, group):
+            held = held.copy() if held is cluster.held else held
+            gpus = claim.count * sharing.least_gpus(cluster, claim.group)
+            held.add(claim.group.app.record, gpus, claim.group.preemptible)
+    return held
+
+
+def over_limit(cluster: Cluster, group: Group, gpus: int | None = None) -> str | None:
+    """Why a group may not start, even where there is room."""
+    if cluster.queues:
+        gpus = sharing.least_gpus(cluster, group) if gpus is None else gpus
+        held = promised(cluster, group)
+        if why := sharing.over_limit(cluster, held, group.app, gpus, group.preemptible):
+            claimed = held is not cluster.held and why.endswith("in use")
+            return f"{why} or held back for earlier work" if claimed else why
+    return drivers.over_limit(cluster, group) if group.is_driver else None
 
 
 def note_overtaking(waiting: Group, starter: Group, nodes: Iterable[Node]) -> None:
     mine, theirs = waiting.spec.ask, starter.spec.ask
-    same_queue = waiting.app.record.queue == starter.app.record.queue
-    if starter.app.id <= waiting.app.id or (same_queue and _outranks(starter, waiting)):
-        return
     each = theirs.gpus / mine.gpus if mine.gpus and theirs.gpus else 0
     each = each or theirs.millicores / max(1, mine.millicores)
     useful = sum(not isinstance(node.hardware.wants(mine), str) for node in nodes)
     waiting.overtaken += min(1, min(1, each) * useful / waiting.width)
 
 
-def _outranks(one: Group, other: Group) -> bool:
-    return one.app.record.priority > other.app.record.priority
-
-
-def _blocked_by_older(node: Node, group: Group) -> bool:
-    later = {container.id for container in node.containers.values() if container.app > group.app.id}
-    room = node.room_beside(held for holder, held in node.holdings.items() if holder not in later)
-    return node.pick(room, group.shape) is None
-
-
-def _starving(cluster: Cluster, group: Group) -> bool:
-    if group.overtaken < OVERTAKEN_LIMIT:
+def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
+    """Other work is about to start while this group cannot. True if it has claimed."""
+    if group in cluster.claims or len(cluster.claims) >= MAX_CLAIMS:
         return False
-    group.overtaken = OVERTAKEN_LIMIT - 0.5  # so that every worker is not asked at every start
-    clear = (node for node in candidates(cluster, group) if not _blocked_by_older(node, group))
-    return sum(1 for _ in clear) >= group.width
-
-
-def ends_by(cluster: Cluster, container: Container) -> float:
-    """On the core's clock, grace period included. Infinite for work with no time limit."""
-    app = cluster.apps[container.app]
-    if container.stop_grace_s is not None:
-        return cluster.now + container.stop_grace_s
-    if (limit_s := app.spec.time_limit_s) is None:
-        return math.inf
-    driver = app.groups.get(DRIVER)
-    timed = next(iter(driver.live), "") if driver else container.id
-    due = cluster.timers.get(Alarm.CONTAINER_TIME_UP, timed)
-    due = due or cluster.timers.get(Alarm.APP_TIME_UP, app.id) or cluster.now + limit_s
-    return due + app.spec.stopping.grace_s
-
-
-def free_by(cluster: Cluster, node: Node, group: Group) -> float:
-    """When this worker is sure to have room for one of the group's containers."""
-    ends = dict.fromkeys(node.holdings, math.inf)
-    ends |= {container.id: ends_by(cluster, container) for container in node.containers.values()}
-    for when in sorted({cluster.now, *ends.values()} - {math.inf}):
-        staying = (node.holdings[holder] for holder, end in ends.items() if end > when)
-        if node.pick(node.room_beside(staying), group.shape) is not None:
-            return when
-    return math.inf
-
-
-def _could_ever_hold(cluster: Cluster, node: Node, group: Group) -> bool:
-    fits = (
-        node.state is WorkerState.ALIVE and node.pick(node.room_beside(()), group.shape) is not None
-    )
-    return fits and drivers.could_go(cluster, group, node)
-
-
-def candidates(cluster: Cluster, group: Group) -> list[Node]:
-    """Its own claimed workers, and the unclaimed ones that are nearest to holding it."""
-    ask, claim = group.spec.ask, cluster.claims.get(group)
-    others: Iterable[Node]
-    if group.shape.host_id:
-        others = cluster.nodes_on(group.shape.host_id)
+    if overtaken := group.overtaken >= OVERTAKEN_LIMIT:
+        group.overtaken = (
+            OVERTAKEN_LIMIT - 0.5
+        )  # so that the cluster is not searched at every start
+    elif not (next_in_turn and cluster.time_limited):
+        return False
+    if over_limit(cluster, group):
+        if overtaken and _limited_by_smaller_work(cluster, group):
+            stake(cluster, group, [])
     else:
-        suitable = (
-            b for b in cluster.index.buckets() if not isinstance(b.room.hardware.wants(ask), str)
-        )
-        others = (
-            node for b in sorted(suitable, key=lambda b: shortfall(b.room, ask)) for node in b.nodes
-        )
-    nodes = itertools.chain(
-        claim.nodes if claim else (), (n for n in others if n.held_back is None)
-    )
-    able = (node for node in nodes if _could_ever_hold(cluster, node, group))
-    return list(itertools.islice(able, 2 * group.width + SPARE_CANDIDATES))
+        when, nodes = outlook.soonest(cluster, group)
+        starving = overtaken and not any(outlook.blocked_by_older(node, group) for node in nodes)
+        if nodes and (starving or when < math.inf):
+            stake(cluster, group, nodes)
+    return group in cluster.claims
 
 
-def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Node]]:
-    """The workers that will have room first, and by when, if time limits tell."""
-    ask, claim = group.spec.ask, cluster.claims.get(group)
-    own = set(claim.nodes if claim else ())
-
-    def nearness(node: Node) -> tuple[float, bool, float, bool, str]:
-        when, lacking = free_by(cluster, node, group), shortfall(node.room, ask)
-        return when, _blocked_by_older(node, group), lacking, node not in own, node.name
-
-    ranked = sorted(map(nearness, candidates(cluster, group)))[: group.width]
-    if len(ranked) < group.width:
-        return math.inf, []
-    return ranked[-1][0], [cluster.nodes[name] for *_, name in ranked]
+def _limited_by_smaller_work(cluster: Cluster, group: Group) -> bool:
+    """Whether its queue would let it start, but for smaller work that came later."""
+    needed, rest = sharing.least_gpus(cluster, group), Held()
+    for container in (c for node in cluster.nodes.values() for c in node.containers.values()):
+        other = cluster.group_of(container)
+        smaller = container.allocation.gpus * other.width < needed
+        if not (smaller and outlook.came_later(container, group)):
+            rest.add(other.app.record, container.allocation.gpus, container.preemptible)
+    limited = sharing.over_limit(cluster, rest, group.app, needed, group.preemptible)
+    return not (limited or (group.is_driver and drivers.over_limit(cluster, group)))
 
 
 def stake(cluster: Cluster, group: Group, nodes: list[Node], by_right: bool = False) -> None:
-    drop(cluster, group)
-    for other in [c for c in cluster.claims.values() if not set(c.nodes).isdisjoint(nodes)]:
-        drop(cluster, other.group)
-    cluster.claims[group] = Claim(group, nodes, by_right, cluster.now)
-    for node in nodes:
-        node.hold_back(group.spec.ask)
+    """A worker is listed once for each container that is to go there."""
+    for other in list(cluster.claims.values()):
+        if other.group is group or not set(other.nodes).isdisjoint(nodes):
+            for node in other.nodes:
+                node.hold_back(())
+            other.nodes = []  # it keeps its place, and `review` finds it others
+    count = max(1, len(nodes) // group.width)
+    cluster.claims[group] = Claim(group, nodes, by_right, count, cluster.now)
+    for node, times in Counter(nodes).items():
+        node.hold_back((group.spec.ask,) * times)
     cluster.worth_scheduling = True
 
 
 def drop(cluster: Cluster, group: Group) -> None:
     if claim := cluster.claims.pop(group, None):
         for node in claim.nodes:
-            node.hold_back(None)
+            node.hold_back(())
         cluster.worth_scheduling = True
-
-
-def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
-    """Later work is about to start while this group does not fit. True if it has claimed."""
-    if group in cluster.claims or len(cluster.claims) >= MAX_CLAIMS:
-        return False
-    hungry = _starving(cluster, group)
-    if not (hungry or (next_in_turn and cluster.time_limited)):
-        return False
-    when, nodes = soonest(cluster, group)
-    if nodes and (hungry or when < math.inf):
-        stake(cluster, group, nodes)
-    return group in cluster.claims
 
 
 def review(cluster: Cluster) -> None:
     """Drops claims that are moot, and now and then moves the rest to workers that are nearer."""
+    for claim in cluster.claims.values():
+        claim.due = None
     for group, claim in list(cluster.claims.items()):
-        sound = _clearing_for if claim.by_right else _could_ever_hold
-        if group.line is None or not all(sound(cluster, node, group) for node in claim.nodes):
+        if group.line is None or (claim.by_right and not _still_clearing(cluster, claim)):
             drop(cluster, group)
-            group.overtaken = OVERTAKEN_LIMIT if group.line else 0  # it has not lost its place
+        elif claim.by_right:
             continue
-        if not claim.by_right and cluster.now >= claim.chosen_at + RECHOOSE_S:
+        elif over_limit(cluster, group):
+            if not _limited_by_smaller_work(cluster, group):
+                drop(cluster, group)
+            elif claim.nodes:
+                stake(cluster, group, [])
+        elif _needs_choosing(cluster, claim):
             claim.chosen_at = cluster.now
-            if set(nodes := soonest(cluster, group)[1]) != set(claim.nodes):
+            if not (nodes := outlook.soonest(cluster, group)[1]):
+                drop(cluster, group)
+                group.overtaken = OVERTAKEN_LIMIT
+            elif set(nodes) != set(claim.nodes):
                 stake(cluster, group, nodes)
-        cluster.claims[group].due = None
 
 
-def _clearing_for(cluster: Cluster, node: Node, group: Group) -> bool:
-    leaving = {container.id for container in node.containers.values() if container.stopping}
-    room = node.room_beside(held for holder, held in node.holdings.items() if holder not in leaving)
-    fits = node.state is WorkerState.ALIVE and node.pick(room, group.shape) is not None
-    return fits and drivers.could_go(cluster, group, node)
+def _needs_choosing(cluster: Cluster, claim: Claim) -> bool:
+    sound = all(outlook.could_ever_hold(cluster, node, claim.group) for node in claim.nodes)
+    return not (claim.nodes and sound and cluster.now < claim.chosen_at + RECHOOSE_S)
+
+
+def _still_clearing(cluster: Cluster, claim: Claim) -> bool:
+    """If not, it is asked afresh what must make way."""
+    group = claim.group
+
+    def will_fit(node: Node) -> bool:
+        leaving = {container.id for container in node.containers.values() if container.stopping}
+        room = node.room_beside(v for holder, v in node.holdings.items() if holder not in leaving)
+        fits = node.state is WorkerState.ALIVE and node.pick(room, group.shape) is not None
+        return fits and drivers.could_go(cluster, group, node)
+
+    first = group.line is not None and cluster.lines[group.line][0] is group
+    return first and not over_limit(cluster, group) and all(map(will_fit, set(claim.nodes)))
 
 
 def let_in(cluster: Cluster, group: Group) -> set[Node]:
@@ -185,24 +164,32 @@ def let_in(cluster: Cluster, group: Group) -> set[Node]:
     return {node for claim in claims if _yields(cluster, claim, group) for node in claim.nodes}
 
 
+def outranks(cluster: Cluster, group: Group, other: Group) -> bool:
+    """By priority within a queue, and between queues by a guarantee."""
+    record = group.app.record
+    if record.queue == other.app.record.queue:
+        return record.priority > other.app.record.priority
+    return sharing.within_guarantee(
+        cluster, cluster.held, record.queue, sharing.least_gpus(cluster, group)
+    )
+
+
 def _yields(cluster: Cluster, claim: Claim, group: Group) -> bool:
     owner, record = claim.group, group.app.record
-    if group is owner:
+    if group.line == owner.line:  # an older one may have come back to the front
         return True
     if claim.by_right:  # whatever came in would only have to be preempted in its turn
         return False
-    if record.queue == owner.app.record.queue:
-        if _outranks(group, owner):
-            return True
-    elif sharing.within_guarantee(cluster, record.queue, sharing.least_gpus(group)):
+    if outranks(cluster, group, owner):
         return True
     # Something that is in the claim's way may be waiting for this very group.
     first_executor = group.spec.policy is Policy.REPLACE and not group.active
-    awaiting = {record.parent, record.id if first_executor else None} - {None}
-    if awaiting and any(c.app in awaiting for n in claim.nodes for c in n.containers.values()):
+    awaiting = {record.parent, record.id if first_executor else None} & cluster.apps.keys()
+    in_the_way = (container.app for node in claim.nodes for container in node.containers.values())
+    if awaiting and not (claim.nodes and awaiting.isdisjoint(in_the_way)):
         return True
-    if (limit_s := group.app.spec.time_limit_s) is None:
+    if (limit_s := group.app.spec.time_limit_s) is None or not claim.nodes:
         return False
     if claim.due is None:
-        claim.due = max(free_by(cluster, node, owner) for node in claim.nodes)
+        claim.due = max(outlook.free_by(cluster, node, owner) for node in claim.nodes)
     return cluster.now + limit_s + group.app.spec.stopping.grace_s <= claim.due < math.inf

@@ -63,6 +63,7 @@ class Config(Struct, frozen=True, kw_only=True):
     millicores_per_gpu: int
     memory_mib_per_gpu: int
     half_life_s: float
+    max_grace_s: float
 
     @classmethod
     def of(cls, settings: Settings) -> "Config":
@@ -95,4 +96,5 @@ class Config(Struct, frozen=True, kw_only=True):
             millicores_per_gpu=settings[keys.CORES_PER_GPU],
             memory_mib_per_gpu=settings[keys.MEMORY_PER_GPU],
             half_life_s=settings[keys.USAGE_HALF_LIFE],
+            max_grace_s=settings[keys.MAX_PREEMPTION_GRACE],
         )

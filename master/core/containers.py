@@ -29,6 +29,7 @@ def create(cluster: Cluster, group: Group, node: Node | None, allocation: Alloca
         node.name if node else None,
         allocation,
         cluster.wall,
+        cluster.turns + 1,
         attempt=group.progress.attempt,
         simulated=any_simulated(allocation.among(devices)),
         has_logs=group.spec.program is not None,
@@ -57,6 +58,8 @@ def index(cluster: Cluster, group: Group, container: Container) -> None:
         node.hold(container.id, container.allocation)
     sharing.charge(cluster, app, container, 1)
     cluster.time_limited += app.spec.time_limit_s is not None
+    cluster.preemptible += container.preemptible
+    cluster.turns = max(cluster.turns, container.turn)
     _set_time_limit(cluster, group, container)
 
 
@@ -109,10 +112,12 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     app, group = cluster.apps[container.app], cluster.group_of(container)
     if outcome.state is ContainerState.KILLED and not outcome.reason:
         outcome = replace(outcome, reason=container.stop_reason)
-    container.outcome, container.ended_at = outcome, cluster.wall
+    container.outcome = outcome
+    container.ended_at = max(container.started_at or 0, cluster.wall - outcome.age_s)
     sharing.update_account(cluster, app.record.user)
     sharing.charge(cluster, app, container, -1)
     cluster.time_limited -= app.spec.time_limit_s is not None
+    cluster.preemptible -= container.preemptible
     for node in _charged(cluster, container):
         node.release(container.id)
         node.containers.pop(container.id, None)

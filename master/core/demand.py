@@ -33,7 +33,8 @@ def missing(group: Group) -> int:
 def not_yet(cluster: Cluster, group: Group) -> str | None:
     """Why a group that lacks containers does not even wait in line."""
     if before := group.app.record.waits_for:
-        return f"starts after application {', '.join(map(str, sorted(before)[:5]))}"
+        listed = ", ".join(map(str, sorted(before)[:5])) + ", ..." * (len(before) > 5)
+        return f"starts after application{'s' * (len(before) > 1)} {listed}"
     if (until := cluster.timers.get(Alarm.BACKOFF_OVER, group.key)) is not None:
         return f"starts again in {until - cluster.now:.0f} s; {group.progress.last_failure}"
     driver = group.app.groups.get(DRIVER)
@@ -51,7 +52,7 @@ def reconsider(cluster: Cluster, app: App) -> None:
         if line != group.line:
             leave_line(cluster, group)
             if line:
-                group.line = line
+                group.line, group.waiting_from = line, cluster.turns
                 bisect.insort(cluster.lines.setdefault(line, []), group, key=age)
                 cluster.worth_scheduling = True
 

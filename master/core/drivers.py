@@ -7,7 +7,7 @@ left, each of them could still be given an executor.
 from gpuyard.master.core import sharing
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import Picks, Room, pick
-from gpuyard.master.core.state import App, Cluster, Group
+from gpuyard.master.core.state import App, Cluster, Group, Held
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.spec import DRIVER, EXECUTOR, Ask
@@ -67,13 +67,13 @@ def over_limit(cluster: Cluster, group: Group) -> str | None:
             return f"{keys.MAX_DRIVERS.name} ({limit}) drivers are running"
     if not (cluster.queues and group.spec.ask.gpus):
         return None
-    beside = [
-        d for d in cluster.drivers.values() if cluster.apps[d.app].record.queue == app.record.queue
-    ]
-    if not beside:
-        return None
-    needed = sum(driver.allocation.gpus for driver in beside) + group.spec.ask.gpus
-    needed += max(_executor_of(each).gpus for each in (app, *(cluster.apps[d.app] for d in beside)))
-    if sharing.over_limit(cluster, app, needed, group.preemptible, alone=True):
+    held, executor_gpus = Held(), _executor_of(app).gpus
+    for driver in cluster.drivers.values():
+        other = cluster.apps[driver.app]
+        held.add(other.record, driver.allocation.gpus, driver.preemptible)
+        if other.record.queue == app.record.queue:
+            executor_gpus = max(executor_gpus, _executor_of(other).gpus)
+    needed = group.spec.ask.gpus + executor_gpus
+    if held.by_user.total() and sharing.over_limit(cluster, held, app, needed, group.preemptible):
         return f"another driver would leave no room for an executor in queue {app.record.queue}"
     return None

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from gpuyard.master.core import claims, demand, drivers, scheduler, sharing
+from gpuyard.master.core import claims, demand, drivers, outlook, scheduler, sharing
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import obstacle
 from gpuyard.master.core.state import App, Cluster, Group, Line
@@ -40,6 +40,8 @@ class Explainer:
             content = group.progress.target is None and group.active and not group.progress.elements
             if demand.missing(group) and not content:
                 return self._in_line(group)
+            if (elements := group.progress.elements) and (elements.unstarted or elements.again):
+                return Wait(f"the array runs {plural(len(group.live), 'element')} at a time")
         return Wait(None)
 
     def _trouble(self, app: App) -> str | None:
@@ -75,10 +77,10 @@ class Explainer:
         assert group.line
         before = group.progress.last_failure if group.progress.attempt > 1 else None
         ahead = sum(count for _, count in self.ahead(group))
-        if why := scheduler.over_limit(cluster, group):
+        if why := claims.over_limit(cluster, group):
             return Wait("; ".join(filter(None, [why, before])), group, ahead=ahead)
         if plan := scheduler.plan_for(cluster, group):  # so it is the size of the plan, or its turn
-            why = scheduler.over_limit(cluster, group, sum(held.gpus for _, held in plan))
+            why = claims.over_limit(cluster, group, sum(held.gpus for _, held in plan))
             return Wait(why or "waiting for its turn", group, ahead=ahead)
 
         if group.line not in self._obstacles:
@@ -95,7 +97,7 @@ class Explainer:
         starts_in_s = self._starts_in_s(group) if not ahead or group in cluster.claims else None
         sentences += [self._fragmentation(group, counts) or "", self._standing(group, ahead)]
         if starts_in_s is not None:
-            sentences.append(f"Time limits let it start within {format_duration(starts_in_s)}")
+            sentences.append(f"It should start within {format_duration(starts_in_s)}")
         sentences.append(before[0].upper() + before[1:] if before else "")
         return Wait(". ".join(filter(None, sentences)), group, counts, ahead, starts_in_s)
 
@@ -126,8 +128,8 @@ class Explainer:
         return f"{free / WHOLE:.4g} GPUs are free in all, but fragmented"
 
     def _standing(self, group: Group, ahead: int) -> str:
-        if claim := self._cluster.claims.get(group):
-            where = claim.nodes[0].name if len(claim.nodes) == 1 else f"{len(claim.nodes)} workers"
+        if (claim := self._cluster.claims.get(group)) and (count := len(set(claim.nodes))):
+            where = claim.nodes[0].name if count == 1 else f"{count} workers"
             how = "being taken back" if claim.by_right else "held back"
             return f"Room on {where} is {how} for it"
         if not ahead:
@@ -138,7 +140,10 @@ class Explainer:
 
     def _starts_in_s(self, group: Group) -> float | None:
         cluster = self._cluster
-        when = claims.soonest(cluster, group)[0] if cluster.time_limited else math.inf
+        if (claim := cluster.claims.get(group)) and claim.nodes:
+            when = max(outlook.free_by(cluster, node, group) for node in claim.nodes)
+        else:
+            when = outlook.soonest(cluster, group)[0] if cluster.time_limited else math.inf
         return when - cluster.now if when < math.inf else None
 
     def ahead(self, group: Group) -> list[tuple[list[Group], int]]:
@@ -149,9 +154,7 @@ class Explainer:
         cluster, own = self._cluster, group.line
         assert own
         if self._order is None:
-            allowed = (
-                k for k, v in cluster.lines.items() if not scheduler.over_limit(cluster, v[0])
-            )
+            allowed = (k for k, v in cluster.lines.items() if not claims.over_limit(cluster, v[0]))
             self._order = list(sharing.in_turn(cluster, allowed))
         found, passed = [], False
         for line in self._order if own in self._order else [own]:

@@ -24,6 +24,7 @@ def launch(cluster: Cluster, group: Group, plan: Plan) -> None:
             cluster.effects.orders.append(Prepare(node.name, container))
         else:
             _start(cluster, container)
+    group.waiting_from = cluster.turns
     demand.reconsider(cluster, group.app)
 
 

@@ -1,5 +1,6 @@
 """One worker's resources and who holds them. The only code that counts free and used."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 from gpuyard.master.core import room as rooms
@@ -29,7 +30,7 @@ class Node:
         self.readings: dict[str, Reading] = {}
         self.heard_at = 0.0
         self.state = WorkerState.UNKNOWN
-        self.held_back: Ask | None = None  # for a waiting application; see claims.py
+        self.held_back: tuple[Ask, ...] = ()  # for a waiting application; see claims.py
         self._on_change = on_change
         self._room: Room | None = None
         self.set_offer(offer, hardware)
@@ -61,8 +62,8 @@ class Node:
             self._changed()
         return changed
 
-    def hold_back(self, ask: Ask | None) -> None:
-        self.held_back = ask
+    def hold_back(self, asks: tuple[Ask, ...]) -> None:
+        self.held_back = asks
         self._changed()
 
     def hold(self, holder: str, allocation: Allocation) -> None:
@@ -112,7 +113,7 @@ class Node:
     @property
     def open_room(self) -> Room:
         """What anyone may have."""
-        return rooms.spare(self.room, self.held_back) if self.held_back else self.room
+        return functools.reduce(rooms.spare, self.held_back, self.room)
 
     def room_beside(self, allocations: Iterable[Allocation]) -> Room:
         """What would be free if only these were here."""

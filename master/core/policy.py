@@ -18,6 +18,7 @@ from gpuyard.model.units import format_duration, plural
 STEADY_RUN_S = 5  # as in Spark: a run this long resets the back-off
 STEADY_POOL_S = 600  # executors' failures this far apart are not in a row
 MAX_BACKOFF_S = 60
+HOPELESS_ELEMENTS = 20  # an array is given up if this many cannot start before any does
 
 
 def conclude(cluster: Cluster, app: App, verdict: Verdict, grace_s: float | None = None) -> None:
@@ -63,6 +64,10 @@ def awaits_lease(cluster: Cluster, container: Container) -> bool:
 
 
 def time_up(cluster: Cluster, app: App, container: Container | None = None) -> None:
+    node = cluster.nodes.get(container.worker or "") if container else None
+    if container and node and node.state is WorkerState.UNKNOWN:  # it may have ended long since
+        cluster.timers.set(Alarm.CONTAINER_TIME_UP, container.id, cluster.now + 1)
+        return
     limit = format_duration(app.spec.time_limit_s or 0)
     verdict = Verdict(AppState.FAILED, reason=f"reached its time limit of {limit}")
     if container is None or (container.index is None and not container.stopping):
@@ -79,13 +84,15 @@ def end_element(
     stop(cluster, [running], grace_s, verdict.reason)
 
 
-def interrupt(cluster: Cluster, container: Container, reason: str) -> None:
+def interrupt(
+    cluster: Cluster, container: Container, reason: str, grace_s: float | None = None
+) -> None:
     """Stops work that is to run again through no fault of its own."""
     group = cluster.group_of(container)
     if group.spec.policy is Policy.DECIDE:
-        _abandon_attempt(cluster, group, Rerun.AT_ONCE, reason)
+        _abandon_attempt(cluster, group, Rerun.AT_ONCE, reason, grace_s)
     else:
-        stop(cluster, [container], reason=reason)
+        stop(cluster, [container], grace_s, reason)
     _settle(cluster, group.app)
 
 
@@ -95,8 +102,13 @@ def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool
     containers.end(cluster, container, outcome if group.spec.program else _as_told(app, outcome))
     if elements := group.progress.elements:
         _element_ended(group, elements, container, outcome)
+        hopeless = elements.ended.get(AppState.FAILED, 0) >= HOPELESS_ELEMENTS
+        if hopeless and app.record.state is AppState.ACCEPTED and container.verdict:
+            conclude(cluster, app, container.verdict)
     elif verdict := app.record.verdict:
-        if verdict.exit_code is None and container.stopping and _speaks_for_app(group, verdict):
+        if _failed_sooner(container, outcome, verdict):
+            app.record.verdict = _verdict(container, outcome)
+        elif verdict.exit_code is None and container.stopping and _speaks_for_app(group, verdict):
             reason = "; ".join(filter(None, [verdict.reason, outcome.reason]))
             app.record.verdict = Verdict(verdict.state, outcome.exit_code, reason)
     elif group.spec.policy is Policy.DECIDE:
@@ -104,6 +116,12 @@ def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool
     elif counts and not container.stopping and outcome.state is not ContainerState.WITHDRAWN:
         _replace(cluster, group, container, outcome)
     _settle(cluster, app)
+
+
+def _failed_sooner(container: Container, outcome: Outcome, verdict: Verdict) -> bool:
+    """After an outage, ranks' failures are heard of in the order in which workers return."""
+    failed = outcome.state is ContainerState.EXITED and bool(outcome.exit_code)
+    return failed and container.rank is not None and (container.ended_at or 0) < (verdict.at or 0)
 
 
 def _speaks_for_app(group: Group, verdict: Verdict) -> bool:
@@ -132,6 +150,8 @@ def _settle(cluster: Cluster, app: App) -> None:
         if progress.rerun and not group.live and not record.verdict:
             if progress.rerun is Rerun.AFTER_BACKOFF:
                 _back_off(cluster, group, progress.failures - 1)
+            if record.state is AppState.RUNNING:
+                cluster.move(app, AppState.ACCEPTED)
             progress.attempt += 1
             progress.succeeded, progress.rerun, progress.rendezvous = 0, None, None
         if progress.elements and not (group.live or demand.missing(group) or record.verdict):
@@ -174,7 +194,8 @@ def _describe(container: Container, outcome: Outcome) -> str:
 def _verdict(container: Container, outcome: Outcome) -> Verdict:
     if _succeeded(outcome):
         return Verdict(AppState.FINISHED, 0, outcome.reason)
-    return Verdict(AppState.FAILED, outcome.exit_code or None, _describe(container, outcome))
+    reason = _describe(container, outcome)
+    return Verdict(AppState.FAILED, outcome.exit_code or None, reason, container.ended_at)
 
 
 def _retries_for(group: Group, outcome: Outcome, used: int) -> int | None:
@@ -193,6 +214,8 @@ def _element_ended(
     verdict = container.verdict or group.app.record.verdict
     if verdict and not _succeeded(outcome):
         verdict = replace(verdict, exit_code=outcome.exit_code)
+        if outcome.state is ContainerState.WITHDRAWN and container.verdict:  # it leaves no record
+            elements.killed_unrun[container.index] = verdict.reason or "killed"
     elif outcome.state is ContainerState.WITHDRAWN:
         elements.again[container.index] = attempt, used
         return
@@ -221,7 +244,9 @@ def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome
         _abandon_attempt(cluster, group, Rerun.AFTER_BACKOFF, _describe(container, outcome))
 
 
-def _abandon_attempt(cluster: Cluster, group: Group, rerun: Rerun, why: str) -> None:
+def _abandon_attempt(
+    cluster: Cluster, group: Group, rerun: Rerun, why: str, grace_s: float | None = None
+) -> None:
     """The next attempt has no use for this one's other ranks, or for its driver's executors."""
     app, progress = group.app, group.progress
     if progress.rerun is None:
@@ -230,7 +255,7 @@ def _abandon_attempt(cluster: Cluster, group: Group, rerun: Rerun, why: str) -> 
             if other is not group:
                 other.progress.target = 0
         cluster.changed(app)
-        stop(cluster, list(app.containers.values()), reason=why)
+        stop(cluster, list(app.containers.values()), grace_s, why)
 
 
 def _back_off(cluster: Cluster, group: Group, doublings: int) -> None:

@@ -21,6 +21,7 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     state: AppState
     exit_code: int | None = None
     reason: str | None = None
+    at: float | None = None  # of the failure, if a container's is the cause
 
 
 class Container(Struct, omit_defaults=True):
@@ -30,6 +31,7 @@ class Container(Struct, omit_defaults=True):
     worker: str | None  # None: a client-mode driver's own devices
     allocation: Allocation
     placed_at: float
+    turn: int  # its place in the order in which all containers were placed
     attempt: int = 1
     index: int | None = None  # in an array
     rank: int | None = None  # in a gang

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from gpuyard.master.core import demand
 from gpuyard.master.core.records import Account, Container
-from gpuyard.master.core.state import App, Cluster, Group, Line, Usage
+from gpuyard.master.core.state import App, Cluster, Group, Held, Line, Usage
+from gpuyard.model.devices import GPU
+from gpuyard.model.spec import describe_amount
 from gpuyard.model.units import WHOLE
 
 TURN_S = 600.0
@@ -16,13 +18,11 @@ def charge(cluster: Cluster, app: App, container: Container, sign: int) -> None:
     """Counts a container's GPUs in, or out."""
     if container.worker is None or not (shares := container.allocation.gpus):
         return
-    user, queue, held = app.record.user, app.record.queue, cluster.held
-    held.by_user[user] += sign * shares
-    held.by_queue[queue] += sign * shares
-    held.by_queue_and_user[queue, user] += sign * shares
-    held.firmly[queue] += 0 if container.preemptible else sign * shares
+    user, queue = app.record.user, app.record.queue
+    cluster.held.add(app.record, sign * shares, container.preemptible)
     if sign < 0 and container.started_at is not None:
-        cluster.effects.usage.append(Usage(user, queue, shares, container.started_at, cluster.wall))
+        period = container.started_at, container.ended_at or cluster.wall
+        cluster.effects.usage.append(Usage(user, queue, shares, *period))
 
 
 def update_account(cluster: Cluster, user: str) -> None:
@@ -40,11 +40,11 @@ def decayed_use_s(cluster: Cluster, user: str) -> float:
 
 
 def guarantee(cluster: Cluster, queue: str) -> int:
-    return cluster.queue(queue).guarantee.of(cluster.capacity)
+    return cluster.queue(queue).guarantee.of(cluster.capacity, up=False)
 
 
-def within_guarantee(cluster: Cluster, queue: str, more: int) -> bool:
-    return more > 0 and cluster.held.by_queue[queue] + more <= guarantee(cluster, queue)
+def within_guarantee(cluster: Cluster, held: Held, queue: str, more: int) -> bool:
+    return more > 0 and held.by_queue[queue] + more <= guarantee(cluster, queue)
 
 
 def in_turn(cluster: Cluster, lines: Iterable[Line]) -> Iterator[Line]:
@@ -74,35 +74,34 @@ def in_turn(cluster: Cluster, lines: Iterable[Line]) -> Iterator[Line]:
             del queues[queue]
 
 
-def most_firmly(cluster: Cluster, queue: str, idle: bool = False) -> int | None:
+def most_firmly(cluster: Cluster, held: Held, queue: str) -> int | None:
     """What a queue may hold that cannot be taken back: all but the other queues' guarantees."""
     if not any(guarantee(cluster, name) for name in cluster.queues if name != queue):
         return None
     spoken_for = sum(
-        max(guarantee(cluster, name), 0 if idle else cluster.held.firmly[name])
-        for name in (cluster.queues.keys() | cluster.held.firmly.keys()) - {queue}
+        max(guarantee(cluster, name), held.firmly[name])
+        for name in (cluster.queues.keys() | held.firmly.keys()) - {queue}
     )
     return max(guarantee(cluster, queue), cluster.capacity - spoken_for)
 
 
-def over_limit(
-    cluster: Cluster, app: App, more: int, preemptible: bool, alone: bool = False
-) -> str | None:
-    """Why the application's queue does not allow `more` GPU shares: now, or even `alone`."""
+def over_limit(cluster: Cluster, held: Held, app: App, more: int, preemptible: bool) -> str | None:
+    """Why the application's queue does not allow `more` GPU shares on top of `held`."""
     if not (more and cluster.queues):
         return None
-    name, user, held = app.record.queue, app.record.user, cluster.held
+    name, user = app.record.queue, app.record.user
     queue = cluster.queue(name)
 
     def over(used: int, limit: int | None, what: str) -> str | None:
-        used = 0 if alone else used
         if limit is None or used + more <= limit:
             return None
-        return f"{what} {limit / WHOLE:g} GPUs, with {used / WHOLE:g} in use"
+        if more > limit:
+            return f"{what} {describe_amount(GPU, limit)}, which is less than it needs"
+        return f"{what} {describe_amount(GPU, limit)}, with {used / WHOLE:g} in use"
 
     ceiling = queue.ceiling and queue.ceiling.of(cluster.capacity)
     user_limit = queue.user_limit and queue.user_limit.of(cluster.capacity)
-    firm_limit = None if preemptible else most_firmly(cluster, name, idle=alone)
+    firm_limit = None if preemptible else most_firmly(cluster, held, name)
     others = "only --preemptible work may borrow other queues' guarantees, which leave"
     return (
         over(held.by_queue[name], ceiling, f"queue {name} has a ceiling of")
@@ -111,7 +110,16 @@ def over_limit(
     )
 
 
-def least_gpus(group: Group) -> int:
-    """What one start takes at least. A request by memory has no size until it has a card."""
+def least_gpus(cluster: Cluster, group: Group) -> int:
+    """What one start takes at least. A request by memory takes the least of the largest cards."""
     ask = group.spec.ask
-    return group.width * (1 if ask.gpu_memory_mib else ask.gpus)
+    if not ask.gpu_memory_mib:
+        return group.width * ask.gpus
+    sizes = (
+        sum(sorted(share for _, share in want.options)[: want.needed])
+        for kind in cluster.index.kinds
+        if not isinstance(wants := kind.wants(ask), str)
+        for want in wants
+        if want.resource == GPU
+    )
+    return group.width * min(sizes, default=1)

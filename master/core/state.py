@@ -15,6 +15,8 @@ from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec
 from gpuyard.model.states import NEXT_APP_STATES, AppState, Transition
 from gpuyard.model.views import AuditEntry
 
+MAX_HISTORY = 200
+
 
 class Line(NamedTuple):
     """Waiting groups that differ in nothing but age. Only the oldest of each is ever looked at."""
@@ -39,6 +41,7 @@ class Group:
     active: dict[str, Container] = field(default_factory=dict)  # live, and not asked to stop
     millicores: int = 0  # of the active ones
     line: Line | None = None  # while it waits
+    waiting_from: int = 0  # `Cluster.turns` when it began to wait, or last started something
     overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
     prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
 
@@ -95,6 +98,7 @@ class Claim:
     group: Group
     nodes: list[Node]
     by_right: bool  # it is taking back its queue's guarantee
+    count: int  # starts
     chosen_at: float
     due: float | None = None  # when its workers are sure to have room; worked out once in a pass
 
@@ -107,6 +111,15 @@ class Held:
     by_queue: Counter[str] = field(default_factory=Counter)
     by_queue_and_user: Counter[tuple[str, str]] = field(default_factory=Counter)
     firmly: Counter[str] = field(default_factory=Counter)  # by queue, and not preemptible
+
+    def add(self, app: AppRecord, shares: int, preemptible: bool) -> None:
+        self.by_user[app.user] += shares
+        self.by_queue[app.queue] += shares
+        self.by_queue_and_user[app.queue, app.user] += shares
+        self.firmly[app.queue] += 0 if preemptible else shares
+
+    def copy(self) -> "Held":
+        return Held(+self.by_user, +self.by_queue, +self.by_queue_and_user, +self.firmly)
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,7 +193,8 @@ class Cluster:
         self.just_ended: deque[AppRecord] = deque()  # whose dependants have yet to hear
         self.unmanaged: dict[str, dict[str, Container]] = {}  # by host id
         self.drivers: dict[str, Container] = {}
-        self.time_limited = 0  # how many live containers have a time limit
+        self.turns = 0  # containers placed
+        self.time_limited = self.preemptible = 0  # how many live containers are so
         self.accounts: dict[str, Account] = {}
         self.held = Held()
 
@@ -217,6 +231,8 @@ class Cluster:
         record = app.record
         assert to in NEXT_APP_STATES.get(record.state, ()), f"{app.id}: {record.history} -> {to}"
         record.history.append(Transition(to, max(self.wall, record.history[-1].at)))
+        if len(record.history) > MAX_HISTORY:  # a crash loop: the oldest rerun goes
+            del record.history[5:7]
         self.changed(app)
 
     def audit(self, user: str, action: str, app: int | None, detail: str) -> None:

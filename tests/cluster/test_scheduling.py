@@ -83,6 +83,12 @@ def test_an_arrays_elements_are_listed_read_and_killed_singly(yard):
     yard.assert_all_free()
 
 
+def test_an_array_whose_program_is_missing_is_given_up(yard):
+    assert (
+        "no-such-program" in yard.cli("run", "--array", "0-999999", "no-such-program", code=127).err
+    )
+
+
 def test_an_attached_array_shows_every_elements_output(yard):
     done = yard.cli("run", "--array", "1-1200", "--gpus", 1, "echo", "{{index}}")
     assert sorted(map(int, done.out.split())) == list(range(1, 1201))
@@ -173,6 +179,22 @@ class TestMultiNode:
         done = three.cli("run", "--nodes", 3, "--gpus", 2, "sh", "-c", script, code=6)
         assert "rank 1 failed first" in done.err
         three.assert_all_free()
+
+    def test_the_first_to_fail_is_named_even_if_the_master_hears_of_it_last(self, three):
+        gang = three.running(three.gated("rank{{rank}}", then="exit 1{{rank}}"), nodes=2)
+        until(lambda: gang.logs().count("up") == 2)
+        ranks = gang.view.containers
+        three.master.crash()
+        for rank in reversed(ranks):
+            three.open_gate(f"rank{rank.rank}")
+            until(lambda rank=rank: list(three.home.glob(f"workers/{rank.worker}@*/**/exit.json")))
+            three.cli("--version")  # so that the ends are further apart than a message takes
+        late = three.workers[ranks[1].worker]
+        late.send_signal(signal.SIGSTOP)
+        three.start_master()
+        until(lambda: gang.status().ending)
+        late.send_signal(signal.SIGCONT)
+        assert (gang.wait().exit_code, gang.view.reason[:6]) == (11, "rank 1")
 
     def test_so_does_its_workers_death(self, three):
         gang = three.running(three.gated(), nodes=3, gpus=2)

@@ -6,7 +6,17 @@ from msgspec.structs import asdict, replace
 
 from gpuyard.driver.job import job_spec
 from gpuyard.master.app_views import AppViews
-from gpuyard.master.core import apps, clock, demand, launching, recovery, scheduler, state, workers
+from gpuyard.master.core import (
+    apps,
+    claims,
+    clock,
+    demand,
+    launching,
+    recovery,
+    scheduler,
+    state,
+    workers,
+)
 from gpuyard.master.core.config import Config, queues_of
 from gpuyard.master.store import Store
 from gpuyard.model.devices import Device
@@ -208,10 +218,12 @@ class Sim:
         }
         assert wanting == {group for alike in cluster.lines.values() for group in alike}
         for first, *_ in cluster.lines.values():  # nothing waits that could start
-            assert scheduler.over_limit(cluster, first) or not scheduler.plan_for(cluster, first)
+            assert claims.over_limit(cluster, first) or not scheduler.plan_for(cluster, first)
         charged = [c for c in live.values() if c.worker]
         assert cluster.held.by_user.total() == sum(c.allocation.gpus for c in charged)
-        claimed = [node for claim in cluster.claims.values() for node in claim.nodes]
+        for owner in cluster.claims:  # no claim is kept waiting for what it could have
+            assert claims.over_limit(cluster, owner) or not scheduler.plan_for(cluster, owner)
+        claimed = [node for claim in cluster.claims.values() for node in set(claim.nodes)]
         assert sorted(claimed, key=id) == sorted(
             (n for n in cluster.nodes.values() if n.held_back), key=id
         )

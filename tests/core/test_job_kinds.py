@@ -6,7 +6,7 @@ from msgspec.json import encode
 from gpuyard.master.core import apps
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import GroupSpec
-from gpuyard.model.states import ContainerState
+from gpuyard.model.states import AppState, ContainerState
 from tests.core.sim import PROGRAM, ask, executors
 
 TIMEOUT_S, LEASE_S = 60, 600
@@ -25,6 +25,30 @@ def test_a_time_limit_counts_from_the_start_and_through_a_restart(sim):
     assert (sim.status(first).reason, sim.status(first).exit_code) == (
         "reached its time limit of 1m40s",
         143,
+    )
+
+
+def test_a_job_that_ended_in_time_while_the_master_was_away_is_no_failure(sim):
+    sim.join("a")
+    job = sim.run(time=10)
+    sim.restart_master()
+    sim.finish(job)
+    sim.advance(20)
+    sim.reconnect("a")
+    assert sim.status(job).state == "FINISHED"
+
+
+def test_a_crash_loops_history_stays_short(sim):
+    sim.join("a")
+    job = sim.run(retries=None)
+    sim.check = lambda: None
+    for _ in range(120):
+        sim.exit(next(iter(sim.cluster.apps[job].containers)), 1)
+        sim.advance(60)
+    states = [step.state for step in sim.status(job).history]
+    assert (
+        states[:3] == ["NEW", "NEW_SAVING", "SUBMITTED"]
+        and states[3:] == ["ACCEPTED", "RUNNING"] * 98
     )
 
 
@@ -57,8 +81,25 @@ class TestArrays:
         assert [c.index for c in sim.live(array)] == [0, 1, 3, 4, 5, 6, 7, 8]
         assert sim.status(array).elements == {"FINISHED": 1, "RUNNING": 8, "ACCEPTED": 999_991}
         assert len(encode(sim.store.app(array)) + encode(sim.store.spec(array))) < 1000
-        assert sim.status(array, 999_999).state == "ACCEPTED"
+        assert sim.status(array, 999_999).reason == "the array runs 8 elements at a time"
+
+        def first_three(state):
+            return [
+                row.id for row in sim.views().elements(sim.store.app(array), 1, 3, AppState(state))
+            ]
+
+        sim.do(apps.kill, array, "ana", None, 10)
+        assert [
+            first_three(state) for state in ("RUNNING", "FINISHED", "ACCEPTED", "KILLED", "FAILED")
+        ] == [
+            ["1.1", "1.3", "1.4"],
+            ["1.2"],
+            ["1.9", "1.11", "1.12"],
+            ["1.10"],
+            [],
+        ]
         sim.do(apps.kill, array, "ana")
+        assert first_three("KILLED") == ["1.1", "1.3", "1.4"]
         assert sim.status(array).elements == {"FINISHED": 1, "KILLED": 999_999}
         assert [sim.status(array, n).state for n in (2, 3, 999_999)] == [
             "FINISHED",
@@ -97,6 +138,14 @@ class TestArrays:
         assert "4 of 6 elements did not succeed; the first, 1.1" in sim.status(array).reason
         with pytest.raises(GpuyardError, match="no element 11"):
             sim.status(array, 11)
+
+    def test_an_element_killed_on_its_way_to_a_worker_stays_killed(self, sim):
+        sim.join("a")
+        sim.disconnect("a")
+        array = sim.run(array="0-1")
+        sim.do(apps.kill, array, "ana", None, 0)
+        sim.reconnect("a")
+        assert [sim.status(array, n).state for n in (0, 1)] == ["KILLED", "RUNNING"]
 
     def test_an_array_takes_turns_with_other_users(self, sim):
         arrays = [sim.run(array="0-99", gpu=1, user=user) for user in ("ana", "bob")]

@@ -7,10 +7,12 @@ import pytest
 from gpuyard.master import cluster_views
 from gpuyard.master.core import apps
 from gpuyard.master.core.config import queues_of
+from gpuyard.model.devices import Device
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import GroupSpec
 from gpuyard.model.states import ContainerState
+from gpuyard.model.units import WHOLE
 from tests.core.sim import PROGRAM, ask, executors
 
 DAY_S = 86400
@@ -115,6 +117,37 @@ class TestBackfill:
                 return
         pytest.fail(sim.status(job).reason)
 
+    def test_an_older_array_does_not_starve_it_either(self, sim):
+        sim.join("a", gpus=4)
+        array = sim.run(gpu=1, array="0-999999")
+        job = sim.run(gpu=4, user="bob")
+        for _ in range(14):
+            sim.advance(10)
+            for element in sim.live(array)[:1]:
+                sim.exit(element.id)
+        assert sim.status(job).state == "RUNNING"
+
+    @pytest.mark.parametrize("rule", ["prod_guarantee", "default_ceiling", "default_userLimit"])
+    def test_nor_do_small_jobs_that_keep_its_queue_at_a_limit(self, make_sim, rule):
+        sim = make_sim(queues(**{rule: 4}))
+        sim.join("a", gpus=8)
+        stream = deque(sim.run(gpu=1) for _ in range(2))
+        job = sim.run(gpu=4)
+        for _ in range(15):
+            if sim.status(job).state == "ACCEPTED":
+                stream.append(sim.run(gpu=1))
+                sim.finish(stream.popleft())
+        assert sim.status(job).state == "RUNNING"
+
+    def test_a_claim_serves_an_older_job_that_joins_its_line_and_a_higher_priority(self, sim):
+        sim.join("a", gpus=4)
+        first = sim.run(gpu=1, time="1h")
+        older, claimant = sim.run(gpu=4, after=first), sim.run(gpu=4)
+        small, urgent = sim.run(gpu=1), sim.run(gpu=4, priority=1, admin=True)
+        for job in (first, urgent, older, claimant, small):
+            assert [app.id for app in sim.cluster.apps.values() if app.containers] == [job]
+            sim.finish(job)
+
     def test_nothing_is_held_back_while_older_work_is_in_its_way(self, sim):
         sim.join("a", gpus=4)
         sim.run(gpu=1)
@@ -172,6 +205,19 @@ class TestQueues:
         sim.advance(3600)
         assert "time limit" in sim.status(job).reason
 
+    def test_a_share_by_memory_counts_against_limits_as_what_it_will_get(self, make_sim):
+        sim = make_sim(queues(default_ceiling=1))
+        sim.join("a", gpus=[Device(str(n), memory_mib=16384) for n in range(4)])
+        with pytest.raises(GpuyardError, match="ceiling"):
+            sim.run(gpu=4, gpu_memory="16g")
+        assert sim.status(sim.run(gpu=4, gpu_memory="4g")).gpus == 1
+
+    def test_one_users_driver_does_not_count_against_anothers_limit(self, make_sim):
+        sim = make_sim(queues(default_userLimit=2))
+        sim.join("a", gpus=8)
+        submitted = [sim.run("driver", user, gpu=1) for user in ("ana", "bob", "ana")]
+        assert sim.states(*submitted) == ["RUNNING", "RUNNING", "ACCEPTED"]
+
     def test_ceiling_and_user_limit_and_a_reload(self, make_sim):
         sim = make_sim(queues(lab_ceiling=3, lab_userLimit=2))
         sim.join("a", gpus=8)
@@ -191,6 +237,7 @@ class TestQueues:
             queues(a_guarantee="60%", b_guarantee="60%"),
             queues(a_guarantee=4, a_ceiling=2),
             queues(a_ceiling="x"),
+            queues(a_users="ana # the team"),
         ],
     )
     def test_impossible_rules(self, rules):
@@ -228,7 +275,7 @@ class TestPreemption:
         assert "being taken back for it" in sim.status(owner).reason
         for victim in borrowers[6:]:
             sim.exit(f"{victim}-1", 0, ContainerState.KILLED)  # it saved, and left in good order
-        assert sim.status(owner).state == "RUNNING"
+        assert sim.states(owner, borrowers[7]) == ["RUNNING", "ACCEPTED"]
         assert f"preempted for application {owner}" in sim.status(borrowers[7]).reason
         sim.finish(owner)
         assert [c.attempt for job in borrowers[6:] for c in sim.live(job)] == [2, 2]
@@ -248,6 +295,56 @@ class TestPreemption:
         waiting.append(sim.run(gpu=3, nodes=2, queue="prod", preemptible=True))
         assert sim.states(*waiting) == ["ACCEPTED"] * 3
         assert not any(worker.stopping for worker in sim.workers.values())
+
+    def stopping(self, sim):
+        return sorted(name for worker in sim.workers.values() for name in worker.stopping)
+
+    @pytest.mark.parametrize("array", [True, False])
+    def test_a_whole_guarantee_is_taken_back_in_one_grace_period(self, sim, array):
+        self.borrow(sim, 8)
+        sim.obedient = False
+        before = sim.run(gpu=0)
+        for _ in range(1 if array else 6):
+            sim.run(gpu=1, queue="prod", after=before, array="0-5" if array else None)
+        sim.finish(before)
+        assert self.stopping(sim) == ["5-1", "6-1", "7-1", "8-1"]
+        for victim in self.stopping(sim):
+            sim.exit(victim, 143, ContainerState.KILLED)
+        assert sim.cluster.held.by_queue["prod"] == 4 * WHOLE and len(self.stopping(sim)) == 4
+
+    def test_a_victim_cannot_ask_for_an_endless_grace_period(self, sim):
+        self.borrow(sim, 8, grace="365d")
+        sim.obedient = False
+        owner = sim.run(gpu=1, queue="prod")
+        assert sim.why(owner).estimated_start == sim.cluster.wall + 600
+
+    def test_a_restart_in_the_grace_period_makes_no_second_victim(self, sim):
+        self.borrow(sim, 8)
+        sim.obedient = False
+        sim.run(gpu=1, queue="prod")
+        sim.restart_master()
+        for name in "ab":
+            sim.reconnect(name)
+        assert self.stopping(sim) == ["8-1"]
+
+    def test_the_queues_own_limits_make_no_preemption_futile(self, make_sim):
+        sim = make_sim(queues(prod_guarantee=4, prod_ceiling=4, few_guarantee=4, few_userLimit=1))
+        for name, gpus in (("a", 4), ("b", 1), ("c", 3)):
+            sim.join(name, gpus=gpus)
+        sim.run(gpu=4, preemptible=True)
+        sim.run(gpu=1, array="0-2", preemptible=True)
+        sim.obedient = False
+        wide, small = sim.run(gpu=4, queue="prod"), sim.run(gpu=1, queue="prod")
+        assert "held back for earlier work" in sim.status(small).reason
+        sim.exit("1-1", 143, ContainerState.KILLED)
+        assert sim.states(wide, small) == ["RUNNING", "ACCEPTED"]
+        sim.run(gpu=1, array="0-3", queue="few")
+        assert self.stopping(sim) == ["1-1"]
+
+    def test_work_with_no_gpu_makes_way_if_it_holds_the_cores(self, sim):
+        hogs = [sim.run(cores=16, preemptible=True) for _ in range(2)]
+        assert sim.status(sim.run(gpu=1, queue="prod")).state == "RUNNING"
+        assert sum(len(sim.live(hog)) for hog in hogs) == 1
 
     def test_a_queue_at_its_guarantee_is_not_taken_from(self, sim):
         self.borrow(sim, 6, queue="default")

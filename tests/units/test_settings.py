@@ -32,6 +32,7 @@ def test_times_and_cores():
         7200,
         90,
     ]
+    assert {units.parse_duration(t) for t in ("1d1h30m", "25:30:00", "1-01:30:00")} == {91800}
     assert [units.parse_cores(c) for c in ("4", 0.5, 2)] == [4000, 500, 2000]
 
 
@@ -115,6 +116,7 @@ def test_a_misspelt_spark_key_warns_with_its_nearest_match(typed, meant):
         ("spark.executor.resources.gpu.amount", "spark.executor.resource.gpu.amount"),
         ("spark.executor.gpu.amount", "spark.executor.resource.gpu.amount"),
         ("gpuyard.queue.lab.guarantees", "gpuyard.queue.lab.guarantee"),
+        ("gpuyard.queues.lab.ceiling", "gpuyard.queue.lab.ceiling"),
         ("gpuyard.master.leese", "gpuyard.master.lease"),
     ],
 )
