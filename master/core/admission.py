@@ -10,7 +10,7 @@ from gpuyard.master.core.state import App, Cluster, Group, Held
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.spec import AppSpec, Ask, GroupSpec, Policy
+from gpuyard.model.spec import DRIVER, AppSpec, Ask, GroupSpec, Policy
 from gpuyard.model.states import WorkerState
 from gpuyard.model.units import WHOLE, format_duration, format_size, plural
 
@@ -44,6 +44,8 @@ def _malformed(group: GroupSpec) -> str | None:
         return "is an array without indices, or the reverse"
     if group.gang and not (decides and 0 < (group.count or 0) <= MAX_NODES):
         return f"runs on several nodes, so it is no array and has 1 to {MAX_NODES:,} of them"
+    if group.name == DRIVER and (group.gang or not decides):
+        return "is one container"
     if decides and not group.gang and group.count != 1:
         return "decides how the application ends, so its count is 1"
     if group.policy is not Policy.REPLACE and (group.grows or limit is not None):

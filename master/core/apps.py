@@ -35,8 +35,10 @@ def submit(
     mains = [group for group in spec.groups if group.policy is not Policy.REPLACE]
     if len(mains) > 1 or any(group.program for group in mains) == bool(spec.attachment):
         raise BadInput("an application needs either one main program or a client-mode driver")
-    if spec.attachment and (after or any(group.name != DRIVER for group in mains)):
-        raise BadInput("a client-mode driver is running already, and its group is named driver")
+    if (spec.attachment or len(spec.groups) > 1) and any(group.name != DRIVER for group in mains):
+        raise BadInput("beside executors, the main group is the driver, and is named so")
+    if spec.attachment and after:
+        raise BadInput("a client-mode driver is running already, so it cannot start after another")
 
     history = [Transition(AppState.NEW, cluster.wall)]
     record = AppRecord(cluster.last_app_id + 1, user, key, spec.name, spec.queue, history)
@@ -168,7 +170,9 @@ def set_group(cluster: Cluster, app: App, spec: GroupSpec) -> None:
         raise GpuyardError(f"an application has at most {MAX_GROUPS} groups")
     group = _group(app, spec, Shape(spec.ask))
     driver = app.groups.get(DRIVER)
-    on_a_worker = driver and any(container.worker for container in driver.active.values())
+    if not (driver or app.spec.attachment):
+        raise GpuyardError(f"application {app.id} is a job, and only a driver has executors")
+    on_a_worker = driver and all(container.worker for container in driver.live.values())
     _check_possible(cluster, app, [driver, group] if driver and on_a_worker else [group])
     if old:
         resize(cluster, app, spec.name, 0, set(old.active))

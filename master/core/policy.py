@@ -155,7 +155,8 @@ def _settle(cluster: Cluster, app: App) -> None:
             progress.attempt += 1
             progress.succeeded, progress.rerun, progress.rendezvous = 0, None, None
         if progress.elements and not (group.live or demand.missing(group) or record.verdict):
-            record.verdict = arrays.verdict(progress.elements, app.id)
+            conclude(cluster, app, arrays.verdict(progress.elements, app.id))
+            return
     demand.reconsider(cluster, app)
     if record.verdict and not app.containers:
         if record.verdict.state is AppState.FINISHED and record.state is AppState.ACCEPTED:

@@ -66,8 +66,8 @@ class _Search:
         if len(self._chosen) < group.width:
             return
         claims.stake(cluster, group, self._chosen, by_right=True)
-        queue = group.app.record.queue
-        reason = f"preempted for application {group.app.id}, as {queue} is below its guarantee"
+        owner = f"application {group.app.id}, as queue {group.app.record.queue}"
+        reason = f"preempted for {owner} is below its guarantee"
         for victim in self._doomed.values():
             if victim.outcome is None and not victim.stopping:
                 cluster.audit("master", "preempt", victim.app, reason)
@@ -75,7 +75,7 @@ class _Search:
                 policy.interrupt(cluster, victim, reason, min(own_s, cluster.config.max_grace_s))
 
     def _choose(self, nodes: list[Node], wanted: int) -> None:
-        """Cheapest first. A worker's price is asked again when it is touched, or is about to win."""
+        """Cheapest first. A worker is priced again when it is touched, or is about to win."""
         options = {node: found for node in nodes if (found := self._victims(node)) is not None}
         while options and len(self._chosen) < wanted:
             node = min(options, key=lambda each: self._loss(options[each]))

@@ -58,6 +58,25 @@ def step(sim, rng):
             sim.restart_master()
 
 
+def let_work_finish(sim):
+    """Nothing is killed, and a driver ends only once it has an executor, so a deadlock shows."""
+    cluster = sim.cluster
+    for worker in sim.workers.values():
+        for report in list(worker.reports.values()):
+            if report.lingering:
+                sim.exit(report.id)
+    for app in list(cluster.apps.values()):
+        pool = app.groups.get("executor")
+        if app.id not in cluster.apps or (pool and pool.line and not pool.active):
+            continue
+        if app.spec.attachment and app.record.state == "RUNNING":
+            sim.do(apps.finish, app.id, 0)
+        for container in list(app.containers.values()):
+            if container.outcome is None and container.group != "executor":
+                sim.exit(container.id)
+    sim.advance(30)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_invariants_hold_and_everything_settles(make_sim, seed):
     queues = {"lab.guarantee": 4, "prod.guarantee": "25%", "prod.ceiling": 8}
@@ -71,19 +90,14 @@ def test_invariants_hold_and_everything_settles(make_sim, seed):
         sim.settle()
 
     sim.obedient = True
-    for app in list(sim.cluster.apps):
-        if app in sim.cluster.apps:
-            sim.do(apps.kill, app, "ana")
-    for name, worker in sim.workers.items():
+    for name in sim.workers:
         sim.reconnect(name)
-        for container in list(worker.reports):
-            sim.exit(container)
-    assert (
-        not sim.cluster.apps
-        and not sim.cluster.lines
-        and not sim.cluster.claims
-        and not sim.cluster.drivers
-    )
+    for _ in range(300):
+        if sim.cluster.apps:
+            let_work_finish(sim)
+    assert [sim.status(app).reason for app in sim.cluster.apps] == []
+    let_work_finish(sim)
+    assert not (sim.cluster.lines or sim.cluster.claims or sim.cluster.drivers)
     assert not any(node.holdings for node in sim.cluster.nodes.values())
     for record in sim.store.apps(True, 0, 1000):  # only what asked for it is ever run twice
         mains = [c for c in sim.store.last_ended(record.id, 999) if c.group != "executor"]
