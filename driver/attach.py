@@ -49,13 +49,7 @@ class Watcher:
     @property
     def over(self) -> str | None:
         """Why the application will run no more, once that is so."""
-        if self.error:
-            return str(self.error)
-        if state := self.view.ending or (self.view.state.ended and self.view.state):
-            return (
-                f"application {self.view.id} is {state}: {self.view.reason or 'its driver ended'}"
-            )
-        return None
+        return str(self.error) if self.error else self.view.over
 
     def wait_for(self, test: Callable[[], object], timeout_s: float | None = None) -> bool:
         with self._changed:
@@ -126,13 +120,16 @@ class Attached:
             if not watcher.over:
                 request = rq.Finish(watcher.app_id, exit_code, reason)
                 self._client.call(request, rq.AppStatus, FINISH_PATIENCE_S)
-            patience_s = self.setup.spec.stopping.grace_s + 10
-            watcher.wait_for(lambda: watcher.view.state.ended or watcher.error, patience_s)
+            self.await_end()
         except GpuyardError as error:
             notify(f"warning: the end of application {self.app.id} was not recorded: {error}")
         finally:
             watcher.stop()
         return watcher.view
+
+    def await_end(self) -> None:
+        watcher, patience_s = self.watcher, self.setup.spec.stopping.grace_s + 10
+        watcher.wait_for(lambda: watcher.view.state.ended or watcher.error, patience_s)
 
 
 def _discover(settings: Settings) -> Found:

@@ -9,20 +9,23 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from gpuyard.driver.follow import Event, Missing, Output, events
-from gpuyard.driver.job import Argument, JobOptions, Path, job_spec
+from gpuyard.driver.job import Argument, JobOptions, Path, job_spec, optional_duration
 from gpuyard.driver.notices import notify
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Shipped
 from gpuyard.model.states import AppState, Role, parse_app_id, parse_id
-from gpuyard.model.units import parse_duration
 from gpuyard.model.views import (
     AppSummary,
     AppView,
     AuditEntry,
+    Capacity,
+    ContainerView,
     GpuView,
+    NewApplication,
     QueueView,
+    ServiceView,
     TokenView,
     UsageView,
     WhyView,
@@ -35,6 +38,7 @@ from gpuyard.wire.tokens import KeyPair, Token
 
 if TYPE_CHECKING:
     from gpuyard.driver.local import LocalCluster
+    from gpuyard.driver.service import Service, ServiceOptions
     from gpuyard.driver.shipping import Parcel
 
 R = TypeVar("R")
@@ -102,13 +106,18 @@ class Client:
             self.local.close()
 
     def run(
-        self, command: Sequence[Argument], *, key: str | None = None, **options: Unpack[JobOptions]
+        self,
+        command: Sequence[Argument],
+        *,
+        key: str | None = None,
+        id: int | None = None,
+        **options: Unpack[JobOptions],
     ) -> "App":
         """Submits a command, as `gpuyard run -d` does, and returns once that is on disk.
 
         A second call with the same `key` returns the first one's application.
         """
-        return self.submit_spec(job_spec(command, options, self.ship), key)
+        return self.submit_spec(job_spec(command, options, self.ship), key, id)
 
     def submit(
         self,
@@ -117,12 +126,46 @@ class Client:
         *,
         conf: Mapping[str, object] | None = None,
         key: str | None = None,
+        id: int | None = None,
     ) -> "App":
-        """Submits a Spark-style application in cluster mode. For client mode, use `Context`."""
+        """Submits a driver, or an application master, to run on the cluster."""
         from gpuyard.driver import spark
 
         settings = spark.checked(Settings(conf or {}))
-        return self.submit_spec(spark.cluster_mode(self, settings, os.fspath(app), args), key)
+        return self.submit_spec(spark.cluster_mode(self, settings, os.fspath(app), args), key, id)
+
+    def new_application(self) -> NewApplication:
+        """An id for `submit` or `run`, good for a day, along with the cluster's capacity."""
+        return self.call(rq.ReserveId(), rq.Reserved).new
+
+    def capacity(self) -> Capacity:
+        return self.call(rq.GetCapacity(), rq.CapacityReport).capacity
+
+    def start_service(
+        self,
+        name: str,
+        command: Sequence[Argument],
+        *,
+        replicas: int = 1,
+        key: str | None = None,
+        **options: Unpack["ServiceOptions"],
+    ) -> "Service":
+        from gpuyard.driver.service import Service, service_spec
+
+        app = self.submit_spec(service_spec(name, command, replicas, options, self.ship), key)
+        if app.view.service is None:
+            raise GpuyardError(f"the key {key!r} was used for application {app.id}, no service")
+        return Service(self, app.view.service)
+
+    def service(self, name: str) -> "Service":
+        from gpuyard.driver.service import Service
+
+        return Service(self, self.call(rq.ListServices(name), rq.Services).rows[0])
+
+    def services(self) -> list[ServiceView]:
+        from gpuyard.driver.service import as_seen_by
+
+        return [as_seen_by(self, row) for row in self.call(rq.ListServices(), rq.Services).rows]
 
     def app(self, app_id: int | str) -> "App":
         return App(self, self.status(app_id))
@@ -166,6 +209,17 @@ class Client:
 
     def gpus(self) -> list[GpuView]:
         return self.call(rq.ListGpus(), rq.Gpus).rows
+
+    def drain(
+        self, worker: str, reason: str = "", *, deadline: float | str | None = None
+    ) -> WorkerView:
+        """It gets no new work. With a `deadline`, what still runs after that long is stopped."""
+        within_s = optional_duration(deadline)
+        return self.call(rq.Drain(worker, reason, within_s), rq.Workers).rows[0]
+
+    def resume(self, worker: str, gpus: Sequence[str | int] = ()) -> WorkerView:
+        """Ends a drain, and lifts the faults of its GPUs; or only those of `gpus`."""
+        return self.call(rq.Resume(worker, tuple(map(str, gpus))), rq.Workers).rows[0]
 
     def create_token(
         self, user: str | None = None, *, admin: bool = False, worker: bool = False
@@ -217,14 +271,24 @@ class Client:
         with self.session(patience_s) as session:
             return session.call(request, expected)
 
+    def read_log(self, container_id: str, stream: str) -> bytes:
+        which, offsets, chunks = _stream_number(stream), [1 << 48, 1 << 48], []
+        offsets[which] = 0
+        while True:
+            data = self.call(rq.ReadLog(container_id, (offsets[0], offsets[1])), rq.LogData)
+            chunks.append(data.streams[which])
+            offsets[which] = data.offsets[which]
+            if data.caught_up:
+                return b"".join(chunks)
+
     def ship(self, todo: Sequence["Parcel"]) -> tuple[Shipped, ...]:
         from gpuyard.driver.shipping import ship
 
         with self.session(SUBMIT_PATIENCE_S) as session:
             return ship(session, todo)
 
-    def submit_spec(self, spec: AppSpec, key: str | None = None) -> "App":
-        request = rq.Submit(key or os.urandom(16).hex(), spec)
+    def submit_spec(self, spec: AppSpec, key: str | None = None, id: int | None = None) -> "App":
+        request = rq.Submit(key or (f"id {id}" if id else os.urandom(16).hex()), spec, id)
         try:
             view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
         except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
@@ -240,6 +304,12 @@ class Client:
             self.call(rq.Retract(key), object)
         except GpuyardError:
             notify("interrupted while submitting; see `gpuyard apps` for whether it got through")
+
+
+def _stream_number(stream: str) -> int:
+    if stream not in ("stdout", "stderr"):
+        raise BadInput(f"{stream!r} is neither stdout nor stderr")
+    return int(stream == "stderr")
 
 
 def _close_all(sessions: list[Session], owner: int) -> None:
@@ -286,9 +356,7 @@ class App:
 
     def kill(self, grace: float | str | None = None) -> AppView:
         """Returns once the kill is on disk; `wait` tells when the processes are gone."""
-        request = rq.Kill(
-            self._number, None if grace is None else parse_duration(grace), self._index
-        )
+        request = rq.Kill(self._number, optional_duration(grace), self._index)
         self.view = self.client.call(request, rq.AppStatus).app
         return self.view
 
@@ -303,16 +371,29 @@ class App:
 
     def logs(self, stream: str = "stdout", *, container: str | None = None) -> str:
         """One stream so far, of one container or group, or else of all, as text."""
-        if stream not in ("stdout", "stderr"):
-            raise BadInput(f"{stream!r} is neither stdout nor stderr")
+        _stream_number(stream)
         chunks = (each.data for each in self.output(container=container) if each.stream == stream)
         return b"".join(chunks).decode(errors="replace")
 
-    def events(self, to_the_end: bool, container: str | None = None) -> Iterator[Event]:
+    def events(
+        self,
+        to_the_end: bool,
+        container: str | None = None,
+        tail: int | None = None,
+        last: int | None = None,
+    ) -> Iterator[Event]:
+        """`tail` bytes of each stream at most; and of the ended containers, only the `last`."""
+        view = self.view
+        ended = sorted((c for c in view.containers if c.state.ended), key=lambda c: c.ended_at or 0)
+        shown = [c for c in view.containers if not c.state.ended] + ended[-(last or 0) :]
+        serials, known = {c.serial for c in shown}, view.launched if last and not container else 0
+
+        def wanted(c: ContainerView) -> bool:
+            return container in (None, c.id, c.group) and (c.serial > known or c.serial in serials)
+
+        after = min(serials, default=1) - 1 if known else 0
         with self.client.session(FOREVER if to_the_end else PATIENCE_S) as session:
-            for event in events(
-                session, self.view, lambda c: container in (None, c.id, c.group), to_the_end
-            ):
+            for event in events(session, view, wanted, to_the_end, tail, after):
                 if isinstance(event, AppView):
                     self.view = event
                 yield event

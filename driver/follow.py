@@ -36,7 +36,12 @@ class _Log:
 
 
 def events(
-    session: Session, view: AppView, wanted: Callable[[ContainerView], bool], to_the_end: bool
+    session: Session,
+    view: AppView,
+    wanted: Callable[[ContainerView], bool],
+    to_the_end: bool,
+    tail: int | None = None,
+    after: int = 0,
 ) -> Iterator[Event]:
     """With `to_the_end`, until the application is over and all is read; else what there is now.
 
@@ -46,14 +51,14 @@ def events(
     wait_s = rq.LONG_POLL_S if to_the_end else 0
     unread: dict[str, _Log] = {}
     reading: dict[int, _Log] = {}
-    listed, listing_to = 0, view.launched  # serial numbers
+    listed, listing_to = after, view.launched  # serial numbers
     watching = None
-    listing: int | None = session.post(rq.ListContainers(app_id, 0, index))
+    listing: int | None = session.post(rq.ListContainers(app_id, after, index))
     while True:
         for log in unread.values():
             if not log.asked and len(reading) < MAX_READS:
                 log.asked = True
-                reading[session.post(rq.ReadLog(log.container.id, log.offsets, wait_s))] = log
+                reading[session.post(rq.ReadLog(log.container.id, log.offsets, wait_s, tail))] = log
             if log.container.state.ended or not to_the_end or len(reading) >= MAX_READS:
                 break  # what is over is shown whole, and in order
         if listing is None and listed < view.launched and len(unread) < rq.PAGE_ROWS:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from msgspec.structs import replace
+
 from gpuyard.driver import environment
 from gpuyard.driver.notices import notify, printable
 from gpuyard.model import keys
@@ -33,9 +35,7 @@ Argument = str | bytes | int | float | os.PathLike[str]
 Ship = Callable[[Sequence["Parcel"]], tuple[Shipped, ...]]
 
 
-class JobOptions(TypedDict, total=False):
-    """The flags of `gpuyard run`, under the same names."""
-
+class SizeOptions(TypedDict, total=False):
     gpus: Amount | None
     gpu_memory: int | str | None
     min_gpu_memory: int | str | None
@@ -44,15 +44,9 @@ class JobOptions(TypedDict, total=False):
     on: Mapping[str, str] | None
     cores: Amount | None
     memory: int | str | None
-    nodes: int | None
-    array: str | None
-    after: Sequence[int | str] | int | None
-    time: float | str | None
-    retries: int
-    queue: str
-    priority: int
-    preemptible: bool
-    name: str | None
+
+
+class ProgramOptions(TypedDict, total=False):
     env: Mapping[str, object] | None
     clean_env: bool
     cwd: Path | None
@@ -60,61 +54,82 @@ class JobOptions(TypedDict, total=False):
     archives: Sequence[Path]
     upload: bool
     raw: bool
+
+
+class AppOptions(TypedDict, total=False):
+    after: Sequence[int | str] | int | None
+    time: float | str | None
+    queue: str
+    priority: int
+    preemptible: bool
     grace: float | str
     signal: str
     signal_target: str
     wait_for_workers: bool
 
 
+class JobOptions(SizeOptions, ProgramOptions, AppOptions, total=False):
+    """The flags of `gpuyard run`, under the same names."""
+
+    nodes: int | None
+    array: str | None
+    retries: int
+    name: str | None
+
+
+def refuse_unknown(function: str, options: Mapping[str, object], known: Any) -> None:
+    if unknown := options.keys() - known.__optional_keys__:
+        raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+
+
 def job_spec(command: Sequence[Argument], options: JobOptions, ship: Ship) -> AppSpec:
     """Everything is checked before any file is sent."""
-    if unknown := options.keys() - JobOptions.__optional_keys__:
-        raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
-    if any(
-        isinstance(each, str | bytes)
-        for each in (command, options.get("files"), options.get("archives"))
-    ):
-        raise BadInput('command, files and archives are lists, as in ["python", "train.py"]')
-    ask, nodes = _ask(options), options.get("nodes")
-    indices, at_once = (
-        (None, None) if (array := options.get("array")) is None else parse_array(str(array))
-    )
+    refuse_unknown("run", options, JobOptions)
+    nodes, array = options.get("nodes"), options.get("array")
+    indices, at_once = (None, None) if array is None else parse_array(str(array))
     if indices and nodes is not None:
         raise BadInput("an array's elements run on one node each; drop --nodes or --array")
-    before = options.get("after") or ()
-    after = tuple(map(parse_app_id, [before] if isinstance(before, int | str) else before))
-    limit = options.get("time")
-    limit_s = None if limit is None else keys.TIME_LIMIT.parse(str(limit))
-    how = stopping(
-        options.get("grace", DEFAULT_GRACE_S),
-        options.get("signal", "TERM"),
-        options.get("signal_target", "all"),
-    )
-
-    program = _program(command, options, ship)
-    unstated: Any = frozenset(name for name in ("cores", "memory") if options.get(name) is None)
-    job = GroupSpec(
+    job = sized(
         JOB,
-        ask,
-        program,
-        Policy.EACH if indices else Policy.DECIDE,
+        options,
+        policy=Policy.EACH if indices else Policy.DECIDE,
         count=at_once if indices else 1 if nodes is None else nodes,
-        unstated=unstated,
         retries=options.get("retries", 0),
         gang=nodes is not None,
         array=indices,
     )
+    spec, program = app_of("", options), program_of(command, options, ship)
+    name = printable(options.get("name") or _name_of(program.argv))
+    return replace(spec, name=name, groups=(replace(job, program=program),))
+
+
+def sized(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
+    unstated: Any = frozenset(each for each in ("cores", "memory") if options.get(each) is None)
+    return GroupSpec(name, _ask(options), unstated=unstated, **fields)
+
+
+def app_of(name: str, options: AppOptions) -> AppSpec:
+    """With no groups yet."""
+    before, limit = options.get("after") or (), options.get("time")
     return AppSpec(
-        printable(options.get("name") or _name_of(program.argv)),
-        (job,),
+        name,
+        (),
         options.get("queue", "default"),
         wait_for_workers=options.get("wait_for_workers", False),
-        stopping=how,
+        stopping=stopping(
+            options.get("grace", DEFAULT_GRACE_S),
+            options.get("signal", "TERM"),
+            options.get("signal_target", "all"),
+        ),
         priority=options.get("priority", 0),
         preemptible=options.get("preemptible", False),
-        time_limit_s=limit_s,
-        after=after,
+        time_limit_s=None if limit is None else keys.TIME_LIMIT.parse(str(limit)),
+        after=tuple(map(parse_app_id, [before] if isinstance(before, int | str) else before)),
     )
+
+
+def optional_duration(given: float | str | None) -> float | None:
+    return None if given is None else parse_duration(given)
 
 
 def stopping(grace: float | str, signal: str, target: str) -> Stopping:
@@ -126,7 +141,7 @@ def gpu_models(text: str | None) -> tuple[str, ...]:
     return tuple(sorted({name.strip().lower() for name in (text or "").split("|")} - {""}))
 
 
-def _ask(options: JobOptions) -> Ask:
+def _ask(options: SizeOptions) -> Ask:
     amounts = {
         k.strip().lower(): parse_amount(v) for k, v in (options.get("resources") or {}).items()
     }
@@ -157,7 +172,10 @@ def _ask(options: JobOptions) -> Ask:
     )
 
 
-def _program(command: Sequence[Argument], options: JobOptions, ship: Ship) -> Program:
+def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship) -> Program:
+    lists = command, options.get("files"), options.get("archives")
+    if any(isinstance(each, str | bytes) for each in lists):
+        raise BadInput('command, files and archives are lists, as in ["python", "train.py"]')
     shipped = tuple[Shipped, ...]()
     upload, stated = options.get("upload", False), options.get("env") or {}
     if overridden := stated.keys() & VISIBILITY_VARIABLES:

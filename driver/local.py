@@ -50,7 +50,9 @@ class LocalCluster:
         if simulate_gpus is not None:
             size += ["--simulate-gpus", str(simulate_gpus)]
         try:
-            _first_line(self._start(["master", "--host", LOOPBACK, "--port", str(port)], {}))
+            master = ["master", "--host", LOOPBACK, "--port", str(port)]
+            master += [f"--conf={keys.WEB_ENABLED.name}=false"] * private
+            self.announcements = [_first_line(self._start(master, {}))]
             saved = home.load(self._home / home.LOCAL)
             assert saved and saved.token and saved.worker_token
             self.contact = home.Contact(saved.addresses(), Token.parse(saved.token, home.LOCAL))
@@ -58,7 +60,7 @@ class LocalCluster:
             for number in range(1, workers + 1):
                 part = f"{keys.DEVICE_PART.name}={number}/{workers}"
                 self._start(["worker", "--name", f"local-{number}", *size, "--conf", part], env)
-            self.announcements = [_first_line(worker) for worker in self.daemons[1:]]
+            self.announcements += [_first_line(worker) for worker in self.daemons[1:]]
         except BaseException:
             self.close()
             raise

@@ -65,13 +65,15 @@ def descendants() -> set[int]:
     return _below([os.getpid()], _parents())
 
 
+def tag_of(pid: int) -> int | None:
+    with suppress(OSError, ValueError, IndexError), open(f"/proc/{pid}/limits", "rb") as file:
+        return int(file.read().partition(b"Max file locks")[2].split()[0])
+    return None
+
+
 def tagged(tag: int) -> set[int]:
     parents = _parents()
-    roots = set()
-    for pid in parents:
-        with suppress(OSError), open(f"/proc/{pid}/limits", "rb") as file:
-            if b" %d " % tag in file.read():
-                roots.add(pid)
+    roots = {pid for pid in parents if tag_of(pid) == tag}
     return (roots | _below(roots, parents)) - {os.getpid()}
 
 

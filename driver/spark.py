@@ -173,6 +173,8 @@ def app_spec(
         settings[keys.PREEMPTIBLE],
         settings[keys.TIME_LIMIT],
         shipped=shipped,
+        keep_containers=settings[keys.KEEP_CONTAINERS],
+        shown_conf=settings.redacted(),
     )
 
 
@@ -194,5 +196,7 @@ def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[st
     program = Program(tuple(map(os.fsencode, [name, *args])), env, None, shipped, entry)
     amounts = settings.amounts(keys.DRIVER_AMOUNT)
     ask = ask_for(settings, settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
-    driver = GroupSpec(DRIVER, ask, program, retries=None if settings[keys.SUPERVISE] else 0)
+    attempts = settings[keys.MAX_ATTEMPTS]
+    retries = attempts - 1 if attempts else None if settings[keys.SUPERVISE] else 0
+    driver = GroupSpec(DRIVER, ask, program, retries=retries)
     return app_spec(client, settings, name, driver, shipped)

@@ -8,11 +8,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["App", "Client", "Context", "GpuyardError", "TaskContext", "connect", "task_context"]
+__all__ = [
+    "App",
+    "ApplicationMaster",
+    "Client",
+    "Context",
+    "GpuyardError",
+    "Service",
+    "TaskContext",
+    "connect",
+    "task_context",
+]
 
 if TYPE_CHECKING:
     from gpuyard.driver.client import App, Client, connect
     from gpuyard.driver.context import Context
+    from gpuyard.driver.service import Service
+    from gpuyard.driver.steering import ApplicationMaster
     from gpuyard.driver.task import TaskContext, task_context
     from gpuyard.model.errors import GpuyardError
 else:
@@ -21,6 +33,8 @@ else:
         "Client": "driver.client",
         "connect": "driver.client",
         "Context": "driver.context",
+        "ApplicationMaster": "driver.steering",
+        "Service": "driver.service",
         "TaskContext": "driver.task",
         "task_context": "driver.task",
         "GpuyardError": "model.errors",

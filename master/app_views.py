@@ -1,22 +1,38 @@
 """Applications and the elements of arrays, as clients see them."""
 
 import itertools
+import time
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+from gpuyard.master import cluster_views
 from gpuyard.master.core import sharing
 from gpuyard.master.core.explain import Explainer
 from gpuyard.master.core.records import AppRecord, Container, Elements, Verdict
 from gpuyard.master.core.state import App, Cluster
 from gpuyard.master.store import Store
 from gpuyard.model.arrays import Indices
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.devices import GPU
+from gpuyard.model.errors import GpuyardError, NotFound
+from gpuyard.model.settings import redact_arguments
+from gpuyard.model.spec import EXECUTOR, REPLICA
 from gpuyard.model.states import AppState, Transition
 from gpuyard.model.units import CORE, WHOLE, plural, ratio
-from gpuyard.model.views import AppSummary, AppView, ContainerView, WhyView
+from gpuyard.model.views import (
+    AppDetails,
+    AppSummary,
+    AppView,
+    ContainerView,
+    ReplicaView,
+    ServiceView,
+    WhyView,
+)
 
 ENDED_SHOWN, ENDED_SHOWN_BRIEFLY = 1000, 16
 AHEAD_SHOWN = 10
+REASONS_BUDGET_S = 0.005
+ARGUMENTS_SHOWN, ARGUMENT_BYTES = 100, 1000
 
 
 def container_view(container: Container) -> ContainerView:
@@ -42,6 +58,9 @@ def container_view(container: Container) -> ContainerView:
         simulated=container.simulated,
         unmanaged=container.worker is None,
         has_logs=container.has_logs,
+        cause=container.cause,
+        host=container.host,
+        port=container.port,
     )
 
 
@@ -57,8 +76,37 @@ class AppViews:
         self._explain = Explainer(cluster)
         self._reasons: dict[int, str | None] = {}
 
-    def summary(self, record: AppRecord) -> AppSummary:
-        return AppSummary(**self._whole(record))
+    def summary(self, record: AppRecord, explained: bool = True) -> AppSummary:
+        """Why an application waits can take long to find, and changes when others do."""
+        return AppSummary(**self._whole(record, explained))
+
+    def reasons(self, app_ids: Iterable[int]) -> dict[int, str | None]:
+        deadline, found = time.monotonic() + REASONS_BUDGET_S, {}
+        for app_id in app_ids:
+            app = self._cluster.apps.get(app_id)
+            found[app_id] = self._reason(app) if app else None
+            if time.monotonic() > deadline:
+                break
+        return found
+
+    def details(self, app_id: int) -> AppDetails:
+        spec = self._store.spec(app_id)
+        programs = (g.program for g in spec.groups if g.program and g.name != EXECUTOR)
+        argv = next((program.argv for program in programs), ())
+        words = [
+            arg[:ARGUMENT_BYTES].decode(errors="backslashreplace") for arg in argv[:ARGUMENTS_SHOWN]
+        ]
+        return AppDetails(
+            redact_arguments(words) + ["…"] * (len(argv) > len(words)), spec.shown_conf
+        )
+
+    def _overuse(self, app: App | None) -> Iterable[str]:
+        for container in app.containers.values() if app else ():
+            node = self._cluster.nodes.get(container.worker or "")
+            if node and container.allocation.gpus % WHOLE:
+                for device in container.allocation.among(node.devices)[GPU]:
+                    if over := cluster_views.overuse(node, device).get(container.app):
+                        yield over
 
     def status(self, record: AppRecord, index: int | None, brief: bool = False) -> AppView:
         app = self._cluster.apps.get(record.id)
@@ -81,11 +129,55 @@ class AppViews:
             history=history,
             containers=list(map(container_view, shown)),
             ending=ending.state if ending and not fields["state"].ended else None,
-            warnings=list(record.warnings),
+            warnings=[*record.warnings, *self._overuse(app)],
             version=record.version,
+            attempt=max((progress.attempt for progress in record.groups.values()), default=1),
+            tracking_url=record.tracking_url,
+            service=self.service(record, fields["reason"]) if record.service else None,
             launched=record.launched
             if index is None
             else max((c.serial for c in shown), default=0),
+        )
+
+    def services(self, name: str | None) -> list[ServiceView]:
+        live = self._cluster.services
+        if name is not None and name not in live:
+            raise NotFound(f"no service named {name} is running; see `gpuyard service list`")
+        chosen = (live[each] for each in ([name] if name else sorted(live)))
+        return [self.service(app.record, self._reason(app)) for app in chosen]
+
+    def service(self, record: AppRecord, reason: str | None = None) -> ServiceView:
+        app, progress = self._cluster.apps.get(record.id), record.groups[REPLICA]
+        rollout = progress.rollout
+        assert rollout
+        replicas = [
+            ReplicaView(
+                container=c.id,
+                worker=c.worker or "",
+                host=c.host or "",
+                port=c.port,
+                ready=c.ready,
+                version=c.version,
+                resources=c.allocation.addresses(),
+            )
+            for c in (app.groups[REPLICA].active.values() if app else ())
+        ]
+        return ServiceView(
+            name=record.name,
+            id=record.id,
+            user=record.user,
+            state=record.state,
+            target=0 if record.verdict else progress.target or 0,
+            ready=sum(replica.ready for replica in replicas),
+            replicas=replicas,
+            version=rollout.version,
+            updating=rollout.updating,
+            halted=rollout.halted,
+            failures=progress.failures,
+            last_failure=progress.last_failure,
+            last_failed=rollout.last_failed,
+            skipped={worker: skip.why for worker, skip in rollout.skipped.items()},
+            reason=reason,
         )
 
     def elements(
@@ -156,19 +248,22 @@ class AppViews:
                 return group.array
         raise GpuyardError(f"application {record.id} is not an array, so it has no elements")
 
-    def _whole(self, record: AppRecord) -> dict[str, Any]:
+    def _whole(self, record: AppRecord, explained: bool = True) -> dict[str, Any]:
         app = self._cluster.apps.get(record.id)
         live = list(app.containers.values()) if app else []
-        verdict = Verdict(record.state, None, self._reason(app)) if app else record.verdict
-        counts = None
+        reason = self._reason(app) if app and explained else None
+        verdict = Verdict(record.state, None, reason) if app else record.verdict
+        counts, progress = None, record.progress
         if elements := _elements_of(record):
             counts = Counter[str](elements.ended)
             unrun = AppState.ACCEPTED if app else record.state
             counts += {unrun: elements.unstarted + len(elements.again), AppState.RUNNING: len(live)}
+            progress = sum(elements.ended.values()) / counts.total()
         assert verdict
         return _fields(record, record.history, verdict, live) | {
             "id": record.id,
             "elements": counts,
+            "progress": progress,
         }
 
     def _element(
@@ -197,7 +292,7 @@ class AppViews:
             at = runs[-1].ended_at if runs else None
             history.append(Transition(verdict.state, at or record.history[-1].at))
         fields = _fields(record, history, verdict, live)
-        return fields | {"id": f"{record.id}.{index}", "elements": None}, history
+        return fields | {"id": f"{record.id}.{index}", "elements": None, "progress": None}, history
 
 
 def _fields(

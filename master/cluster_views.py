@@ -1,34 +1,46 @@
 """Workers, GPUs, queues and usage, as clients see them."""
 
 from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import astuple
 
 from gpuyard.master.core import sharing
 from gpuyard.master.core.config import DEFAULT_QUEUE
 from gpuyard.master.core.ledger import Node
+from gpuyard.master.core.room import Room
 from gpuyard.master.core.state import Cluster
 from gpuyard.master.store import Store
-from gpuyard.model.devices import GPU, Health, Reading, addresses, any_simulated, natural
+from gpuyard.model.devices import GPU, Device, Health, Reading, addresses, any_simulated, natural
 from gpuyard.model.keys import Quota
 from gpuyard.model.states import WorkerState
-from gpuyard.model.units import CORE, WHOLE, ratio
-from gpuyard.model.views import GpuView, QueueView, UsageView, WorkerView
+from gpuyard.model.units import CORE, WHOLE, format_duration, format_size, ratio
+from gpuyard.model.views import (
+    Amounts,
+    Capacity,
+    GpuView,
+    QueueView,
+    UsageView,
+    UserView,
+    WorkerView,
+)
 
 
 def queues(cluster: Cluster) -> list[QueueView]:
-    running = Counter(app.record.queue for app in cluster.apps.values() if app.containers)
-    waiting = Counter(app.record.queue for app in cluster.apps.values()) - running
+    running, waiting = +cluster.running, cluster.admitted - cluster.running
     held = cluster.held
 
-    def gpus_of(quota: Quota | None) -> int | float | None:
+    def limit(quota: Quota | None) -> int | float | None:
         return quota and ratio(quota.of(cluster.capacity), WHOLE)
 
     return [
         QueueView(
             name=name,
             guarantee=ratio(sharing.guarantee(cluster, name), WHOLE),
-            ceiling=gpus_of(queue.ceiling),
-            user_limit=gpus_of(queue.user_limit),
+            ceiling=limit(queue.ceiling),
+            user_limit=limit(queue.user_limit),
             max_time_s=queue.max_time_s,
+            max_idle_s=queue.max_idle_s,
             max_priority=queue.max_priority,
             users=None if queue.users is None else sorted(queue.users),
             gpus=ratio(held.by_queue[name], WHOLE),
@@ -38,6 +50,34 @@ def queues(cluster: Cluster) -> list[QueueView]:
         )
         for name in sorted({DEFAULT_QUEUE, *cluster.queues, *running, *waiting})
         for queue in [cluster.queue(name)]
+    ]
+
+
+def capacity(cluster: Cluster) -> Capacity:
+    def amounts(rooms: list[Room], combine: Callable[[list[int]], int]) -> Amounts:
+        shares: dict[str, list[int]] = {}
+        for room in rooms:
+            own: Counter[str] = Counter()
+            for (resource, _), free in zip(room.hardware.slots, room.free, strict=True):
+                own[resource] += free
+            for resource, amount in own.items():
+                shares.setdefault(resource, []).append(amount)
+        return Amounts(
+            ratio(combine([0, *(room.millicores for room in rooms)]), CORE),
+            combine([0, *(room.memory_mib for room in rooms)]),
+            {resource: ratio(combine(each), WHOLE) for resource, each in shares.items()},
+        )
+
+    alive = [node for node in cluster.nodes.values() if node.state is WorkerState.ALIVE]
+    whole, free = [node.hardware.empty for node in alive], [node.room for node in alive]
+    return Capacity(len(alive), amounts(whole, sum), amounts(free, sum), amounts(whole, max))
+
+
+def users(cluster: Cluster) -> list[UserView]:
+    held = cluster.held.by_user
+    return [
+        UserView(name, ratio(held[name], WHOLE), sharing.decayed_use_s(cluster, name) / 3600)
+        for name in cluster.accounts
     ]
 
 
@@ -61,11 +101,12 @@ def _by_name(cluster: Cluster) -> list[Node]:
 
 
 def workers(cluster: Cluster) -> list[WorkerView]:
-    return [_worker(node) for node in _by_name(cluster)]
+    return [worker(node) for node in _by_name(cluster)]
 
 
-def _worker(node: Node) -> WorkerView:
+def worker(node: Node) -> WorkerView:
     offer, offered = node.offer, addresses(node.devices)
+    sick = [f"{key}: {now.reason}" for key, now in node.readings.items() if "=" in key]
     return WorkerView(
         name=node.name,
         state=node.state,
@@ -82,15 +123,50 @@ def _worker(node: Node) -> WorkerView:
         simulated=any_simulated(node.devices),
         labels=offer.labels,
         containers=len(node.containers),
-        problem="; ".join(filter(None, [offer.refusing, offer.problem])) or None,
+        problem="; ".join(
+            map(str, filter(None, [node.drain, offer.refusing, offer.problem, *sick]))
+        )
+        or None,
+        refusing=node.refusing is not None,
+        drained=node.drain is not None,
+        drain_deadline=node.drain.deadline if node.drain else None,
     )
 
 
 def gpus(cluster: Cluster) -> list[GpuView]:
-    return [row for node in _by_name(cluster) for row in _gpus(node)]
+    return [row for node in _by_name(cluster) for row in gpus_of(cluster, node)]
 
 
-def _gpus(node: Node) -> list[GpuView]:
+def overuse(node: Node, device: Device) -> dict[int, str]:
+    """By application: those with more of this card's memory than their share of it."""
+    reading, found = node.readings.get(device.address), {}
+    used: Counter[str | None] = Counter()
+    for process in reading.processes if reading else ():
+        used[process.container] += process.memory_mib or 0
+    for container in filter(None, (node.containers.get(holder or "") for holder in used)):
+        for resource, address, share in map(astuple, container.allocation.holds):
+            if (resource, address) == (GPU, device.address) and device.memory_mib:
+                allowed_mib = share * device.memory_mib / WHOLE
+                if used[container.id] > allowed_mib and share < WHOLE:
+                    found[container.app] = (
+                        f"application {container.app} uses {format_size(used[container.id])} of "
+                        f"GPU {address} of {node.name}, over its share of "
+                        f"{format_size(allowed_mib)}"
+                    )
+    return found
+
+
+def _idle_since(cluster: Cluster, node: Node, address: str, holders: list[str]) -> float | None:
+    starts = [
+        node.containers[h].started_at or cluster.wall for h in holders if h in node.containers
+    ]
+    if address not in node.idle or not starts or node.state is not WorkerState.ALIVE:
+        return None
+    since = max(min(starts), cluster.wall - cluster.now + node.quiet_since[address])
+    return since if cluster.wall - since >= cluster.config.idle_after_s else None
+
+
+def gpus_of(cluster: Cluster, node: Node) -> list[GpuView]:
     holders: dict[str, list[str]] = {}
     for holder, allocation in node.holdings.items():
         for address in allocation.addresses().get(GPU, ()):
@@ -103,6 +179,9 @@ def _gpus(node: Node) -> list[GpuView]:
         held_by = holders.get(device.address, [])
         outside = [holder for holder in held_by if holder not in node.containers]
         held_back = f"held until the processes of {outside[0]} are gone" if outside else None
+        idle_since = _idle_since(cluster, node, device.address, held_by)
+        idle = idle_since and f"held but idle for {format_duration(cluster.wall - idle_since)}"
+        remarks = [reading.reason, held_back, *overuse(node, device).values(), idle]
         rows.append(
             GpuView(
                 worker=node.name,
@@ -112,7 +191,7 @@ def _gpus(node: Node) -> list[GpuView]:
                 memory_mib=device.memory_mib,
                 free=ratio(node.free_share(GPU, device.address), WHOLE),
                 health=reading.health,
-                reason=reading.reason or held_back,
+                reason="; ".join(each for each in remarks if isinstance(each, str)) or None,
                 apps=sorted({int(holder.partition("-")[0]) for holder in held_by}),
                 simulated=device.simulated,
                 shared_memory=device.shared_memory,
@@ -122,6 +201,8 @@ def _gpus(node: Node) -> list[GpuView]:
                 power_w=reading.power_w,
                 numa_node=device.numa_node,
                 nvlinks=device.nvlinks,
+                processes=reading.processes,
+                idle_since=idle_since,
             )
         )
     return rows

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 
 from gpuyard.master import cluster_views
 from gpuyard.master.app_views import AppViews, container_view
-from gpuyard.master.core import apps
+from gpuyard.master.core import apps, grants, services, upkeep
 from gpuyard.master.core.config import Queue
 from gpuyard.master.core.records import AppRecord
 from gpuyard.master.core.state import App, Cluster, Effects
+from gpuyard.master.feed import Feed
 from gpuyard.master.files import Files
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
@@ -20,9 +21,10 @@ from gpuyard.master.outbox import REVOKED, Answer, Call, Outbox
 from gpuyard.master.store import Store
 from gpuyard.master.watches import Watches
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import BadInput, Forbidden, GpuyardError, NotFound
 from gpuyard.model.spec import DRIVER
-from gpuyard.model.states import Role
+from gpuyard.model.states import AppState, Role
+from gpuyard.model.views import NewApplication
 from gpuyard.wire import requests as rq
 
 
@@ -34,9 +36,10 @@ class Desk:
     outbox: Outbox
     info: rq.ClusterInfo
     read_queues: Callable[[], dict[str, Queue]]
-    cluster: Cluster = field(init=False)  # these three are made anew when a save fails
+    cluster: Cluster = field(init=False)  # these four are made anew when a save fails
     fleet: Fleet = field(init=False)
     watches: Watches = field(init=False)
+    feed: Feed = field(init=False)
     unsaved_keys: dict[tuple[str, str], int] = field(default_factory=dict)
 
     def handle(self, call: Call, request: rq.Request) -> None:
@@ -48,6 +51,7 @@ class Desk:
     def saved(self, effects: Effects) -> None:
         self.unsaved_keys.clear()
         self.watches.saved(effects)
+        self.feed.saved(effects)
         for app in effects.apps.values():
             if app.record.state.ended:
                 self.keyring.drop_app_token(app.id)
@@ -57,6 +61,9 @@ class Desk:
         match request:
             case rq.Submit():
                 return partial(self._status, self._submit(call, request))
+            case rq.ReserveId():
+                new_id = apps.reserve_id(cluster, who.user)
+                return rq.Reserved(NewApplication(new_id, cluster_views.capacity(cluster)))
             case rq.Retract(key):
                 app_id = self._submitted(who.user, key)
                 if app := cluster.apps.get(app_id or 0):
@@ -79,6 +86,12 @@ class Desk:
             case rq.ReloadQueues():
                 apps.set_queues(cluster, who.user, self.read_queues())
                 return lambda: rq.Queues(cluster_views.queues(self.cluster))
+            case rq.Drain(name, reason, within_s):
+                upkeep.drain(cluster, upkeep.find(cluster, name), who.user, reason, within_s)
+                return partial(self._worker, name)
+            case rq.Resume(name, gpus):
+                upkeep.resume(cluster, upkeep.find(cluster, name), who.user, gpus)
+                return partial(self._worker, name)
             case _:
                 killing = isinstance(request, rq.Kill)
                 if app := self._own(call, request.app, "kill it" if killing else "change it"):
@@ -91,6 +104,12 @@ class Desk:
                 return replace(self.info, role=call.who.role, user=call.who.user or None)
             case rq.GetApp():
                 return self._watch(call, request)
+            case rq.GetNews():
+                return self._news(call, request)
+            case rq.GetCapacity():
+                return lambda: rq.CapacityReport(cluster_views.capacity(self.cluster))
+            case rq.ListServices(name):
+                return lambda: rq.Services(self._views().services(name))
             case rq.Why(app_id, index):
                 return lambda: rq.Explanation(self._views().why(self._record(app_id), index))
             case rq.ListApps(ended, after):
@@ -100,9 +119,9 @@ class Desk:
                 return lambda: rq.Apps(
                     self._views().elements(self._record(app_id), start, rq.PAGE_ROWS, state)
                 )
-            case rq.ListContainers(app_id, after, index):
+            case rq.ListContainers(app_id, after, index, limit):
                 self._own(call, app_id, "read its logs")
-                found = partial(self.store.containers, app_id, after, rq.PAGE_ROWS, index)
+                found = partial(self.store.containers, app_id, after, limit, index)
                 return lambda: rq.Containers(list(map(container_view, found())))
             case rq.GetDriverSetup(app_id):
                 return self._driver_setup(call, app_id)
@@ -118,11 +137,21 @@ class Desk:
                 )
             case rq.ReadLog():
                 return self._read_log(call, request)
+            case rq.ReadHistory(worker):
+                self.fleet.relay(call, request, "that history", worker)
+                return None
+            case rq.GetDetails(app_id):
+                self._own(call, app_id, "see its command and settings")
+                return lambda: rq.Details(self._views().details(app_id))
+            case rq.GetReasons(app_ids):
+                return lambda: rq.Reasons(self._views().reasons(app_ids))
+            case rq.GetChanges():
+                return self.feed.read(call, request)
             case rq.PutFile():
                 return self.files.put(call.who.user, request)
             case rq.GetFile(app_id, digest, offset):
                 app = self.cluster.apps.get(app_id)
-                if not app or all(file.digest != digest for file in app.spec.files()):
+                if not app or all(file.digest != digest for file in app.files()):
                     raise GpuyardError(f"no running application {app_id} has that file")
                 return rq.FileData(self.files.read(app.record.user, digest, offset))
             case rq.ListTokens():
@@ -139,17 +168,42 @@ class Desk:
         if app_id is None:
             self.files.require(who.user, spec.files())
             after = [self._record(other) for other in sorted(set(spec.after))]
-            app = apps.submit(self.cluster, *key, spec, who.role is Role.ADMIN, who.app, after)
+            self._check_reserved(who.user, request.id)
+            admin = who.role is Role.ADMIN
+            app = apps.submit(self.cluster, *key, spec, admin, who.app, after, request.id)
             app_id = self.unsaved_keys[key] = app.id
         self.watches.attach(call, self.cluster.apps.get(app_id))
         return app_id
+
+    def _check_reserved(self, user: str, app_id: int | None) -> None:
+        if app_id is not None:
+            used = app_id in self.cluster.effects.apps or self.store.app(app_id)
+            if used or self.store.reserved_for(app_id) != user:
+                raise BadInput(
+                    f"the id {app_id} is used, has expired, or is not yours; get another"
+                )
 
     def _submitted(self, user: str, key: str) -> int | None:
         return self.unsaved_keys.get((user, key)) or self.store.submitted(user, key)
 
     def _steer(self, call: Call, app: App, request: rq.Steering) -> None:
         cluster, who = self.cluster, call.who
+        if isinstance(request, rq.FromAppMaster):
+            grants.check_attempt(app, request.attempt)
         match request:
+            case rq.Announce(_, _, progress, tracking_url):
+                grants.announce(cluster, app, progress, tracking_url)
+            case rq.Demand(_, _, group):
+                grants.ask(cluster, app, group)
+            case rq.StartContainer(_, _, container_id, program):
+                self.files.require(app.record.user, list(program.files))
+                grants.start(cluster, app, container_id, program)
+            case rq.StopContainer(_, _, container_id, grace_s):
+                grants.stop(cluster, app, container_id, grace_s)
+            case rq.Conclude(_, _, state, reason):
+                grants.finish(cluster, app, AppState(state), reason)
+            case rq.StopService():
+                services.stop(cluster, app, who.user)
             case rq.Kill(_, grace_s, index):
                 apps.kill(cluster, app, who.user, grace_s, index)
             case rq.Finish(_, exit_code, reason):
@@ -160,7 +214,10 @@ class Desk:
                 self.files.require(
                     app.record.user, list(group.program.files if group.program else ())
                 )
-                apps.set_group(cluster, app, group)
+                if app.record.service:
+                    services.update(cluster, app, who.user, group)
+                else:
+                    apps.set_group(cluster, app, group)
             case rq.Resize(_, name, count, release):
                 apps.resize(
                     cluster, app, name, count, set(app.containers if release == "all" else release)
@@ -170,18 +227,21 @@ class Desk:
         app = self.cluster.apps.get(app_id) or self.cluster.effects.apps.get(app_id)
         record = app.record if app else self.store.app(app_id)
         if record is None:
-            raise GpuyardError(f"there is no application {app_id}; see `gpuyard apps --all`")
+            raise NotFound(f"there is no application {app_id}; see `gpuyard apps --all`")
         return record
 
     def _own(self, call: Call, app_id: int, verb: str) -> App | None:
         """The caller's application, or None if it has ended."""
         owner = self._record(app_id).user
         if call.who.role is not Role.ADMIN and call.who.user != owner:
-            raise GpuyardError(
+            raise Forbidden(
                 f"application {app_id} belongs to {owner}, and you are {call.who.user}: "
                 f"only its owner or an admin may {verb}"
             )
         return self.cluster.apps.get(app_id)
+
+    def _worker(self, name: str) -> rq.Workers:
+        return rq.Workers([cluster_views.worker(upkeep.find(self.cluster, name))])
 
     def _views(self) -> AppViews:
         return AppViews(self.cluster, self.store)
@@ -196,6 +256,20 @@ class Desk:
         answer = partial(self._status, request.app, request.index, request.brief)
         if request.wait_s and record.version == request.seen and not record.state.ended:
             self.watches.hold(call, request.app, request.wait_s, answer)
+            return None
+        return answer
+
+    def _news(self, call: Call, request: rq.GetNews) -> Answer | None:
+        def answer() -> rq.News:
+            record = self._record(request.app)
+            changed = self.store.news(record.id, request.seen, rq.PAGE_ROWS)
+            seen = changed[-1].news if len(changed) == rq.PAGE_ROWS else record.version
+            over = self._views().status(record, None, brief=True).over if record.verdict else None
+            return rq.News(list(map(container_view, changed)), seen or 0, over)
+
+        app = self._own(call, request.app, "be its application master")
+        if app and request.wait_s and app.record.version == request.seen and not app.record.verdict:
+            self.watches.hold(call, app.id, request.wait_s, answer)
             return None
         return answer
 
@@ -222,5 +296,6 @@ class Desk:
         )
         if container is None or container.worker is None:
             return rq.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
-        self.fleet.read_log(call, replace(request, container=container.id), container.worker)
+        request = replace(request, container=container.id)
+        self.fleet.relay(call, request, f"the log of {container.id}", container.worker)
         return None

@@ -13,17 +13,18 @@ from gpuyard.model.states import Place, WorkerState
 from gpuyard.wire import control
 from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer, Sent
-from gpuyard.wire.requests import LogData, Ping, ReadLog, Refusal
+from gpuyard.wire.requests import History, LogData, Ping, Refusal, Relayed
 
 RELAY_PATIENCE_S = 3.0
 
 
 @dataclass
 class _Relay:
-    """A client's read of a log, on its way to the worker that has it."""
+    """A client's request, on its way to the worker that has the answer."""
 
     call: Call
-    request: ReadLog
+    request: Relayed
+    what: str
     worker: str
     deadline: float
     sent_to: Peer | None = None
@@ -59,7 +60,7 @@ class Fleet:
             case control.Goodbye():
                 self._hang_up(node.name)
                 workers.goodbye(cluster, node)
-            case LogData():
+            case LogData() | History():
                 relay = self._relays.get(call.ref)
                 if relay and relay.worker == node.name:
                     del self._relays[call.ref]
@@ -79,10 +80,10 @@ class Fleet:
         welcome = control.Welcome(node.name, cluster.config.worker_timeout_s, message.sent_at)
         self._welcomes.append((node.name, welcome))
 
-    def read_log(self, call: Call, request: ReadLog, worker: str) -> None:
+    def relay(self, call: Call, request: Relayed, what: str, worker: str) -> None:
         relay_id = next(self._relay_ids)
-        deadline = self._cluster.now + request.wait_s + RELAY_PATIENCE_S
-        self._relays[relay_id] = _Relay(call, request, worker, deadline)
+        deadline = self._cluster.now + getattr(request, "wait_s", 0) + RELAY_PATIENCE_S
+        self._relays[relay_id] = _Relay(call, request, what, worker, deadline)
         node = self._cluster.nodes.get(worker)
         if node is None or node.state is WorkerState.DEAD:
             self._relays[relay_id].deadline = self._cluster.now
@@ -109,6 +110,8 @@ class Fleet:
                     self._send(order.worker, control.Stop(order.container_id, order.grace_s))
                 case state.Forget():
                     self._send(order.worker, control.Forget(order.container_id))
+                case state.Pardon():
+                    self._send(order.worker, control.Pardon(order.gpus))
         if returned := {name for name, _ in welcomes}:
             for relay_id, relay in self._relays.items():
                 if relay.worker in returned:
@@ -123,12 +126,13 @@ class Fleet:
         launch = control.Launch(
             container.id,
             container.allocation,
-            group.spec.program,
+            container.program or group.spec.program,
             Place(container.attempt, container.index, rank, nodes, group.progress.rendezvous),
             self._keyring.app_token(app.id, app.record.user).reveal(),
             self._keyring.tag(container.id),
             app.spec.stopping,
             container.lease_s,
+            group.spec.serving,
         )
         return self._send(order.worker, launch)
 
@@ -140,7 +144,7 @@ class Fleet:
         for relay_id, relay in list(self._relays.items()):
             if relay.deadline <= self._cluster.now:
                 del self._relays[relay_id]
-                why = f"the log of {relay.request.container} is on {relay.worker}, now out of reach"
+                why = f"{relay.what} is on {relay.worker}, now out of reach"
                 self._outbox.reply(relay.call.peer, relay.call.ref, Refusal.of(Unavailable(why)))
 
     def evict_revoked(self, refusal: Refusal) -> None:

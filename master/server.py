@@ -17,14 +17,16 @@ from gpuyard.master.core import apps, clock, recovery, scheduler
 from gpuyard.master.core.config import Config, Queue, queues_of
 from gpuyard.master.core.state import Cluster
 from gpuyard.master.desk import Desk
+from gpuyard.master.feed import Feed
 from gpuyard.master.files import Files
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.outbox import REVOKED, Call, Outbox
 from gpuyard.master.store import Store, StoreError
 from gpuyard.master.watches import Watches
+from gpuyard.master.web.launcher import Launcher
 from gpuyard.model import keys
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import Forbidden, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
 from gpuyard.wire import control, home
@@ -41,7 +43,15 @@ MAX_STEP_S = 2.0
 """The most that the core's clock moves at once. A stalled master must not blame its workers."""
 
 _FROM_WORKER = frozenset(get_args(control.FromWorker))
-_ADMIN_ONLY = {rq.CreateToken, rq.ListTokens, rq.RevokeToken, rq.ListAudit, rq.ReloadQueues}
+_ADMIN_ONLY = {
+    rq.CreateToken,
+    rq.ListTokens,
+    rq.RevokeToken,
+    rq.ListAudit,
+    rq.ReloadQueues,
+    rq.Drain,
+    rq.Resume,
+}
 _FROM_USER = frozenset(get_args(rq.Request)) - _ADMIN_ONLY - {rq.GetFile}
 MAY_SEND = {
     Role.ADMIN: _FROM_WORKER | frozenset(get_args(rq.Request)),
@@ -55,7 +65,12 @@ _decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWork
 
 class Master:
     def __init__(
-        self, loop: Loop, address: Address, folder: Path, read_settings: Callable[[], Settings]
+        self,
+        loop: Loop,
+        address: Address,
+        folder: Path,
+        read_settings: Callable[[], Settings],
+        web: Address,
     ) -> None:
         settings = read_settings()
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each peer costs a descriptor
@@ -77,13 +92,12 @@ class Master:
             handshake_s=30,
         )
         bound = self._wire.address
-        everywhere = bound.host in (EVERYWHERE, "::")
-        self.url = format_url(
-            Address(socket.gethostname() if everywhere else address.host, bound.port)
-        )
-        info = rq.ClusterInfo(
-            self.url, Role.ADMIN, None, is_loopback(bound.host), self._config.spark is not None
-        )
+        self.url = format_url(Address(address.host, bound.port).as_seen_from_outside())
+        self._web = Launcher(loop, settings)
+        self.web_url = self._web.listen(web)
+        self._web.serve(format_url(bound.as_seen_from_here()), self._keyring.server.public)
+        spark, local = self._config.spark is not None, is_loopback(bound.host)
+        info = rq.ClusterInfo(self.url, Role.ADMIN, None, local, spark, self.web_url)
         parts = self._store, self._keyring, self._files, self._outbox
         self._desk = Desk(*parts, info, lambda: queues_of(read_settings()))
         self._recover(queues)
@@ -109,6 +123,7 @@ class Master:
                 self._keyring.app_token(app.id, app.record.user)
         desk, shared = self._desk, (cluster, self._keyring, self._outbox, self._wire)
         desk.cluster, desk.fleet, desk.watches = cluster, Fleet(*shared), Watches(*shared)
+        desk.feed = Feed(cluster, store, self._keyring, self._outbox)
         desk.unsaved_keys.clear()
 
     def _save_local_identity(self, on_loopback_too: bool) -> None:
@@ -131,6 +146,7 @@ class Master:
             log.error("the queues stay as they were: %s", error)
 
     def close(self) -> None:
+        self._web.close()
         self._wire.close(linger_s=0.5)
         self._store.close()
 
@@ -146,6 +162,7 @@ class Master:
         self._set_clock()
         self._desk.fleet.tick()
         self._desk.watches.tick()
+        self._desk.feed.tick()
         self._store.scrub()
         self._loop.later(TICK_S, self._tick)
 
@@ -163,7 +180,7 @@ class Master:
         try:
             if type(message) not in MAY_SEND[who.role]:
                 needed = next(r for r in reversed(Role) if type(message) in MAY_SEND[r])
-                raise GpuyardError(_forbidden(who.role, needed))
+                raise Forbidden(_forbidden(who.role, needed))
             if isinstance(message, control.FromWorker):
                 self._desk.fleet.handle(Call(peer, ref, who), message)
             else:
@@ -190,7 +207,7 @@ class Master:
                 self._cluster.take_effects()
                 break
             for note in effects.notes:
-                log.info("%s", note)
+                log.info("%s", note.text)
             for entry in effects.audit:
                 log.info("%s: %s %s %r", entry.user, entry.action, entry.app or "", entry.detail)
             self._desk.fleet.dispatch(effects.orders)

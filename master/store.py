@@ -7,6 +7,7 @@ migration; anything else appends a step to `MIGRATIONS`, whose length is the for
 import fcntl
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +25,7 @@ from gpuyard.model.views import AuditEntry, TokenView
 from gpuyard.wire.home import network_file_system, private_folder
 
 T = TypeVar("T")
+RESERVED_S = 86400
 
 MIGRATIONS = [
     """
@@ -34,11 +36,13 @@ MIGRATIONS = [
     CREATE INDEX live_apps ON apps (id) WHERE live;
     CREATE TABLE specs (app INTEGER PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE containers (
-        app INTEGER, serial INTEGER, element INTEGER, verdict TEXT, ended_at REAL,
+        app INTEGER, serial INTEGER, element INTEGER, verdict TEXT, ended_at REAL, news INTEGER,
         record BLOB NOT NULL,
         PRIMARY KEY (app, serial)) WITHOUT ROWID;
     CREATE INDEX by_end ON containers (app, ended_at);
     CREATE INDEX by_element ON containers (app, element, verdict) WHERE element IS NOT NULL;
+    CREATE INDEX by_news ON containers (app, news) WHERE news IS NOT NULL;
+    CREATE TABLE reserved (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, at REAL NOT NULL);
     CREATE TABLE accounts (owner TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE usage (owner TEXT, queue TEXT, shares INTEGER, since REAL, until REAL);
     CREATE INDEX usage_by_end ON usage (until);
@@ -101,7 +105,7 @@ class Store:
 
     def save(self, effects: Effects, tokens: dict[str, TokenView] | None = None) -> None:
         """All of a batch or none of it. On return it is on disk."""
-        if not (effects.apps or effects.workers or effects.audit or tokens):
+        if not (effects.apps or effects.workers or effects.audit or effects.reserved or tokens):
             return
         try:
             with self._db:
@@ -131,17 +135,20 @@ class Store:
                     c.index,
                     c.verdict and c.verdict.state,
                     c.ended_at,
+                    c.news,
                     encode(c),
                 )
-                run("REPLACE INTO containers VALUES (?, ?, ?, ?, ?, ?)", row)
+                run("REPLACE INTO containers VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         for name, node in effects.workers.items():
             if node is None:
                 run("DELETE FROM workers WHERE name = ?", (name,))
             else:
-                worker = WorkerRecord(node.offer, node.state)
+                worker = WorkerRecord(node.offer, node.state, node.drain)
                 run("REPLACE INTO workers VALUES (?, ?)", (name, encode(worker)))
         for user, account in effects.accounts.items():
             run("REPLACE INTO accounts VALUES (?, ?)", (user, encode(account)))
+        for app_id, user in effects.reserved.items():
+            run("INSERT INTO reserved VALUES (?, ?, ?)", (app_id, user, time.time()))
         for used in effects.usage:
             run("INSERT INTO usage VALUES (?, ?, ?, ?, ?)", used)
         for entry in effects.audit:
@@ -174,7 +181,10 @@ class Store:
         live = "SELECT id FROM apps WHERE live"
         containers = f"SELECT record FROM containers WHERE app IN ({live}) AND ended_at IS NULL"
         return Stored(
-            run("SELECT coalesce(max(id), 0) FROM apps").fetchone()[0],
+            max(
+                run(f"SELECT coalesce(max(id), 0) FROM {t}").fetchone()[0]
+                for t in ("apps", "reserved")
+            ),
             self._rows(WorkerRecord, "SELECT record FROM workers ORDER BY name"),
             {user: decode(row, type=Account) for user, row in run("SELECT * FROM accounts")},
             self._live_apps(),
@@ -209,9 +219,22 @@ class Store:
         query = f"SELECT record FROM apps WHERE {where} ORDER BY id LIMIT ?"
         return self._rows(AppRecord, query, after, limit)
 
+    def latest_ended(self, limit: int) -> list[AppRecord]:
+        query = "SELECT record FROM apps WHERE NOT live ORDER BY id DESC LIMIT ?"
+        return self._rows(AppRecord, query, limit)
+
     def container(self, app_id: int, serial: int) -> Container | None:
         query = "SELECT record FROM containers WHERE app = ? AND serial = ?"
         return next(iter(self._rows(Container, query, app_id, serial)), None)
+
+    def news(self, app_id: int, seen: int, limit: int) -> list[Container]:
+        query = "SELECT record FROM containers WHERE app = ? AND news > ? ORDER BY news LIMIT ?"
+        return self._rows(Container, query, app_id, seen, limit)
+
+    def reserved_for(self, app_id: int) -> str | None:
+        query = "SELECT owner FROM reserved WHERE id = ? AND at > ?"
+        row = self._db.execute(query, (app_id, time.time() - RESERVED_S)).fetchone()
+        return row and str(row[0])
 
     def last_ended(self, app_id: int, limit: int) -> list[Container]:
         query = "SELECT record FROM containers WHERE app = ? AND ended_at IS NOT NULL"

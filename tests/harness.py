@@ -9,7 +9,10 @@ import sys
 import textwrap
 import time
 import uuid
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from http.client import HTTPConnection, HTTPSConnection
+from typing import NamedTuple
 from pathlib import Path
 
 import psutil
@@ -40,6 +43,26 @@ def alive(pid):
 
 def conf(settings):
     return [part for name, value in settings.items() for part in ("--conf", f"{name}={value}")]
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: object
+    text: str
+
+
+def http(url, client=None, body=None, tls=None, method=None, **headers):
+    """With a body it is a POST. Redirects are not followed."""
+    scheme, place, path = re.fullmatch(r"(\w+)://([^/]+)(.*)", url).groups()
+    kind = HTTPConnection if scheme == "http" else partial(HTTPSConnection, context=tls)
+    if client:
+        headers["Authorization"] = f"Bearer {client.contact.token.reveal()}"
+    if isinstance(body, dict):
+        body, headers["Content-Type"] = json.dumps(body), "application/json"
+    with closing(kind(place, timeout=PATIENCE_S)) as connection:
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
+        reply = connection.getresponse()
+        return Reply(reply.status, reply.headers, reply.read().decode())
 
 
 class Process(subprocess.Popen):
@@ -110,10 +133,10 @@ class Yard:
 
     def start_master(self, settings=None, host="127.0.0.1", **options):
         """On the port of the one before, if any."""
-        flags = ["--host", host, "--port", self.port, *conf(settings or {})]
+        flags = ["--host", host, "--port", self.port, "--webui-port", 0, *conf(settings or {})]
         self.master = self.start("master", *flags, **options)
         self.url, port = self.master.says(r"(gpuyard://\S+:(\d+)),").groups()
-        self.port = int(port)
+        self.port, self.web = int(port), self.master.says(r"status page at (\S+)")[1]
         if self.client is None:
             saved = home.load(self.home / home.LOCAL)
             self.contact = home.Contact(saved.addresses(), Token.parse(saved.token, "test"))
@@ -180,7 +203,7 @@ class Yard:
         return lines
 
     def job_processes(self):
-        ours = re.compile(r"-m gpuyard(\.worker\.(keeper|nvml)| master| worker)")
+        ours = re.compile(r"-m gpuyard(\.worker\.(keeper|nvml)|\.master\.web| master| worker)")
         return [line for line in self.command_lines().values() if line and not ours.search(line)]
 
     def assert_all_free(self):

@@ -4,6 +4,7 @@ import time
 
 from rich.text import Text
 
+from gpuyard.driver.notices import printable
 from gpuyard.model.devices import GPU
 from gpuyard.model.spec import EXECUTOR
 from gpuyard.model.units import format_duration, format_size
@@ -11,9 +12,9 @@ from gpuyard.model.views import (
     AppSummary,
     AppView,
     AuditEntry,
-    ContainerView,
     GpuView,
     QueueView,
+    ServiceView,
     TokenView,
     UsageView,
     WhyView,
@@ -23,8 +24,21 @@ from gpuyard.tui.layout import print_facts, print_table
 
 ENDED_SHOWN = 30
 STYLES = {
-    **dict.fromkeys(["RUNNING", "ALIVE", "ok"], "green"),
-    **dict.fromkeys(["ACCEPTED", "LAUNCHING", "UNKNOWN", "stale", "foreign"], "yellow"),
+    **dict.fromkeys(["RUNNING", "ALIVE", "ok", "ready"], "green"),
+    **dict.fromkeys(
+        [
+            "ACCEPTED",
+            "ALLOCATED",
+            "not ready",
+            "LAUNCHING",
+            "UNKNOWN",
+            "DRAINING",
+            "DRAINED",
+            "stale",
+            "foreign",
+        ],
+        "yellow",
+    ),
     **dict.fromkeys(["FAILED", "LOST", "DEAD", "unhealthy"], "red"),
     **dict.fromkeys(["KILLED", "revoked"], "magenta"),
 }
@@ -43,7 +57,7 @@ def _simulated(text: object, simulated: bool) -> str:
 
 
 def _elapsed(app: AppSummary) -> str:
-    return format_duration((app.ended_at or time.time()) - (app.started_at or app.submitted_at))
+    return format_duration(app.elapsed_s(time.time()))
 
 
 def _counts(app: AppSummary) -> str:
@@ -70,19 +84,6 @@ def apps(rows: list[AppSummary], if_none: str) -> None:
     )
 
 
-def _devices(container: ContainerView) -> str:
-    held = " ".join(f"{name}={','.join(at)}" for name, at in container.resources.items())
-    if container.gpus % 1:
-        held += f" ({container.gpus:.3g})"
-    return _simulated(held, container.simulated) if held else "-"
-
-
-def _part(container: ContainerView) -> str:
-    if container.index is not None:
-        return f"element {container.index}"
-    return container.group if container.rank is None else f"rank {container.rank}"
-
-
 def status(app: AppView) -> None:
     state = _state(app.state)
     if app.exit_code is not None:
@@ -97,6 +98,8 @@ def status(app: AppView) -> None:
             "Elements": _counts(app),
             "Reason": app.reason,
             "Warning": "; ".join(app.warnings),
+            "Progress": app.progress is not None and f"{app.progress:.0%}",
+            "Tracking": app.tracking_url,
             "Submitted": _when(app.submitted_at),
             "Started": app.started_at and _when(app.started_at),
             "Ended": app.ended_at and f"{_when(app.ended_at)}, after {_elapsed(app)}",
@@ -112,10 +115,10 @@ def status(app: AppView) -> None:
             "CONTAINER GROUP WORKER STATE CORES MEMORY DEVICES EXIT REASON",
             (
                 (
-                    *(c.id, _part(c), c.worker or "(unmanaged)", _state(c.state), c.cores or None),
+                    *(c.id, c.part, c.worker or "(unmanaged)", _state(c.state), c.cores or None),
                     format_size(c.memory_mib) if c.memory_mib else None,
                     *(
-                        _devices(c),
+                        c.devices,
                         c.exit_code,
                         None if (c.reason or "") in (app.reason or "") else c.reason,
                     ),
@@ -126,6 +129,44 @@ def status(app: AppView) -> None:
     if len(ended) > ENDED_SHOWN:
         more = f"`gpuyard apps {app.id}` lists its elements" if app.elements else "--json has more"
         print(f"(the last {ENDED_SHOWN} that ended are shown; {more})")
+
+
+def services(rows: list[ServiceView]) -> None:
+    print_table(
+        "SERVICE ID USER READY VERSION NOTE",
+        (
+            (s.name, s.id, s.user, f"{s.ready}/{s.target}", s.version, s.note or s.reason)
+            for s in rows
+        ),
+        "no service is running",
+    )
+
+
+def service(view: ServiceView, last_lines: list[str]) -> None:
+    print_facts(
+        {
+            "Service": f"{view.name}, application {view.id} of {view.user}",
+            "Ready": f"{view.ready} of {view.target}",
+            "Note": view.note,
+            "Reason": view.reason,
+        }
+    )
+    if view.replicas:
+        print()
+        print_table(
+            "CONTAINER WORKER ENDPOINT STATE VERSION GPUS",
+            (
+                (
+                    *(r.container, r.worker, f"{r.host}:{r.port}" if r.port else "-"),
+                    _state("ready" if r.ready else "not ready"),
+                    *(r.version, ",".join(r.resources.get(GPU, ()))),
+                )
+                for r in view.replicas
+            ),
+        )
+    if last_lines:
+        print(f"\nThe last lines of {view.last_failed}:")
+        print(*(f"  {printable(line.expandtabs())}" for line in last_lines), sep="\n")
 
 
 def why(view: WhyView) -> None:
@@ -146,11 +187,12 @@ def why(view: WhyView) -> None:
         print_table("WORKERS FINDING", ((count, what) for what, count in view.obstacles.items()))
 
 
-def _rules(queue: QueueView) -> str:
+def queue_rules(queue: QueueView) -> str:
     parts = [
         queue.gpus_preemptible and f"{queue.gpus_preemptible:.6g} preemptible",
         queue.user_limit is not None and f"{queue.user_limit:.6g} for each user",
         queue.max_time_s and f"up to {format_duration(queue.max_time_s)}",
+        queue.max_idle_s and f"idle for up to {format_duration(queue.max_idle_s)}",
         queue.max_priority and f"priority up to {queue.max_priority}",
         queue.users is not None and f"for {', '.join(queue.users) or 'admins'}",
     ]
@@ -163,7 +205,7 @@ def queues(rows: list[QueueView]) -> None:
         (
             (
                 *(q.name, f"{q.gpus:.6g}", q.guarantee or None, q.ceiling),
-                *(q.running, q.waiting, _rules(q)),
+                *(q.running, q.waiting, queue_rules(q)),
             )
             for q in rows
         ),
@@ -191,7 +233,7 @@ def workers(rows: list[WorkerView]) -> None:
         "WORKER STATE HOST GPUS_FREE CORES_FREE MEMORY_FREE OTHER LABELS NOTE",
         (
             (
-                *(w.name, _state(w.state), w.host),
+                *(w.name, _state(w.condition), w.host),
                 _simulated(_free_of(w, GPU), w.simulated) if w.resources.get(GPU) else "-",
                 f"{w.cores_free:g}/{w.cores:g}",
                 f"{w.memory_free_mib / 1024:.4g}/{w.memory_mib / 1024:.4g} GiB",
@@ -205,14 +247,6 @@ def workers(rows: list[WorkerView]) -> None:
     )
 
 
-def _memory(gpu: GpuView) -> str:
-    if gpu.memory_mib is None:
-        return "shared" if gpu.shared_memory else "-"
-    if gpu.memory_used_mib is None:
-        return format_size(gpu.memory_mib)
-    return f"{gpu.memory_used_mib / 1024:.1f}/{gpu.memory_mib / 1024:.0f} GiB"
-
-
 def _measure(value: int | None, unit: str) -> str | None:
     return None if value is None else f"{value}{unit}"
 
@@ -223,9 +257,14 @@ def gpus(rows: list[GpuView]) -> None:
         (
             (
                 g.worker,
-                g.address if len(g.address) <= 14 else f"{g.address[:12]}…",
-                "simulated" if g.simulated else (g.model or "-").removeprefix("NVIDIA "),
-                *(f"{g.free:.3g}", ",".join(map(str, g.apps)) or "-", _state(g.health), _memory(g)),
+                g.short_address,
+                g.short_model,
+                *(
+                    f"{g.free:.3g}",
+                    ",".join(map(str, g.apps)) or "-",
+                    _state(g.health),
+                    g.memory_text,
+                ),
                 _measure(g.utilization, "%"),
                 *(_measure(g.temperature_c, "C"), _measure(g.power_w, "W"), g.reason),
             )

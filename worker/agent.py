@@ -24,7 +24,7 @@ from gpuyard.wire.codec import Decoder, Message
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
-from gpuyard.wire.requests import Ping, ReadLog, Refusal
+from gpuyard.wire.requests import Ping, ReadHistory, ReadLog, Refusal
 from gpuyard.wire.session import explain
 from gpuyard.worker.cache import Cache
 from gpuyard.worker.command import free_port
@@ -69,7 +69,6 @@ class Agent:
         self._heard_at = now()
         self._readings_sent: dict[str, Reading] = {}
 
-        self._inventory = Inventory(loop, settings, options.simulate_gpus, self.folder.instance)
         cache = Cache(self.folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
         self._runner = Runner(
             loop,
@@ -80,11 +79,14 @@ class Agent:
             settings[keys.LOG_LIMIT],
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
-            on_refusing=lambda: loop.soon(self._dial),
+            on_refusing=lambda: loop.soon(self._dial) if self._offer else None,
             name=self.folder.name,
         )
         self._logs = LogService(loop, self._runner, self._send)
         self._runner.adopt()
+        self._inventory = Inventory(
+            loop, settings, options.simulate_gpus, self.folder, self._runner.tenants
+        )
         self._inventory.on_offer = self._dial
         self._inventory.on_readings = self._send_new_readings
         self._dial()
@@ -147,6 +149,7 @@ class Agent:
         except OSError:
             self._down(LinkDown(Cause.NO_ANSWER))
             return
+        self._runner.host = host
         self._offer = Offer(
             self.folder.name,
             self.folder.instance,
@@ -159,7 +162,7 @@ class Agent:
             options.labels,
             name_is_default=not options.name,
             problem=self._inventory.problem,
-            refusing=self._runner.refusing,
+            refusing=self._runner.refusing or self._inventory.refusing,
         )
         self._readings_sent = self._inventory.readings()
         self._send(
@@ -211,7 +214,7 @@ class Agent:
                 if clash := runner.clash(message, self._inventory.devices):
                     self._retry(f"refused to launch container {message.id}: {clash}")
                 else:
-                    runner.launch(message, self._inventory.devices)
+                    runner.launch(message, self._inventory.to_hand_over())
             case control.Prepare(container_id):
                 self._send(control.Prepared(container_id, free_port()))
             case control.Stop(container_id, grace_s):
@@ -220,6 +223,10 @@ class Agent:
                 runner.forget(container_id)
             case ReadLog():
                 self._logs.read(message, packet.ref)
+            case ReadHistory():
+                self._send(self._inventory.history.read(message), packet.ref)
+            case control.Pardon(gpus):
+                self._inventory.pardon(gpus)
             case control.Heard(sent_at):
                 runner.renew(sent_at)
             case control.Welcome():

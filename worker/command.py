@@ -39,6 +39,7 @@ class Command(NamedTuple):
     env: dict[bytes, bytes]
     cwd: bytes
     note: str  # for the top of its stderr
+    port: int | None
 
 
 def needs_own_folder(program: Program) -> bool:
@@ -100,7 +101,8 @@ def build(
         if entry.role == "driver":
             ours[DRIVER_VARIABLE] = identity["GPUYARD_APP_ID"]
     env |= {name.encode(): os.fsencode(value) for name, value in ours.items()}
-    return Command(argv, env, cwd, note)
+    port = ours.get("GPUYARD_PORT")
+    return Command(argv, env, cwd, note, int(port) if port else None)
 
 
 def _interpreter(entry: Entry, cwd: bytes) -> tuple[bytes, str]:

@@ -24,6 +24,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import Serving
 from gpuyard.model.states import Allocation, ContainerId
 from gpuyard.wire.home import private_folder
 
@@ -42,6 +43,8 @@ class Record(Struct, frozen=True):
     tag: int
     keeper: str | None  # None: a reservation for a client-mode driver
     lease_s: float | None = None
+    serving: Serving | None = None
+    port: int | None = None
 
 
 class WorkFolder:

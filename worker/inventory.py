@@ -6,14 +6,20 @@ import socket
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gpuyard.model import keys
-from gpuyard.model.devices import GPU, Device, Devices, Health, Reading
+from gpuyard.model.devices import GPU, Device, Devices, Health, Reading, reading_key
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.wire.loop import Loop
 from gpuyard.worker import discovery, locks
+from gpuyard.worker.folder import WorkFolder
+from gpuyard.worker.health import Examiner, Tenant
+from gpuyard.worker.health_script import HealthScript
+from gpuyard.worker.history import Recorder
 from gpuyard.worker.probe import NvmlProbe
-from gpuyard.worker.sample import Sample
+from gpuyard.worker.sample import Sample, Vitals
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +29,28 @@ FIRST_SAMPLE_S = 5.0
 
 class Inventory:
     def __init__(
-        self, loop: Loop, settings: Settings, simulate_gpus: int | None, instance: str
+        self,
+        loop: Loop,
+        settings: Settings,
+        simulate_gpus: int | None,
+        folder: WorkFolder,
+        tenants: Callable[[float], list[Tenant]],
     ) -> None:
         self.devices: Devices = {}
         self.on_offer: Callable[[], object] = lambda: None
         self.on_readings: Callable[[], object] = lambda: None
-        self._settings, self._instance = settings, instance
+        self._settings, self._instance = settings, folder.instance
+        self._tenants = tenants
+        self.history = Recorder()
+        self._examiner = Examiner(folder.path / "faults.json")
+        self._script = HealthScript(loop, settings, lambda: self.on_offer())
+        self._lost: set[str] = set()
         self._problems: dict[str, str] = {}
         self._claims: dict[str, socket.socket | None] = {}
         self._readings: dict[str, Reading] = {}
         self._read_at = time.monotonic()
         self._answered = False
+        self._found: list[Device] = []
         self._busy: dict[str, int] = {}
 
         minimums = settings.by_name(keys.WORKER_AMOUNT)
@@ -60,12 +77,26 @@ class Inventory:
     def problem(self) -> str | None:
         return "; ".join(self._problems.values()) or None
 
+    @property
+    def refusing(self) -> str | None:
+        return self._script.findings.worker
+
+    def to_hand_over(self) -> Devices:
+        """Without a lost card CUDA counts the rest differently, so they go by UUID."""
+        if not self._lost:
+            return self.devices
+        return self.devices | {GPU: tuple(replace(d, by_uuid=True) for d in self.devices[GPU])}
+
+    def pardon(self, addresses: tuple[str, ...]) -> None:
+        gpus = self.devices.get(GPU, ())
+        self._examiner.pardon(d.uuid for d in gpus if d.uuid and d.address in addresses)
+
     def close(self) -> None:
         if self._probe:
             self._probe.close()
 
     def readings(self) -> dict[str, Reading]:
-        """By GPU address. A GPU that nothing can be learned about has none."""
+        """By `reading_key`. A device that nothing can be learned about has none."""
         if self._busy:
             self._busy = locks.used_by_others(self._instance)
         age_s = time.monotonic() - self._read_at
@@ -80,6 +111,9 @@ class Inventory:
                 reading = Reading(Health.STALE, self._problems.get("nvml", "NVML is not answering"))
             if reading:
                 readings[device.address] = reading
+        for key, why in self._script.findings.devices.items():
+            before = readings.get(reading_key(*key), Reading())
+            readings[reading_key(*key)] = replace(before, health=Health.UNHEALTHY, reason=why)
         return readings
 
     def _await_nvml(self, loop: Loop, patience_s: float) -> None:
@@ -107,18 +141,34 @@ class Inventory:
         self._answered = True
         if sample.no_driver:
             self._probe = None
-        if sample.readings is not None:
-            self._readings, self._read_at = sample.readings, time.monotonic()
+        if sample.vitals is not None:
+            self._examine(sample.vitals)
         else:
             self._complain("nvml", sample.problem)
         # Once offered, a card keeps its address: running containers hold it by that.
         if sample.devices and self._from_nvml:
-            self._from_nvml, self._read_at = False, time.monotonic()
-            self._offer(GPU, tuple(sample.devices), sample.names)
+            known = {key for device in self._found for key in (device.uuid, device.address)}
+            if new := [d for d in sample.devices if known.isdisjoint((d.uuid, d.address))]:
+                self._found, self._read_at = self._found + new, time.monotonic()
+                self._offer(GPU, tuple(self._found), sample.names)
         if (self.devices, self.problem) != before:
             self.on_offer()
         else:
             self.on_readings()
+
+    def _examine(self, sampled: dict[str, Vitals]) -> None:
+        # The sample was begun before the last one arrived, at the earliest.
+        tenants = self._tenants(time.monotonic() - self._read_at + 1)
+        self._read_at, self._lost = time.monotonic(), set()
+        for device in self.devices.get(GPU, ()):
+            uuid = device.uuid or ""
+            if uuid in sampled or uuid in self._readings:
+                vitals = sampled.get(
+                    uuid, Vitals(fault="NVML does not list it any more", lost=True)
+                )
+                self._lost |= {uuid} if vitals.lost else set()
+                self._readings[uuid] = self._examiner.examine(device, vitals, tenants)
+                self.history.add(device.address, self._readings[uuid])
 
     def _offer(
         self, resource: str, found: tuple[Device, ...], names: dict[str, list[str]] | None

@@ -44,8 +44,9 @@ class LogService:
 
     def _fetch(self, request: ReadLog) -> LogData:
         folder = str(self._runner.folder.container(request.container))
+        read = logs.read_tail if request.tail else logs.read
         (out, out_at, out_all), (err, err_at, err_all) = (
-            logs.read(folder, stream, offset, CHUNK_BYTES)
+            read(folder, stream, offset, min(request.tail or CHUNK_BYTES, CHUNK_BYTES))
             for stream, offset in zip(logs.STREAMS, request.offsets, strict=True)
         )
         ended = not self._runner.is_live(request.container)

@@ -53,12 +53,29 @@ class LogWriter:
         self._starts.append(self._offset)
 
 
+def _starts(folder: str, stream: str) -> list[int]:
+    suffixes = (name.removeprefix(f"{stream}.") for name in os.listdir(folder))
+    return sorted([0, *(int(suffix) for suffix in suffixes if suffix.isdigit())])
+
+
+def read_tail(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, bool]:
+    """As `read`, but a reader that is far behind skips to a line near the end."""
+    start = offset
+    with suppress(OSError):
+        last = _starts(folder, stream)[-1]
+        start = max(offset, last + os.path.getsize(_segment(folder, stream, last)) - most)
+    data, after, whole = read(folder, stream, start, most)
+    if start > offset:
+        data = data[data.find(b"\n") + 1 :]
+        marker = f"[gpuyard: {after - len(data) - offset} bytes skipped; `gpuyard logs` has them]\n"
+        data = b"\n" * bool(offset) + marker.encode() + data
+    return data, after, whole
+
+
 def read(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, bool]:
     """The bytes at `offset`, the offset after them, and whether that is all there is so far."""
     try:
-        names = os.listdir(folder)
-        suffixes = (name.removeprefix(f"{stream}.") for name in names)
-        starts = sorted([0, *(int(suffix) for suffix in suffixes if suffix.isdigit())])
+        starts = _starts(folder, stream)
         start = max(each for each in starts if each <= offset)
         with open(_segment(folder, stream, start), "rb") as file:
             file.seek(offset - start)

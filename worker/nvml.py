@@ -3,6 +3,7 @@
 Any call here may block for good, or crash, which is why the worker makes none itself.
 """
 
+import ctypes
 import os
 import sys
 import threading
@@ -15,10 +16,14 @@ import msgspec
 import pynvml as nvml
 from msgspec.structs import replace
 
-from gpuyard.model.devices import Device, Health, Reading
-from gpuyard.worker.sample import Sample
+from gpuyard.model.devices import Device, GpuProcess, Reading
+from gpuyard.worker.sample import Sample, Vitals
 
 Handle = Any
+
+RECOVERY_ACTION = getattr(nvml, "NVML_FI_DEV_GET_GPU_RECOVERY_ACTION", 230)
+MAX_XIDS = 100  # in one sample
+LOOK_AGAIN_SAMPLES = 30
 
 _ADVICE = {
     nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "it was upgraded; reboot, or reload its modules",
@@ -137,13 +142,7 @@ def enumerate_devices() -> tuple[Sample, dict[str, Handle]]:
     return Sample(devices, names, problem="; ".join(problems) or None), handles
 
 
-def read(handle: Handle) -> Reading:
-    try:
-        nvml.nvmlDeviceGetUUID(handle)
-    except nvml.NVMLError as error:
-        return Reading(Health.UNHEALTHY, f"NVML: {error}")
-    if _ask(nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_PROHIBITED:
-        return Reading(Health.UNHEALTHY, "its compute mode is Prohibited")
+def _reading(handle: Handle) -> Reading:
     load = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
     memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
     # Version 1 counts the driver's own reserve as used, so an idle card would never read 0.
@@ -160,6 +159,81 @@ def read(handle: Handle) -> Reading:
         temperature_c=temperature,
         power_w=None if milliwatts is None else milliwatts // 1000,
     )
+
+
+def _processes(handle: Handle) -> tuple[GpuProcess, ...]:
+    found = {}
+    for kind in ("Graphics", "Compute"):  # one that is both counts as compute
+        calls = (getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v{n}", None) for n in (3, 2))
+        answers = (_ask(call, handle) for call in calls if call)
+        for each in next((answer for answer in answers if answer is not None), ()):
+            size = None if each.usedGpuMemory is None else each.usedGpuMemory >> 20
+            found[each.pid] = GpuProcess(each.pid, size, kind == "Graphics")
+    return tuple(found.values())
+
+
+def _standing_fault(card: Handle) -> str | None:
+    if _ask(nvml.nvmlDeviceGetComputeMode, card) == nvml.NVML_COMPUTEMODE_PROHIBITED:
+        return "its compute mode is Prohibited"
+    if (rows := _ask(nvml.nvmlDeviceGetRemappedRows, card)) and rows[3]:
+        return "a row of its memory could not be remapped"
+    (field,) = _ask(nvml.nvmlDeviceGetFieldValues, card, [RECOVERY_ACTION]) or [None]
+    if field and field.nvmlReturn == nvml.NVML_SUCCESS and field.value.uiVal:
+        return f"the driver asks for a {'reboot' if field.value.uiVal == 2 else 'reset'}"
+    return None
+
+
+def _card_of(handle: Handle) -> Handle:
+    """A MIG slice shares its card's faults."""
+    return _ask(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
+
+
+def vitals(handle: Handle, card: Handle, xids: tuple[int, ...]) -> Vitals:
+    try:
+        nvml.nvmlDeviceGetUUID(handle)
+    except nvml.NVMLError as error:
+        return Vitals(fault=f"NVML: {error}", lost=True, xids=xids)
+    uncorrected = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+    ecc_errors = _ask(nvml.nvmlDeviceGetTotalEccErrors, card, *uncorrected) or 0
+    return Vitals(
+        _reading(handle), _standing_fault(card), False, ecc_errors, xids, _processes(handle)
+    )
+
+
+def _pointer(handle: Handle) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _await_xids(events: Any, seconds: float) -> dict[int | None, tuple[int, ...]]:
+    """Waits out the time, unless XIDs come. They are by their card's handle."""
+    deadline, found = time.monotonic() + seconds, dict[int | None, tuple[int, ...]]()
+    for _ in range(MAX_XIDS if events else 0):
+        wait_ms = 0 if found else round(1000 * seconds)
+        if not (event := _ask(nvml.nvmlEventSetWait_v2, events, wait_ms)):
+            break
+        card = _pointer(event.device)
+        found[card] = (*found.get(card, ()), event.eventData)
+    time.sleep(min(seconds, 0.1) if found else max(0, deadline - time.monotonic()))
+    return found
+
+
+def watch(handles: dict[str, Handle], interval_s: float, incomplete: bool) -> None:
+    """Returns when it is time to start afresh: only that finds a lost card that has come back."""
+    cards = {uuid: _card_of(handle) for uuid, handle in handles.items()}
+    events = _ask(nvml.nvmlEventSetCreate)
+    for card in {_pointer(card): card for card in cards.values()}.values() if events else ():
+        _ask(nvml.nvmlDeviceRegisterEvents, card, nvml.nvmlEventTypeXidCriticalError, events)
+    began, xids = time.monotonic(), dict[int | None, tuple[int, ...]]()
+    while True:
+        found = {
+            uuid: vitals(handles[uuid], card, xids.get(_pointer(card), ()))
+            for uuid, card in cards.items()
+        }
+        _emit(Sample(vitals=found))
+        lost = incomplete or any(each.lost for each in found.values())
+        if lost and time.monotonic() - began > LOOK_AGAIN_SAMPLES * interval_s:
+            return
+        xids = _await_xids(events, interval_s)
 
 
 def _emit(sample: Sample) -> None:
@@ -186,9 +260,9 @@ def main(interval_s: float | None) -> None:
             _emit(Sample(problem=f"the NVIDIA driver is broken: {error}{advice}"))
         return
     _emit(sample)
-    while interval_s:
-        _emit(Sample(readings={uuid: read(handle) for uuid, handle in handles.items()}))
-        time.sleep(interval_s)
+    if interval_s:
+        watch(handles, interval_s, incomplete=sample.problem is not None)
+        os.execv(sys.executable, sys.orig_argv)
 
 
 if __name__ == "__main__":

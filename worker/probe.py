@@ -126,7 +126,7 @@ class NvmlProbe:
             if line.startswith(b"{"):  # the driver's library may print too
                 sample = msgspec.json.decode(line, type=Sample)
                 self._said_why = sample.devices is None and sample.problem is not None
-                if sample.readings is not None:
+                if sample.vitals is not None:
                     self._retry_s = self._interval_s
                 self._await_sample()
                 if sample.no_driver:

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,16 +14,17 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuyard.driver import processes
-from gpuyard.model.devices import Devices
+from gpuyard.model.devices import GPU, Devices
 from gpuyard.model.spec import Program
-from gpuyard.model.states import ContainerState, Outcome, Report
+from gpuyard.model.states import Cause, ContainerState, Outcome, Report
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
 from gpuyard.wire.control import Launch
 from gpuyard.wire.loop import Loop
-from gpuyard.worker import command
+from gpuyard.worker import command, readiness
 from gpuyard.worker.cache import Cache, Cancelled
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
+from gpuyard.worker.health import Tenant
 from gpuyard.worker.keeper import EXIT_FILE, now
 from gpuyard.worker.keepers import Keeper, Keepers, News
 from gpuyard.worker.logs import STREAMS
@@ -43,6 +44,7 @@ class _Run:
     staging: threading.Event | None = None  # while its files are on their way; set to cancel
     ended_at: float | None = None
     kill_at: float | None = None  # while its processes are hunted by their tag
+    checking: threading.Event | None = None  # a replica; set to end that
 
 
 @dataclass
@@ -57,9 +59,11 @@ class Runner:
     on_refusing: Callable[[], object]
     name: str
     master_ip: str = ""
+    host: str = "localhost"
     heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
     refusing: str | None = None  # why nothing can start here for now
     _runs: dict[str, _Run] = field(default_factory=dict)
+    _gone: deque[tuple[float, _Run]] = field(default_factory=lambda: deque(maxlen=1000))
 
     def __post_init__(self) -> None:
         self.keepers = Keepers(self.loop, self.folder.path / "keepers")
@@ -73,6 +77,16 @@ class Runner:
             return replace(run.report, outcome=replace(outcome, age_s=max(0, now() - run.ended_at)))
 
         return list(map(aged, self._runs.values()))
+
+    def tenants(self, within_s: float) -> list[Tenant]:
+        """Those that run, and those that did in the last so many seconds."""
+        runs = [run for run in self._runs.values() if run.report.holding]
+        runs += [run for at, run in self._gone if at > now() - within_s]
+        return [
+            Tenant(run.record.id, run.record.tag, run.report.pid, addresses.get(GPU, []))
+            for run in runs
+            for addresses in [run.record.allocation.addresses()]
+        ]
 
     def is_live(self, container_id: str) -> bool:
         return container_id in self._runs and self._runs[container_id].report.outcome is None
@@ -142,6 +156,11 @@ class Runner:
         run.staging = None
         if run.report.outcome:
             return
+        if launch.serving and (port := launch.serving.port) and readiness.is_taken(port):
+            stray = f"port {port} is in use by another program"
+            outcome = Outcome(ContainerState.WITHDRAWN, reason=stray, cause=Cause.PORT_TAKEN)
+            self._conclude(run, News("state", outcome=outcome))
+            return
         try:
             if problem is None and launch.program:
                 self._hand_to_keeper(run, launch, launch.program, devices)
@@ -167,11 +186,15 @@ class Runner:
             "GPUYARD_WORKER": self.name,
             "GPUYARD_TOKEN": launch.token,
         }
+        if launch.serving:
+            identity["GPUYARD_PORT"] = str(launch.serving.port or command.free_port())
         built = command.build(program, devices, launch.allocation.millicores, folder, identity)
         if built.cwd.startswith(bytes(folder)):
             run.report = replace(run.report, folder=built.cwd.decode(errors="replace"))
         self._attach(run, keeper := self.keepers.take())
-        run.record = replace(run.record, keeper=keeper.name)
+        run.record = replace(
+            run.record, keeper=keeper.name, serving=launch.serving, port=built.port
+        )
         self.folder.write(run.record)
         keeper.tell(
             "start",
@@ -294,6 +317,7 @@ class Runner:
         if run.keeper:
             run.keeper.on_news = lambda _: None
             run.spent, run.keeper = run.keeper, None
+        self._gone.append((now(), run))
         outcome = end.outcome
         if outcome and outcome.state is ContainerState.FAILED and (fault := self.folder.fault()):
             outcome = self._refuse(fault)
@@ -316,7 +340,19 @@ class Runner:
             news.outcome,
             news.lingering,
             run.report.folder,
+            run.record.port,
+            run.report.ready,
         )
+        if run.checking and news.outcome:
+            run.checking.set()
+        elif not (run.checking or news.outcome) and run.record.serving and run.record.port:
+            heard = lambda ready: self.loop.soon(partial(self._heard, run, ready))  # noqa: E731
+            run.checking = readiness.watch(run.record.serving, self.host, run.record.port, heard)
         if news.lingering and news.outcome:
             log.warning("container %s: %s", run.record.id, news.outcome.reason)
         self.on_report(run.report)
+
+    def _heard(self, run: _Run, ready: bool) -> None:
+        if run.report.outcome is None:
+            run.report = replace(run.report, ready=ready)
+            self.on_report(run.report)

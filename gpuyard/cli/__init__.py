@@ -11,13 +11,15 @@ from gpuyard.driver.notices import printable
 from gpuyard.model.errors import GpuyardError
 
 SECTIONS = {
-    "Run work": {"run": "run", "submit": "submit"},
+    "Run work": {"run": "run", "submit": "submit", "service": "service"},
     "Watch it": dict.fromkeys(
         ["apps", "status", "logs", "wait", "kill", "workers", "gpus"], "watch"
-    ),
+    )
+    | {"top": "top"},
     "Share it": dict.fromkeys(["why", "queues", "usage", "priority"], "sharing")
     | {"simulate": "simulate"},
-    "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons"),
+    "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons")
+    | dict.fromkeys(["drain", "resume"], "upkeep"),
     "Let people in": dict.fromkeys(["token", "login", "audit"], "access"),
 }
 MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}

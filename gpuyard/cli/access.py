@@ -22,7 +22,7 @@ SHARED_ACCOUNT = (
 
 @click.group()
 def token() -> None:
-    """Create, list and revoke tokens (admins only)."""
+    """Show your token. Admins create, list and revoke them."""
 
 
 @token.command()
@@ -54,6 +54,13 @@ def create(
         notify("warning: this master listens on loopback only, so other machines cannot reach it")
     if user and user != info.user:
         notify(SHARED_ACCOUNT)
+
+
+@token.command()
+@options.cluster
+def show(master: str | None, token_file: str | None) -> None:
+    """Print the token that you are using, for the status page or a script."""
+    print(home.find_contact(master, token_file).token.reveal())
 
 
 @token.command("list")

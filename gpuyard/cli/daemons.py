@@ -28,6 +28,7 @@ from gpuyard.wire.loop import Loop
 
 log = logging.getLogger("gpuyard")
 
+WEB_PORT = 8080
 _PORT = click.IntRange(0, 65535)
 _daemon_options = options.together(
     options.conf(),
@@ -68,7 +69,14 @@ def _hold_lifeline(loop: Loop, on_cut: Callable[[], None]) -> None:
 @click.option(
     "-p", "--port", envvar="SPARK_MASTER_PORT", type=_PORT, default=DEFAULT_PORT, show_default=True
 )
-@click.option("--webui-port", type=_PORT, hidden=True)
+@click.option(
+    "--webui-port",
+    envvar="SPARK_MASTER_WEBUI_PORT",
+    type=_PORT,
+    default=WEB_PORT,
+    help=f"Of the status page. Default: {WEB_PORT}, or the next that is free.",
+)
+@click.option("--webui-host", default=LOOPBACK, metavar="HOST", help="Default: loopback only.")
 @click.option(
     "--state", metavar="DIR", help="Its database and shipped files. Default: in GPUYARD_HOME."
 )
@@ -76,7 +84,8 @@ def _hold_lifeline(loop: Loop, on_cut: Callable[[], None]) -> None:
 def master(
     host: str | None,
     port: int,
-    webui_port: int | None,
+    webui_port: int,
+    webui_host: str,
     state: str | None,
     conf: tuple[str, ...],
     properties_file: str | None,
@@ -88,14 +97,14 @@ def master(
 
     loop, _ = _begin("master", log_level, conf, properties_file)
     read_settings = partial(options.load_settings, conf, properties_file)
-    if webui_port is not None:
-        log.warning("ignoring --webui-port: this release serves no HTTP")
     if state and "://" in state:
         raise BadInput(f"--state {state.partition(':')[0]}://…: this release takes a folder only")
     folder = Path(state) if state else home.local_disk() / f"master@{socket.gethostname()}"
-    with closing(Master(loop, Address(host or EVERYWHERE, port), folder, read_settings)) as server:
+    address, web = Address(host or EVERYWHERE, port), Address(webui_host, webui_port)
+    with closing(Master(loop, address, folder, read_settings, web)) as server:
         loop.on_signal(server.reload_queues, signal.SIGHUP)
-        print(f"master listening at {server.url}, with its state in {folder}", flush=True)
+        page = f"; status page at {server.web_url}" if server.web_url else ""
+        print(f"master listening at {server.url}, with its state in {folder}{page}", flush=True)
         if lifeline:
             _hold_lifeline(loop, loop.stop)
         server.serve()

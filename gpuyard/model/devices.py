@@ -7,6 +7,8 @@ from enum import StrEnum
 import msgspec
 from msgspec import Struct
 
+from gpuyard.model.units import format_size
+
 GPU = "gpu"
 
 NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}\Z"
@@ -43,6 +45,21 @@ class Health(StrEnum):
     STALE = "stale"
 
 
+class GpuProcess(Struct, frozen=True, omit_defaults=True):
+    pid: int
+    memory_mib: int | None = None
+    graphics: bool = False
+    name: str | None = None
+    user: str | None = None  # its Unix account
+    container: str | None = None
+
+    def __str__(self) -> str:
+        size = None if self.memory_mib is None else format_size(self.memory_mib)
+        where = self.container and f"container {self.container}"
+        facts = ", ".join(filter(None, [self.name, self.user, where, size]))
+        return f"pid {self.pid} ({facts})" if facts else f"pid {self.pid}"
+
+
 class Reading(Struct, frozen=True, omit_defaults=True):
     """How one GPU is doing now."""
 
@@ -52,10 +69,16 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     memory_used_mib: int | None = None
     temperature_c: int | None = None
     power_w: int | None = None
+    processes: tuple[GpuProcess, ...] = ()
 
     @property
     def usable(self) -> bool:
         return self.health in (Health.OK, Health.STALE)
+
+
+def reading_key(resource: str, address: str) -> str:
+    """What a device's reading is filed under."""
+    return address if resource == GPU else f"{resource}={address}"
 
 
 def natural(text: str) -> list[str | int]:

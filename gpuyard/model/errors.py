@@ -19,3 +19,11 @@ class Unavailable(GpuyardError):
 
 class Denied(GpuyardError):
     """The token is not, or is no longer, one of this cluster's."""
+
+
+class Forbidden(GpuyardError):
+    """The token is good, but its holder may not do this."""
+
+
+class NotFound(GpuyardError):
+    """What was named does not exist."""

@@ -12,6 +12,7 @@ from gpuyard.model.keys import Key
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 1 << 20
+REDACTED = "(redacted)"
 _NAMED = re.compile(
     r"(spark\.(?:worker|driver|executor|task)\.resource\.|gpuyard\.queue\.)([^.]*)(.*)"
 )
@@ -51,7 +52,7 @@ class Settings:
 
     def redacted(self) -> dict[str, str]:
         secret = re.compile(self[keys.REDACTION]).search
-        return {k: "(redacted)" if secret(k) or secret(v) else v for k, v in self.text.items()}
+        return {k: REDACTED if secret(k) or secret(v) else v for k, v in self.text.items()}
 
     def _parsed(self, key: Key[T], name: str) -> T:
         if name not in self.text:
@@ -100,6 +101,16 @@ def _nearest(name: str, cutoff: float) -> str | None:
         return spelled[f"{name}.amount"]
     close = difflib.get_close_matches(name[:200], spelled, n=1, cutoff=cutoff)
     return spelled[close[0]] if close else None
+
+
+def redact_arguments(words: list[str]) -> list[str]:
+    """Hides the value in `--password x` and `HF_TOKEN=x`, also within a shell's one argument."""
+    name = rf"[\w.-]{{0,64}}(?:{keys.REDACTION.default.removeprefix('(?i)')})[\w.-]{{0,64}}"
+    inline, flag = re.compile(rf"(?i)(?<![\w.-])({name}=|-{name} +)\S+"), re.compile(f"(?i)-{name}")
+    return [
+        REDACTED if flag.fullmatch(before) else inline.sub(rf"\1{REDACTED}", word)
+        for before, word in zip(["", *words], words, strict=False)
+    ]
 
 
 def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:

@@ -23,10 +23,12 @@ Text = Annotated[str, Meta(max_length=200)]
 Priority = Annotated[int, Meta(ge=-(10**9), le=10**9)]
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
-JOB, DRIVER, EXECUTOR = "job", "driver", "executor"
+JOB, DRIVER, EXECUTOR, REPLICA = "job", "driver", "executor", "replica"
 """The names of the built-in groups."""
 
 DEFAULT_GRACE_S = 10.0
+MAX_GROUPS = 256
+MAX_REPLICAS = 10_000
 
 
 class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -126,6 +128,20 @@ class Policy(StrEnum):
     DECIDE = "decide"  # the application succeeds when all have, and fails when one does
     EACH = "each"  # the array's next element starts, and the application ends after the last
     REPLACE = "replace"  # another takes its place
+    GRANT = "grant"  # the application master hears of it; it also chooses each one's program
+
+
+class Serving(Struct, frozen=True, omit_defaults=True):
+    """How a service's replicas are reached, and known to be ready."""
+
+    checked: bool = False
+    path: Annotated[str, Meta(pattern=r"^/[!-~]{0,199}\Z")] | None = None  # None: only connect
+    port: Annotated[int, Meta(gt=0, lt=65536)] | None = None  # None: a free one each
+    ready_timeout_s: Seconds = 600
+    unready_timeout_s: Seconds = 15
+    one_per_worker: bool = False
+    avoid_failing: bool = False
+    edition: Text = ""  # tells an update that changes nothing from a message sent twice
 
 
 class GroupSpec(Struct, frozen=True, omit_defaults=True):
@@ -140,6 +156,21 @@ class GroupSpec(Struct, frozen=True, omit_defaults=True):
     retries: Count | None = 0  # reruns after a failure; None: no limit
     gang: bool = False  # all start together or none does, each on a worker of its own
     array: Indices | None = None  # for Policy.EACH, whose count is how many run at once
+    prefer: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()  # workers
+    avoid: Annotated[frozenset[Name], Meta(max_length=10_000)] = frozenset()
+    serving: Serving | None = None
+
+    @property
+    def pool(self) -> bool:
+        """Whether its size can change, and so its containers' ends decide nothing."""
+        return self.policy in (Policy.REPLACE, Policy.GRANT)
+
+    @property
+    def reservation(self) -> bool:
+        return self.program is None and not self.pool
+
+    def same_but_for_count(self, other: "GroupSpec") -> bool:
+        return replace(other, count=self.count) == self
 
 
 class Stopping(Struct, frozen=True, omit_defaults=True):
@@ -161,7 +192,7 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
 
 class AppSpec(Struct, frozen=True, omit_defaults=True):
     name: Annotated[str, Meta(max_length=1000)]
-    groups: Annotated[tuple[GroupSpec, ...], Meta(max_length=64)]
+    groups: Annotated[tuple[GroupSpec, ...], Meta(max_length=MAX_GROUPS)]
     queue: Name = "default"
     conf: dict[str, str] = {}
     attachment: Attachment | None = None
@@ -172,13 +203,18 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     time_limit_s: Seconds | None = None  # for each run of a job, an element or a driver
     after: Annotated[tuple[Count, ...], Meta(max_length=10_000)] = ()
     shipped: tuple[Shipped, ...] = ()  # uploaded by `submit`, for the driver to give its executors
+    keep_containers: bool = False  # an application master's, into its next attempt
+    fallback: GroupSpec | None = None  # a service's replicas before the update that is under way
+    shown_conf: dict[str, str] = {}  # redacted by the submitter, since the pattern is theirs
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):
             raise ValueError("two groups have one name")
 
     def files(self) -> list[Shipped]:
-        programs = [group.program for group in self.groups if group.program]
+        programs = [
+            group.program for group in (*self.groups, self.fallback) if group and group.program
+        ]
         return [*self.shipped, *(file for program in programs for file in program.files)]
 
     def without_secrets(self) -> "AppSpec":
@@ -187,4 +223,4 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
             replace(group, program=group.program and replace(group.program, env={}))
             for group in self.groups
         )
-        return replace(self, groups=groups, conf={})
+        return replace(self, groups=groups, conf={}, fallback=None)

@@ -39,6 +39,7 @@ NEXT_APP_STATES = {
 
 
 class ContainerState(StrEnum):
+    ALLOCATED = "ALLOCATED"  # granted to an application master, which has yet to start it
     LAUNCHING = "LAUNCHING"
     RUNNING = "RUNNING"
     EXITED = "EXITED"  # by itself, with any code
@@ -49,7 +50,21 @@ class ContainerState(StrEnum):
 
     @property
     def ended(self) -> bool:
-        return self not in (ContainerState.LAUNCHING, ContainerState.RUNNING)
+        return self not in ("ALLOCATED", "LAUNCHING", "RUNNING")
+
+
+class Cause(StrEnum):
+    """Why a container ends."""
+
+    EXIT = "exit"
+    MEMORY = "memory"
+    PREEMPTED = "preempted"  # for a queue's guarantee, or by a drain's deadline
+    LOST = "lost"
+    STOPPED = "stopped"
+    EXPIRED = "expired"
+    UNREADY = "unready"
+    CANNOT_START = "cannot start"
+    PORT_TAKEN = "port taken"
 
 
 class WorkerState(StrEnum):
@@ -107,6 +122,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None = None
     reason: str | None = None
     age_s: Seconds = 0  # how long before this report; an age, since clocks may differ
+    cause: Cause | None = None  # where the state does not tell
 
     def __post_init__(self) -> None:
         if not self.state.ended:
@@ -123,6 +139,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
     outcome: Outcome | None = None
     lingering: bool = False  # it has an outcome, but some process of it will not die
     folder: str | None = None  # where it works, if that is a folder of its own
+    port: int | None = None
+    ready: bool | None = None  # of a replica, once that is known
 
     @property
     def holding(self) -> bool:

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from gpuyard.model.devices import Health
-from gpuyard.model.states import AppState, ContainerState, Role, Transition, WorkerState
+from gpuyard.model.devices import GpuProcess, Health
+from gpuyard.model.states import AppState, Cause, ContainerState, Role, Transition, WorkerState
 
 
 class ContainerView(Struct, frozen=True, kw_only=True):
@@ -27,6 +27,25 @@ class ContainerView(Struct, frozen=True, kw_only=True):
     simulated: bool
     unmanaged: bool  # a client-mode driver's own devices, which no worker offers
     has_logs: bool
+    cause: Cause | None = None  # why it ended, or is being stopped
+    host: str | None = None  # of a grant or a replica
+    port: int | None = None
+
+    @property
+    def serial(self) -> int:
+        return int(self.id.partition("-")[2])
+
+    @property
+    def part(self) -> str:
+        if self.index is not None:
+            return f"element {self.index}"
+        return self.group if self.rank is None else f"rank {self.rank}"
+
+    @property
+    def devices(self) -> str:
+        held = " ".join(f"{name}={','.join(at)}" for name, at in self.resources.items())
+        held += f" ({self.gpus:.3g})" if self.gpus % 1 else ""
+        return f"{held} (simulated)" if self.simulated else held or "-"
 
 
 class AppSummary(Struct, frozen=True, kw_only=True):
@@ -41,9 +60,14 @@ class AppSummary(Struct, frozen=True, kw_only=True):
     elements: dict[str, int] | None  # of an array: how many are in each state
     gpus: int | float  # held now
     simulated: bool
+    progress: float | None  # 0 to 1, where that is known
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+
+    def elapsed_s(self, now: float) -> float:
+        """How long it has run; or, if it has not, waited."""
+        return (self.ended_at or now) - (self.started_at or self.submitted_at)
 
 
 class AppView(AppSummary, frozen=True, kw_only=True):
@@ -53,6 +77,63 @@ class AppView(AppSummary, frozen=True, kw_only=True):
     warnings: list[str]
     version: int
     launched: int  # containers so far
+    attempt: int = 1
+    tracking_url: str | None = None  # as its application master registered
+    service: "ServiceView | None" = None
+
+    @property
+    def over(self) -> str | None:
+        """Why it will start nothing more, once that is so."""
+        if state := self.ending or (self.state.ended and self.state):
+            return f"application {self.id} is {state}: {self.reason or 'its driver ended'}"
+        return None
+
+
+class ReplicaView(Struct, frozen=True, kw_only=True):
+    container: str
+    worker: str
+    host: str
+    port: int | None  # None until it has started
+    ready: bool
+    version: int
+    resources: dict[str, list[str]]
+
+
+class ServiceView(Struct, frozen=True, kw_only=True):
+    name: str
+    id: int
+    user: str
+    state: AppState
+    target: int
+    ready: int
+    replicas: list[ReplicaView]
+    version: int  # which new replicas get
+    updating: bool
+    halted: str | None  # why the last update was given up
+    failures: int  # in a row
+    last_failure: str | None
+    last_failed: str | None  # that container
+    skipped: dict[str, str]  # workers, with the reason
+    reason: str | None = None  # why it waits, or why it ended
+
+    @property
+    def endpoints(self) -> list[str]:
+        hosts = ((f"[{r.host}]" if ":" in r.host else r.host, r) for r in self.replicas)
+        return [f"{host}:{replica.port}" for host, replica in hosts if replica.ready]
+
+    @property
+    def crashing(self) -> bool:
+        return self.failures >= 3 and self.ready < self.target
+
+    @property
+    def note(self) -> str:
+        notes = [
+            self.halted and f"update halted: {self.halted}",
+            self.updating and f"updating to version {self.version}",
+            self.crashing and f"crash loop, {self.failures} failures in a row; {self.last_failure}",
+            *(f"skipping {worker}: {why}" for worker, why in self.skipped.items()),
+        ]
+        return "; ".join(note for note in notes if isinstance(note, str))
 
 
 class WhyView(Struct, frozen=True, kw_only=True):
@@ -73,6 +154,7 @@ class QueueView(Struct, frozen=True, kw_only=True):
     ceiling: int | float | None
     user_limit: int | float | None
     max_time_s: float | None
+    max_idle_s: float | None
     max_priority: int
     users: list[str] | None  # None: anyone
     gpus: int | float
@@ -81,10 +163,33 @@ class QueueView(Struct, frozen=True, kw_only=True):
     waiting: int
 
 
+class Amounts(Struct, frozen=True):
+    cores: int | float
+    memory_mib: int
+    resources: dict[str, int | float]
+
+
+class Capacity(Struct, frozen=True):
+    """Of the live workers."""
+
+    workers: int
+    total: Amounts
+    free: Amounts
+    largest: Amounts  # the most of each that any one worker has
+
+
+class NewApplication(Struct, frozen=True):
+    id: int
+    capacity: Capacity
+
+
 class UsageView(Struct, frozen=True):
     user: str
     queue: str
     gpu_hours: float
+
+
+WORKER_CONDITIONS = (*WorkerState, "DRAINING", "DRAINED")
 
 
 class WorkerView(Struct, frozen=True, kw_only=True):
@@ -101,6 +206,16 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     containers: int
     problem: str | None
+    refusing: bool = False  # it takes no new work
+    drained: bool = False
+    drain_deadline: float | None = None
+
+    @property
+    def condition(self) -> str:
+        """Its state, in the one word that a table has room for."""
+        if self.drained and self.state is WorkerState.ALIVE:
+            return "DRAINING" if self.containers else "DRAINED"
+        return self.state
 
 
 class GpuView(Struct, frozen=True, kw_only=True):
@@ -121,6 +236,46 @@ class GpuView(Struct, frozen=True, kw_only=True):
     power_w: int | None
     numa_node: int | None
     nvlinks: dict[str, int]
+    processes: tuple[GpuProcess, ...] = ()
+    idle_since: float | None = None  # set if it is held, and has long done nothing
+
+    @property
+    def short_address(self) -> str:
+        return self.address if len(self.address) <= 14 else f"{self.address[:12]}…"
+
+    @property
+    def short_model(self) -> str:
+        model = (self.model or "-").removeprefix("NVIDIA ")
+        return (
+            "simulated" if self.simulated else model.removeprefix("GeForce ").removeprefix("Tesla ")
+        )
+
+    @property
+    def memory_text(self) -> str:
+        if self.memory_mib is None:
+            return "shared" if self.shared_memory else "-"
+        used = "" if self.memory_used_mib is None else f"{self.memory_used_mib / 1024:.0f}/"
+        return f"{used}{self.memory_mib / 1024:.0f}G"
+
+
+class UserView(Struct, frozen=True):
+    name: str
+    gpus: int | float
+    recent_gpu_hours: float  # decayed, as fair share counts them
+
+
+class Event(Struct, frozen=True):
+    at: float
+    text: str
+    warning: bool = False
+    app: int | None = None
+
+
+class AppDetails(Struct, frozen=True):
+    """What only an application's owner or an admin sees, with secrets hidden."""
+
+    command: list[str]
+    settings: dict[str, str]
 
 
 class TokenView(Struct, frozen=True, kw_only=True):

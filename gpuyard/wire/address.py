@@ -19,6 +19,13 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    def as_seen_from_outside(self) -> "Address":
+        everywhere = self.host in (EVERYWHERE, "::")
+        return self._replace(host=socket.gethostname()) if everywhere else self
+
+    def as_seen_from_here(self) -> "Address":
+        return self._replace(host={EVERYWHERE: LOOPBACK, "::": "::1"}.get(self.host, self.host))
+
     def resolved(self) -> "Address":
         """With a numeric host. ZeroMQ would hide a failed look-up, and prefer IPv6."""
         try:

@@ -5,10 +5,10 @@ with the previous connection needs no retry of its own.
 """
 
 from gpuyard.model.devices import Reading
-from gpuyard.model.spec import Program, Stopping
+from gpuyard.model.spec import Program, Serving, Stopping
 from gpuyard.model.states import Allocation, ContainerId, Offer, Place, Report
 from gpuyard.wire.codec import Message
-from gpuyard.wire.requests import LogData, Ping, ReadLog, Refusal
+from gpuyard.wire.requests import Ping, Refusal, Relayed, RelayedReply
 
 MAX_BEAT_S = 5.0
 
@@ -38,7 +38,7 @@ class Goodbye(Message, frozen=True):
     pass
 
 
-FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | LogData
+FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | RelayedReply
 
 
 class Welcome(Message, frozen=True):
@@ -72,6 +72,7 @@ class Launch(Message, frozen=True):
     tag: int
     stopping: Stopping
     lease_s: float | None = None
+    serving: Serving | None = None
 
 
 class Stop(Message, frozen=True):
@@ -85,4 +86,11 @@ class Forget(Message, frozen=True):
     id: ContainerId
 
 
-ToWorker = Welcome | Heard | Resync | Prepare | Launch | Stop | Forget | ReadLog | Ping | Refusal
+class Pardon(Message, frozen=True):
+    """An admin says that these GPUs are fit for work, whatever they have reported so far."""
+
+    gpus: tuple[str, ...]
+
+
+_Order = Prepare | Launch | Stop | Forget | Pardon
+ToWorker = Welcome | Heard | Resync | _Order | Relayed | Ping | Refusal

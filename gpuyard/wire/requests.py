@@ -10,18 +10,34 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import BadInput, Denied, GpuyardError, Unavailable
-from gpuyard.model.spec import AppSpec, Count, Digest, GroupSpec, Name, Priority, Seconds
+from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
+from gpuyard.model.spec import (
+    AppSpec,
+    Count,
+    Digest,
+    GroupSpec,
+    Name,
+    Priority,
+    Program,
+    Seconds,
+    Text,
+)
 from gpuyard.model.states import AppState, ContainerId, Role
 from gpuyard.model.views import (
+    AppDetails,
     AppSummary,
     AppView,
     AuditEntry,
+    Capacity,
     ContainerView,
+    Event,
     GpuView,
+    NewApplication,
     QueueView,
+    ServiceView,
     TokenView,
     UsageView,
+    UserView,
     WhyView,
     WorkerView,
 )
@@ -30,7 +46,9 @@ from gpuyard.wire.codec import Message
 LONG_POLL_S = 10.0
 CHUNK_BYTES = 512 << 10
 PAGE_ROWS = 1000
+MAX_REASON = 2000
 
+Reason = Annotated[str, Meta(max_length=MAX_REASON)]
 Wait = Annotated[float, Meta(ge=0, le=LONG_POLL_S)]
 
 
@@ -41,6 +59,15 @@ class Hello(Message, frozen=True):
 class Submit(Message, frozen=True):
     key: Annotated[str, Meta(min_length=1, max_length=200)]  # the same key, the same application
     spec: AppSpec
+    id: Count | None = None  # one that was reserved
+
+
+class ReserveId(Message, frozen=True):
+    pass
+
+
+class GetCapacity(Message, frozen=True):
+    pass
 
 
 class Retract(Message, frozen=True):
@@ -67,6 +94,7 @@ class ListContainers(Message, frozen=True):
     app: Count
     after: Count = 0  # a serial number
     index: Count | None = None
+    limit: Annotated[int, Meta(gt=0, le=PAGE_ROWS)] = PAGE_ROWS
 
 
 class ListElements(Message, frozen=True):
@@ -100,7 +128,7 @@ class Finish(Message, frozen=True):
 
     app: Count
     exit_code: Count
-    reason: Annotated[str, Meta(max_length=2000)] | None = None
+    reason: Reason | None = None
 
 
 class SetGroup(Message, frozen=True):
@@ -117,6 +145,58 @@ class Resize(Message, frozen=True):
     group: Name
     count: Count
     release: tuple[ContainerId, ...] | Literal["all"] = ()
+
+
+class StopService(Message, frozen=True):
+    app: Count
+
+
+class ListServices(Message, frozen=True):
+    name: Name | None = None  # only this one, which must exist
+
+
+class Announce(Message, frozen=True):
+    """This and the next four come from an application master; see master/core/grants.py."""
+
+    app: Count
+    attempt: Count
+    progress: Annotated[float, Meta(ge=0, le=1)] | None = None
+    tracking_url: Annotated[str, Meta(pattern=r"^https?://[!-~]{1,2000}\Z")] | None = None
+
+
+class Demand(Message, frozen=True):
+    app: Count
+    attempt: Count
+    group: GroupSpec
+
+
+class StartContainer(Message, frozen=True):
+    app: Count
+    attempt: Count
+    container: ContainerId
+    program: Program
+
+
+class StopContainer(Message, frozen=True):
+    app: Count
+    attempt: Count
+    container: ContainerId
+    grace_s: Seconds | None = None
+
+
+class Conclude(Message, frozen=True):
+    app: Count
+    attempt: Count
+    state: Literal["FINISHED", "FAILED", "KILLED"]
+    reason: Reason | None = None
+
+
+class GetNews(Message, frozen=True):
+    """The granted containers that have changed."""
+
+    app: Count
+    seen: Count
+    wait_s: Wait = 0
 
 
 class ListWorkers(Message, frozen=True):
@@ -144,6 +224,49 @@ class ReadLog(Message, frozen=True):
     container: ContainerId
     offsets: tuple[Count, Count] = (0, 0)  # stdout, stderr
     wait_s: Wait = 0
+    tail: Count | None = None  # skip to this many bytes before the end
+
+
+class ReadHistory(Message, frozen=True):
+    worker: Name
+    addresses: Annotated[tuple[str, ...], Meta(max_length=64)]
+    span_s: Seconds
+    points: Annotated[int, Meta(gt=0, le=500)]
+
+
+class GetDetails(Message, frozen=True):
+    app: Count
+
+
+class GetReasons(Message, frozen=True):
+    """Why these wait. The answer has the first few, or as many as the master has time for."""
+
+    apps: Annotated[tuple[Count, ...], Meta(max_length=PAGE_ROWS)]
+
+
+class Cursor(Message, frozen=True):
+    """How far a viewer has read; see master/feed.py."""
+
+    epoch: int = 0
+    began: Count = 0
+    at: Count = 0
+    events: Count = 0
+
+
+class GetChanges(Message, frozen=True):
+    cursor: Cursor
+    wait_s: Wait = 0
+
+
+class Drain(Message, frozen=True):
+    worker: Name
+    reason: Text = ""
+    within_s: Seconds | None = None
+
+
+class Resume(Message, frozen=True):
+    worker: Name
+    gpus: Annotated[tuple[Text, ...], Meta(max_length=4096)] = ()
 
 
 class PutFile(Message, frozen=True):
@@ -181,11 +304,27 @@ class ListAudit(Message, frozen=True):
     limit: Annotated[int, Meta(gt=0, le=100_000)]
 
 
-Steering = Kill | Finish | SetGroup | Resize | SetPriority
-Change = Steering | Submit | Retract | CreateToken | RevokeToken | ReloadQueues
+FromAppMaster = Announce | Demand | StartContainer | StopContainer | Conclude
+Steering = Kill | Finish | SetGroup | Resize | SetPriority | StopService | FromAppMaster
+Change = (
+    Steering
+    | Submit
+    | ReserveId
+    | Retract
+    | CreateToken
+    | RevokeToken
+    | ReloadQueues
+    | Drain
+    | Resume
+)
+Relayed = ReadLog | ReadHistory
+"""What the master passes on to a worker."""
 Query = (
     Hello
     | GetApp
+    | GetNews
+    | GetCapacity
+    | ListServices
     | Why
     | ListApps
     | ListElements
@@ -195,7 +334,10 @@ Query = (
     | ListGpus
     | ListQueues
     | GetUsage
-    | ReadLog
+    | Relayed
+    | GetDetails
+    | GetReasons
+    | GetChanges
     | PutFile
     | GetFile
     | ListTokens
@@ -210,6 +352,7 @@ class ClusterInfo(Message, frozen=True):
     user: str | None
     loopback_only: bool
     spark_placement: bool
+    web_url: str | None = None
 
 
 class AppStatus(Message, frozen=True):
@@ -232,6 +375,24 @@ class Explanation(Message, frozen=True):
 
 class Containers(Message, frozen=True):
     rows: list[ContainerView]
+
+
+class News(Message, frozen=True):
+    containers: list[ContainerView]
+    seen: int
+    over: str | None
+
+
+class Services(Message, frozen=True):
+    rows: list[ServiceView]
+
+
+class Reserved(Message, frozen=True):
+    new: NewApplication
+
+
+class CapacityReport(Message, frozen=True):
+    capacity: Capacity
 
 
 class Queues(Message, frozen=True):
@@ -265,6 +426,33 @@ class LogData(Message, frozen=True):
     ended: bool  # no more will be written
 
 
+class History(Message, frozen=True):
+    series: dict[str, list[tuple[int, int]]]  # utilisation and MiB in use, by address
+    span_s: float
+
+
+class Details(Message, frozen=True):
+    details: AppDetails
+
+
+class Reasons(Message, frozen=True):
+    reasons: dict[int, str | None]
+
+
+class Changes(Message, frozen=True):
+    cursor: Cursor  # with another `began` than was sent, this starts a new copy
+    more: bool
+    at: float
+    workers: list[tuple[WorkerView, list[GpuView]]]
+    workers_gone: list[str]
+    apps: list[AppSummary]
+    queues: list[QueueView]
+    users: list[UserView]
+    events: list[Event]
+    services: list[ServiceView]
+    ended_counts: dict[AppState, int]  # since the master started
+
+
 class FileStatus(Message, frozen=True):
     received: int
     complete: bool
@@ -278,7 +466,13 @@ class Ping(Message, frozen=True):
     """Sent unasked, to learn whether a connection is still there."""
 
 
-_ERRORS = {"input": BadInput, "unavailable": Unavailable, "denied": Denied}
+_ERRORS = {
+    "input": BadInput,
+    "unavailable": Unavailable,
+    "denied": Denied,
+    "forbidden": Forbidden,
+    "missing": NotFound,
+}
 
 
 class Refusal(Message, frozen=True):
@@ -294,6 +488,7 @@ class Refusal(Message, frozen=True):
         return _ERRORS.get(self.kind, GpuyardError)(self.text)
 
 
+RelayedReply = LogData | History
 Reply = (
     ClusterInfo
     | AppStatus
@@ -303,11 +498,18 @@ Reply = (
     | Gpus
     | Explanation
     | Containers
+    | News
+    | Services
+    | Reserved
+    | CapacityReport
     | Queues
     | Usages
     | Tokens
     | Audit
-    | LogData
+    | RelayedReply
+    | Details
+    | Reasons
+    | Changes
     | FileStatus
     | FileData
     | Ping

@@ -10,7 +10,7 @@ from gpuyard.master.core.state import App, Cluster, Group, Held
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.spec import DRIVER, AppSpec, Ask, GroupSpec, Policy
+from gpuyard.model.spec import DRIVER, MAX_REPLICAS, REPLICA, AppSpec, Ask, GroupSpec, Policy
 from gpuyard.model.states import WorkerState
 from gpuyard.model.units import WHOLE, format_duration, format_size, plural
 
@@ -24,7 +24,7 @@ def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
         ask = replace(ask, millicores=config.millicores_per_gpu * max(1, ask.gpus // WHOLE))
     if "memory" in group.unstated:
         ask = replace(ask, memory_mib=config.memory_mib_per_gpu * ask.gpus // WHOLE)
-    if group.policy is Policy.REPLACE and group.max_millicores is None:
+    if group.policy is Policy.REPLACE and group.max_millicores is None and not group.serving:
         group = replace(group, max_millicores=config.default_max_millicores)
     group = replace(group, ask=ask)
     if problem := _malformed(group):
@@ -34,9 +34,18 @@ def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
 
 def _malformed(group: GroupSpec) -> str | None:
     decides, limit = group.policy is Policy.DECIDE, group.max_millicores
-    if group.program and not group.ask.millicores:
+    granted = group.policy is Policy.GRANT
+    if not group.reservation and not group.ask.millicores:
         return "runs a program, so it needs some part of a core"
-    if not group.program and (group.gang or group.retries != 0 or not decides):
+    if granted and (group.program or group.count is None or group.retries != 0):
+        return "is granted, so it has a count, and neither a program nor retries"
+    if group.serving and (
+        group.name != REPLICA or group.policy is not Policy.REPLACE or group.grows
+    ):
+        return "serves, so it is a pool of replicas"
+    if group.serving and not 0 <= (-1 if group.count is None else group.count) <= MAX_REPLICAS:
+        return f"has 0 to {MAX_REPLICAS:,} replicas"
+    if not (group.program or granted) and (group.gang or group.retries != 0 or not decides):
         return "has no program, so it can only be a driver's reservation"
     if (group.array is not None) != (group.policy is Policy.EACH) or (
         group.array and group.count == 0
@@ -159,6 +168,8 @@ def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
 
     largest = max(nodes, key=likeness)
     where = " on the driver's host" if shape.host_id else ""
+    if shape.unfit and _holders(cluster, Shape(ask)):
+        return f"the {name} ({ask}) fits only on workers that it is to avoid"
     remarks = "".join(f". {remark}" for remark in _remarks(ask, nodes, largest))
     return (
         f"the {name} ({ask}) fits on no worker{where}: the largest, {largest.name}, has "

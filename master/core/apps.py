@@ -1,23 +1,24 @@
 """Events that come from users and their drivers."""
 
+import dataclasses
+import re
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from gpuyard.master.core import admission, attachment, claims, containers, demand, policy
 from gpuyard.master.core.config import Queue
-from gpuyard.master.core.records import AppRecord, Elements, Progress, Verdict
+from gpuyard.master.core.records import AppRecord, Elements, Progress, Rollout, Verdict
 from gpuyard.master.core.room import Shape
 from gpuyard.master.core.state import App, Cluster, Group
 from gpuyard.master.core.timers import Alarm
+from gpuyard.model.devices import NAME
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec, Policy
+from gpuyard.model.spec import DRIVER, MAX_GROUPS, MAX_REPLICAS, AppSpec, GroupSpec, Policy
 from gpuyard.model.states import AppState, Transition
 
 REATTACH_S = 3.0
 """How long a client-mode driver whose connection closed has to open another."""
-
-MAX_GROUPS = 64
 
 
 def submit(
@@ -28,11 +29,12 @@ def submit(
     is_admin: bool = False,
     parent: int | None = None,
     after: Sequence[AppRecord] = (),
+    reserved_id: int | None = None,
 ) -> App:
     """`after` has the record, live or ended, of each application in `spec.after`."""
     spec = admission.into_queue(cluster, user, is_admin, spec)
     spec = replace(spec, groups=tuple(admission.with_defaults(cluster, g) for g in spec.groups))
-    mains = [group for group in spec.groups if group.policy is not Policy.REPLACE]
+    mains = [group for group in spec.groups if group.serving or not group.pool]
     if len(mains) > 1 or any(group.program for group in mains) == bool(spec.attachment):
         raise BadInput("an application needs either one main program or a client-mode driver")
     if (spec.attachment or len(spec.groups) > 1) and any(group.name != DRIVER for group in mains):
@@ -40,8 +42,14 @@ def submit(
     if spec.attachment and after:
         raise BadInput("a client-mode driver is running already, so it cannot start after another")
 
+    if spec.fallback or any(group.policy is Policy.GRANT for group in spec.groups):
+        raise BadInput("grants and updates are asked for once the application is running")
+    if mains and mains[0].serving:
+        _check_service_name(cluster, spec.name)
     history = [Transition(AppState.NEW, cluster.wall)]
-    record = AppRecord(cluster.last_app_id + 1, user, key, spec.name, spec.queue, history)
+    record = AppRecord(
+        reserved_id or cluster.last_app_id + 1, user, key, spec.name, spec.queue, history
+    )
     record.priority, record.parent = spec.priority, parent
     record.waits_for = frozenset(other.id for other in after)
     app, own = App(record, spec), None
@@ -54,7 +62,8 @@ def submit(
     placed = [group for group in app.groups.values() if not (own and group.is_driver)]
     _check_possible(cluster, app, placed)
 
-    cluster.last_app_id, cluster.apps[app.id] = app.id, app
+    cluster.last_app_id = max(cluster.last_app_id, app.id)
+    cluster.admit(app)
     # One transaction saves all of these, and nobody hears of the application before it commits.
     for state in (AppState.NEW_SAVING, AppState.SUBMITTED, AppState.ACCEPTED):
         cluster.move(app, state)
@@ -77,7 +86,26 @@ def submit(
 
 def _group(app: App, spec: GroupSpec, shape: Shape) -> Group:
     elements = Elements(len(spec.array)) if spec.array else None
-    return Group(app, spec, Progress(spec.count, elements=elements, among=shape.among), shape)
+    rollout = Rollout() if spec.serving else None
+    progress = Progress(spec.count, elements=elements, rollout=rollout, among=shape.among)
+    return Group(app, spec, progress, shape)
+
+
+def _check_service_name(cluster: Cluster, name: str) -> None:
+    if not re.match(NAME, name):
+        raise BadInput(f"{name!r} is not a name for a service")
+    if other := cluster.services.get(name):
+        how = "is still stopping" if other.record.verdict else "is running already"
+        raise GpuyardError(
+            f"service {name} {how}, as application {other.id} of {other.record.user}. "
+            "Use `gpuyard service update` or `stop`, or choose another name"
+        )
+
+
+def reserve_id(cluster: Cluster, user: str) -> int:
+    cluster.last_app_id += 1
+    cluster.effects.reserved[cluster.last_app_id] = user
+    return cluster.last_app_id
 
 
 def _install(group: Group) -> None:
@@ -156,40 +184,50 @@ def driver_gone(cluster: Cluster, app: App) -> None:
 
 
 def set_group(cluster: Cluster, app: App, spec: GroupSpec) -> None:
+    """A driver's executors. Those of an earlier, different definition are stopped."""
     spec = admission.with_defaults(cluster, spec)
     old = app.groups.get(spec.name)
     if app.record.verdict or (old and old.spec == spec):
         return
-    if (
-        spec.policy is not Policy.REPLACE
-        or spec.name == DRIVER
-        or (old and old.spec.policy is not spec.policy)
-    ):
-        raise GpuyardError(f"group {spec.name} would decide how the application ends; it is fixed")
+    if spec.policy is not Policy.REPLACE or spec.serving:
+        raise GpuyardError(f"group {spec.name} is no pool of executors, so it cannot be set")
+    group = define_group(cluster, app, spec)
+    group.progress = app.record.groups[spec.name] = Progress(spec.count)
+    policy.stop(cluster, list(group.active.values()))
+    demand.reconsider(cluster, app)
+
+
+def define_group(cluster: Cluster, app: App, spec: GroupSpec) -> Group:
+    """Adds a pool, or gives one a new definition. Its containers and its progress stay."""
+    old, driver = app.groups.get(spec.name), app.groups.get(DRIVER)
+    if spec.name == DRIVER or (old and old.spec.policy is not spec.policy):
+        raise GpuyardError(f"group {spec.name} is of another kind, which is fixed")
     if not old and len(app.groups) >= MAX_GROUPS:
-        raise GpuyardError(f"an application has at most {MAX_GROUPS} groups")
-    group = _group(app, spec, Shape(spec.ask))
-    driver = app.groups.get(DRIVER)
-    if not (driver or app.spec.attachment):
+        raise GpuyardError(f"an application has at most {MAX_GROUPS} kinds of container at once")
+    if not (driver or app.spec.attachment or spec.serving):
         raise GpuyardError(f"application {app.id} is a job, and only a driver has executors")
+    group = _group(app, spec, Shape(spec.ask, spec.avoid))
     on_a_worker = driver and all(container.worker for container in driver.live.values())
     _check_possible(cluster, app, [driver, group] if driver and on_a_worker else [group])
     if old:
-        resize(cluster, app, spec.name, 0, set(old.active))
+        demand.leave_line(cluster, old)
+        claims.drop(cluster, old)
         cluster.timers.cancel(Alarm.BACKOFF_OVER, old.key)
-        group.live = old.live
+        group = dataclasses.replace(old, spec=spec, shape=group.shape)
     _install(group)
     app.spec = replace(app.spec, groups=tuple(each.spec for each in app.groups.values()))
     cluster.index.learn(spec.ask)
     cluster.effects.specs.add(app.id)
     cluster.changed(app)
-    demand.reconsider(cluster, app)
+    return group
 
 
 def resize(cluster: Cluster, app: App, name: str, count: int, release: Collection[str]) -> None:
     group = app.groups.get(name)
     if group is None or group.spec.policy is not Policy.REPLACE:
         raise GpuyardError(f"application {app.id} has no group {name} that can be resized")
+    if group.spec.serving and count > MAX_REPLICAS:
+        raise BadInput(f"a service has at most {MAX_REPLICAS:,} replicas")
     group.progress.target = count
     policy.stop(
         cluster, [container for container in group.active.values() if container.id in release]

@@ -20,7 +20,6 @@ from collections.abc import Iterable
 from gpuyard.master.core import drivers, outlook, sharing
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.state import Claim, Cluster, Group, Held
-from gpuyard.model.spec import Policy
 from gpuyard.model.states import WorkerState
 
 OVERTAKEN_LIMIT = 2
@@ -183,7 +182,7 @@ def _yields(cluster: Cluster, claim: Claim, group: Group) -> bool:
     if outranks(cluster, group, owner):
         return True
     # Something that is in the claim's way may be waiting for this very group.
-    first_executor = group.spec.policy is Policy.REPLACE and not group.active
+    first_executor = group.spec.pool and not group.active
     awaiting = {record.parent, record.id if first_executor else None} & cluster.apps.keys()
     in_the_way = (container.app for node in claim.nodes for container in node.containers.values())
     if awaiting and not (claim.nodes and awaiting.isdisjoint(in_the_way)):

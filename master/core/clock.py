@@ -2,7 +2,7 @@
 
 from typing import assert_never
 
-from gpuyard.master.core import apps, demand, policy, workers
+from gpuyard.master.core import apps, demand, grants, policy, services, upkeep, workers
 from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import Cluster
 from gpuyard.master.core.timers import Alarm
@@ -26,8 +26,14 @@ def advance(cluster: Cluster) -> None:
                 policy.time_up(cluster, cluster.apps[int(subject)])
             case Alarm.DRIVER_GONE:
                 apps.driver_gone(cluster, cluster.apps[int(subject)])
-            case Alarm.BACKOFF_OVER:
+            case Alarm.BACKOFF_OVER | Alarm.SERVICE_DUE:
                 demand.reconsider(cluster, cluster.apps[int(subject.partition("/")[0])])
+            case Alarm.DRAIN_DUE:
+                upkeep.deadline_reached(cluster, cluster.nodes[subject])
+            case Alarm.GRANT_UNUSED:
+                grants.expire(cluster, _live(cluster, subject))
+            case Alarm.NOT_READY:
+                services.not_ready(cluster, _live(cluster, subject))
             case _:
                 assert_never(alarm)
 

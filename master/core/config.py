@@ -20,6 +20,7 @@ class Queue(Struct, frozen=True):
     ceiling: Quota | None = None
     user_limit: Quota | None = None
     max_time_s: float | None = None
+    max_idle_s: float | None = None
     max_priority: int = keys.MAX_PRIORITY.default
     users: frozenset[str] | None = None
 
@@ -30,6 +31,7 @@ _QUEUE_KEYS: dict[str, Key[Any]] = {
     "ceiling": keys.CEILING,
     "user_limit": keys.USER_LIMIT,
     "max_time_s": keys.MAX_TIME,
+    "max_idle_s": keys.MAX_IDLE,
     "max_priority": keys.MAX_PRIORITY,
     "users": keys.QUEUE_USERS,
 }
@@ -64,6 +66,8 @@ class Config(Struct, frozen=True, kw_only=True):
     memory_mib_per_gpu: int
     half_life_s: float
     max_grace_s: float
+    idle_after_s: float
+    grant_timeout_s: float
 
     @classmethod
     def of(cls, settings: Settings) -> "Config":
@@ -96,5 +100,7 @@ class Config(Struct, frozen=True, kw_only=True):
             millicores_per_gpu=settings[keys.CORES_PER_GPU],
             memory_mib_per_gpu=settings[keys.MEMORY_PER_GPU],
             half_life_s=settings[keys.USAGE_HALF_LIFE],
+            grant_timeout_s=settings[keys.GRANT_TIMEOUT],
+            idle_after_s=settings[keys.IDLE_AFTER],
             max_grace_s=settings[keys.MAX_PREEMPTION_GRACE],
         )

@@ -12,8 +12,11 @@ from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import App, Cluster, Group, Stop
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.devices import any_simulated
-from gpuyard.model.spec import Policy
-from gpuyard.model.states import Allocation, AppState, ContainerState, Outcome
+from gpuyard.model.spec import Policy, Program
+from gpuyard.model.states import Allocation, AppState, Cause, ContainerState, Outcome
+
+FAREWELL_S = 30.0
+"""How long an application master that has said it is finished has to exit."""
 
 
 def create(cluster: Cluster, group: Group, node: Node | None, allocation: Allocation) -> Container:
@@ -21,7 +24,7 @@ def create(cluster: Cluster, group: Group, node: Node | None, allocation: Alloca
     app.record.launched += 1
     attachment = app.spec.attachment
     devices = node.devices if node else attachment.found if attachment else {}
-    leased = group.may_rerun and group.spec.policy is not Policy.REPLACE
+    leased = group.may_rerun and not group.spec.pool
     container = Container(
         app.id,
         app.record.launched,
@@ -32,10 +35,17 @@ def create(cluster: Cluster, group: Group, node: Node | None, allocation: Alloca
         cluster.turns + 1,
         attempt=group.progress.attempt,
         simulated=any_simulated(allocation.among(devices)),
-        has_logs=group.spec.program is not None,
+        has_logs=not group.spec.reservation,
         preemptible=group.preemptible,
         lease_s=cluster.config.lease_s if leased else None,
     )
+    if node and (group.spec.policy is Policy.GRANT or group.spec.serving):
+        container.host = node.offer.host
+        if group.spec.serving:
+            container.version = group.rollout.version
+        else:
+            container.unused, container.news = True, 0
+            group.progress.granted += 1
     sharing.update_account(cluster, app.record.user)
     index(cluster, group, container)
     cluster.changed(app, container)
@@ -45,6 +55,7 @@ def create(cluster: Cluster, group: Group, node: Node | None, allocation: Alloca
 def index(cluster: Cluster, group: Group, container: Container) -> None:
     """Enters a live container, new or recovered, in everything that counts it."""
     app = group.app
+    cluster.running[app.record.queue] += not app.containers
     app.containers[container.id] = group.live[container.id] = container
     if not container.stopping:
         group.activate(container)
@@ -60,25 +71,43 @@ def index(cluster: Cluster, group: Group, container: Container) -> None:
     cluster.time_limited += app.spec.time_limit_s is not None
     cluster.preemptible += container.preemptible
     cluster.turns = max(cluster.turns, container.turn)
-    _set_time_limit(cluster, group, container)
+    set_deadlines(cluster, group, container)
 
 
-def _set_time_limit(cluster: Cluster, group: Group, container: Container) -> None:
+def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
     limit_s, since = group.app.spec.time_limit_s, container.started_at
-    own_limit = group.spec.program and group.spec.policy is not Policy.REPLACE
-    if limit_s is not None and since is not None and own_limit:
-        due = cluster.now + limit_s - max(0, cluster.wall - since)
-        cluster.timers.set(Alarm.CONTAINER_TIME_UP, container.id, due)
+    deadlines = {}
+    if container.unused:
+        deadlines[Alarm.GRANT_UNUSED] = cluster.config.grant_timeout_s
+    elif group.spec.serving and since is not None and not container.ready:
+        deadlines[Alarm.NOT_READY] = group.spec.serving.ready_timeout_s
+    elif group.app.record.verdict and not container.stopping:
+        deadlines[Alarm.CONTAINER_TIME_UP] = FAREWELL_S
+    elif limit_s is not None and since is not None and group.spec.program and not group.spec.pool:
+        deadlines[Alarm.CONTAINER_TIME_UP] = limit_s - max(0, cluster.wall - since)
+    for alarm, within_s in deadlines.items():
+        cluster.timers.set(alarm, container.id, cluster.now + within_s)
+
+
+def give_program(cluster: Cluster, container: Container, program: Program) -> None:
+    container.unused, container.program = False, program
+    cluster.timers.cancel(Alarm.GRANT_UNUSED, container.id)
+    cluster.changed(cluster.apps[container.app], container)
 
 
 def started(
-    cluster: Cluster, container: Container, pid: int | None, folder: str | None = None
+    cluster: Cluster,
+    container: Container,
+    pid: int | None,
+    folder: str | None = None,
+    port: int | None = None,
 ) -> None:
     if container.started_at is not None:
         return
     app = cluster.apps[container.app]
     container.started_at, container.pid, container.folder = cluster.wall, pid, folder
-    _set_time_limit(cluster, cluster.group_of(container), container)
+    container.port, container.program = port, None
+    set_deadlines(cluster, cluster.group_of(container), container)
     cluster.changed(app, container)
     if app.record.state is AppState.ACCEPTED:
         mark_running(cluster, app)
@@ -86,21 +115,25 @@ def started(
 
 def mark_running(cluster: Cluster, app: App) -> None:
     cluster.move(app, AppState.RUNNING)
-    set_driver_time_limit(cluster, app)
+    set_whole_time_limit(cluster, app)
 
 
-def set_driver_time_limit(cluster: Cluster, app: App) -> None:
+def set_whole_time_limit(cluster: Cluster, app: App) -> None:
     limit_s, record = app.spec.time_limit_s, app.record
-    if app.spec.attachment and limit_s and record.state is AppState.RUNNING and not record.verdict:
+    whole = app.spec.attachment or record.service
+    if whole and limit_s and record.state is AppState.RUNNING and not record.verdict:
         due = cluster.now + limit_s - max(0, cluster.wall - record.history[-1].at)
         cluster.timers.set(Alarm.APP_TIME_UP, app.id, due)
 
 
-def stop(cluster: Cluster, container: Container, grace_s: float, reason: str | None) -> None:
+def stop(
+    cluster: Cluster, container: Container, grace_s: float, reason: str | None, cause: Cause
+) -> None:
     """Asks for a container's end. Asking again can only shorten the grace period."""
     if container.stop_grace_s is not None and container.stop_grace_s <= grace_s:
         return
     container.stop_grace_s, container.stop_reason = grace_s, container.stop_reason or reason
+    container.stop_cause = container.stop_cause or cause
     cluster.group_of(container).deactivate(container)
     cluster.worth_scheduling |= bool(cluster.claims)  # which may now know when they can start
     cluster.changed(cluster.apps[container.app], container)
@@ -112,7 +145,7 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     app, group = cluster.apps[container.app], cluster.group_of(container)
     if outcome.state is ContainerState.KILLED and not outcome.reason:
         outcome = replace(outcome, reason=container.stop_reason)
-    container.outcome = outcome
+    container.outcome, container.program, container.ready = outcome, None, False
     container.ended_at = max(container.started_at or 0, cluster.wall - outcome.age_s)
     sharing.update_account(cluster, app.record.user)
     sharing.charge(cluster, app, container, -1)
@@ -127,10 +160,17 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
         if not on_host:
             del cluster.unmanaged[app.spec.attachment.host_id]
     del app.containers[container.id], group.live[container.id]
+    cluster.running[app.record.queue] -= not app.containers
     group.deactivate(container)
+    app.warned.pop(container.id, None)
     cluster.drivers.pop(container.id, None)
-    cluster.timers.cancel(Alarm.CONTAINER_LOST, container.id)
-    cluster.timers.cancel(Alarm.CONTAINER_TIME_UP, container.id)
+    for alarm in (
+        Alarm.CONTAINER_LOST,
+        Alarm.CONTAINER_TIME_UP,
+        Alarm.GRANT_UNUSED,
+        Alarm.NOT_READY,
+    ):
+        cluster.timers.cancel(alarm, container.id)
     cluster.worth_scheduling = True
     cluster.changed(app, container)
 

@@ -10,6 +10,7 @@ from gpuyard.master.core.timers import Alarm
 from gpuyard.model.spec import DRIVER, Policy
 
 UNLIMITED = sys.maxsize
+MAX_BACKOFF_S = 60
 
 
 def millicores_left(group: Group) -> int:
@@ -25,8 +26,10 @@ def missing(group: Group) -> int:
     target = UNLIMITED if progress.target is None else progress.target
     if elements := progress.elements:
         return min(elements.unstarted + len(elements.again), target - len(group.live))
+    if group.spec.policy is Policy.GRANT:
+        return max(0, target - progress.granted)
     if group.spec.policy is Policy.REPLACE:
-        return max(0, target - len(group.active))
+        return max(0, target + group.surge - len(group.active))
     return 0 if group.live else target
 
 
@@ -38,16 +41,35 @@ def not_yet(cluster: Cluster, group: Group) -> str | None:
     if (until := cluster.timers.get(Alarm.BACKOFF_OVER, group.key)) is not None:
         return f"starts again in {until - cluster.now:.0f} s; {group.progress.last_failure}"
     driver = group.app.groups.get(DRIVER)
-    if group.spec.policy is Policy.REPLACE and driver and not driver.active:
+    if group.spec.pool and driver and not driver.active:
         return "waits for the driver"
     return None
 
 
+def back_off(cluster: Cluster, group: Group, doublings: int) -> None:
+    delay_s = min(MAX_BACKOFF_S, 2 ** min(doublings, 10))
+    cluster.timers.set(Alarm.BACKOFF_OVER, group.key, cluster.now + delay_s)
+
+
+def barred(cluster: Cluster, group: Group) -> dict[str, str]:
+    """The workers that a pool keeps off, each with the reason."""
+    found = dict.fromkeys(group.progress.unfit, "its program cannot start there")
+    found |= dict.fromkeys(group.spec.avoid, "it asked to avoid that one")
+    if serving := group.spec.serving:
+        if serving.one_per_worker or serving.port:
+            found |= {c.worker or "": "it has a replica there" for c in group.live.values()}
+        skipped = group.rollout.skipped.items()
+        found |= {worker: skip.why for worker, skip in skipped if skip.until > cluster.wall}
+    return found
+
+
 def reconsider(cluster: Cluster, app: App) -> None:
     """Call after anything that may change what an application wants."""
+    if app.record.service:
+        cluster.unsteered[app], cluster.worth_scheduling = None, True
     for group in app.groups.values():
-        if group.shape.unfit != group.progress.unfit:
-            group.shape = replace(group.shape, unfit=group.progress.unfit)
+        if group.spec.pool and group.shape.unfit != (unfit := barred(cluster, group).keys()):
+            group.shape = replace(group.shape, unfit=frozenset(unfit))
         line = _line(group) if missing(group) and not not_yet(cluster, group) else None
         if line != group.line:
             leave_line(cluster, group)
@@ -73,6 +95,6 @@ def age(group: Group) -> tuple[int, str]:
 
 def _line(group: Group) -> Line:
     record, limit_s = group.app.record, group.app.spec.time_limit_s
-    apart = record.id if group.is_driver or group.spec.policy is Policy.REPLACE else record.parent
+    apart = record.id if group.is_driver or group.spec.pool else record.parent
     who = record.user, record.queue, record.priority
     return Line(group.shape, group.width, *who, group.preemptible, limit_s, apart)

@@ -5,11 +5,12 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from gpuyard.master.core import claims, demand, drivers, outlook, scheduler, sharing
+from gpuyard.master.core import claims, demand, drivers, idleness, outlook, scheduler, sharing
 from gpuyard.master.core.ledger import Node
-from gpuyard.master.core.room import obstacle
+from gpuyard.master.core.room import Room, obstacle
 from gpuyard.master.core.state import App, Cluster, Group, Line
 from gpuyard.master.core.timers import Alarm
+from gpuyard.model.spec import Ask
 from gpuyard.model.states import WorkerState
 from gpuyard.model.units import WHOLE, format_duration, plural
 
@@ -31,6 +32,7 @@ class Explainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._order: list[Line] | None = None
+        self._lacks: dict[tuple[Room, Ask], str | None] = {}
         self._obstacles: dict[Line, Counter[str]] = {}
 
     def __call__(self, app: App) -> Wait:
@@ -64,9 +66,9 @@ class Explainer:
             if group.progress.rerun:
                 parts.append(f"stopping, to run again; {group.progress.last_failure}")
         for container in () if parts else app.containers.values():
-            if container.started_at is None and cluster.wall - container.placed_at > SLOW_START_S:
+            if container.state == "LAUNCHING" and cluster.wall - container.placed_at > SLOW_START_S:
                 return f"worker {container.worker} is setting it up"
-        return "; ".join(filter(None, parts)) or None
+        return "; ".join(filter(None, parts)) or idleness.warning(cluster, app.id)
 
     def _in_line(self, group: Group) -> Wait:
         cluster, name = self._cluster, group.spec.name
@@ -105,10 +107,13 @@ class Explainer:
         shape = group.shape
         if node.state is not WorkerState.ALIVE:
             return "dead" if node.state is WorkerState.DEAD else "not connected"
-        if why := node.offer.refusing or node.bars(shape):
-            return why
-        if why := obstacle(node.narrowed(node.room, shape), shape.ask):
-            return why
+        if why := node.refusing or node.bars(shape):
+            return node.refusing or demand.barred(self._cluster, group).get(node.name, why)
+        room = node.narrowed(node.room, shape)
+        if (room, shape.ask) not in self._lacks:
+            self._lacks[room, shape.ask] = obstacle(room, shape.ask)
+        if why := self._lacks[room, shape.ask]:
+            return f"{why}, with some out of service" if node.has_unusable else why
         if (picks := node.pick(node.room if let_in else node.open_room, shape)) is None:
             (owner,) = (c.group for c in self._cluster.claims.values() if node in c.nodes)
             return f"held back for application {owner.app.id}"

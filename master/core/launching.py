@@ -22,13 +22,13 @@ def launch(cluster: Cluster, group: Group, plan: Plan) -> None:
         if group.spec.gang:
             container.rank = rank
             cluster.effects.orders.append(Prepare(node.name, container))
-        else:
-            _start(cluster, container)
+        elif not container.unused:
+            start(cluster, container)
     group.waiting_from = cluster.turns
     demand.reconsider(cluster, group.app)
 
 
-def _start(cluster: Cluster, container: Container) -> None:
+def start(cluster: Cluster, container: Container) -> None:
     assert container.worker
     cluster.effects.orders.append(Start(container.worker, container, cluster.group_of(container)))
 
@@ -44,18 +44,21 @@ def prepared(cluster: Cluster, container: Container, port: int) -> None:
         group.progress.rendezvous = host, group.prepared[ranks[0].id]
         cluster.changed(group.app)
         for rank in ranks:
-            _start(cluster, rank)
+            start(cluster, rank)
 
 
 def withdraw(cluster: Cluster, container: Container) -> None:
     """The container is certain not to have started, so it is placed again."""
     if container.outcome:
         return
-    group = cluster.group_of(container)
+    group, node = cluster.group_of(container), cluster.nodes[container.worker or ""]
     if group.gathering:
         for rank in list(group.live.values()):
             policy.ended(cluster, rank, Outcome(ContainerState.WITHDRAWN))
-    elif container.stopping or not group.spec.gang:
+    elif container.stopping or not (group.spec.gang or container.program):
         policy.ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
-    elif cluster.nodes[container.worker or ""].state is WorkerState.ALIVE:
-        _start(cluster, container)  # the other ranks are running, and expect it here
+    elif len(node.picks_of(container.allocation.holds)) < len(container.allocation.holds):
+        reason = f"worker {node.name} does not offer its devices any more"
+        policy.ended(cluster, container, Outcome(ContainerState.LOST, reason=reason))
+    elif node.state is WorkerState.ALIVE:
+        start(cluster, container)  # the other ranks, or its application master, expect it here

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Iterable
 
 from gpuyard.master.core import room as rooms
-from gpuyard.master.core.records import Container
+from gpuyard.master.core.records import Container, Drain
 from gpuyard.master.core.room import Hardware, Picks, Room, Shape
-from gpuyard.model.devices import GPU, Device, Reading, natural
+from gpuyard.model.devices import GPU, Device, Reading, natural, reading_key
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import Allocation, Hold, Offer, WorkerState
 from gpuyard.model.units import WHOLE
@@ -28,6 +28,9 @@ class Node:
         """By container id. Besides `containers`, it has those that have ended for the master but
         may still have a process, and the unmanaged drivers on the same host."""
         self.readings: dict[str, Reading] = {}
+        self.quiet_since: dict[str, float] = {}  # these two are by GPU address; see idleness.py
+        self.idle: set[str] = set()
+        self.drain: Drain | None = None
         self.heard_at = 0.0
         self.state = WorkerState.UNKNOWN
         self.held_back: tuple[Ask, ...] = ()  # for a waiting application; see claims.py
@@ -54,13 +57,27 @@ class Node:
         self.state = state
         self._changed()
 
+    def set_drain(self, drain: Drain | None) -> None:
+        self.drain = drain
+        self._changed()
+
+    @property
+    def refusing(self) -> str | None:
+        """Why it takes no new work."""
+        return str(self.drain) if self.drain else self.offer.refusing
+
     def set_readings(self, readings: dict[str, Reading]) -> bool:
-        """True if that changes which GPUs may be handed out."""
-        sick = [Hold(GPU, address, WHOLE) for address, now in readings.items() if not now.usable]
-        before, self.readings, self._unusable = self._unusable, readings, self.picks_of(sick)
+        """True if that changes which devices may be handed out."""
+        out = {key for key, reading in readings.items() if not reading.usable}
+        sick = [(at, WHOLE) for key, at in self._positions.items() if reading_key(*key) in out]
+        before, self.readings, self._unusable = self._unusable, readings, sick
         if changed := before != self._unusable:
             self._changed()
         return changed
+
+    @property
+    def has_unusable(self) -> bool:
+        return bool(self._unusable)
 
     def hold_back(self, asks: tuple[Ask, ...]) -> None:
         self.held_back = asks
@@ -118,7 +135,7 @@ class Node:
     def room_beside(self, allocations: Iterable[Allocation]) -> Room:
         """What would be free if only these were here."""
         room = self.hardware.empty
-        if self.offer.refusing:
+        if self.refusing:
             room = room.less(room.millicores, room.memory_mib, enumerate(room.free))
         elif self._unusable:
             room = room.less(0, 0, self._unusable)

@@ -38,6 +38,9 @@ def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
         value = _SPARK_ORDER[policy.removesuffix("_DESC").removesuffix("_ASC")]
         descending = policy.endswith("_DESC")
         fits = sorted(fits, key=lambda fit: (value(fit[1].room), fit[1].name), reverse=descending)
+    if group.spec.prefer:
+        preferred = filter(None, map(cluster.nodes.get, group.spec.prefer))
+        fits = _one_by_one(cluster, group, preferred, let_in) or fits
     if group.spec.grows or (config.spark and not group.spec.gang):
         spread = config.spark.spread if config.spark else True
         return _in_steps(group, [node for _, node, _ in fits], let_in, spread)
@@ -49,21 +52,26 @@ def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
 
 def fitting(cluster: Cluster, group: Group, let_in: set[Node]) -> Iterator[Fit]:
     """Every worker with room for one container, those on which it strands the least GPU first."""
-    shape, cost = group.shape, cluster.index.appetite.cost
+    shape = group.shape
     indexed: Iterable[Fit] = ()
     if shape.host_id is None:
         indexed = cluster.index.fitting(shape.ask)
         if let_in or shape.unfit:
             indexed = (fit for fit in indexed if fit[1] not in let_in and not fit[1].bars(shape))
-    own = []
-    for node in let_in if shape.host_id is None else cluster.nodes_on(shape.host_id):
+    apart = let_in if shape.host_id is None else cluster.nodes_on(shape.host_id)
+    own = _one_by_one(cluster, group, apart, let_in)
+    return heapq.merge(own, indexed, key=lambda fit: fit[0]) if own else iter(indexed)
+
+
+def _one_by_one(
+    cluster: Cluster, group: Group, nodes: Iterable[Node], let_in: set[Node]
+) -> list[Fit]:
+    shape, found = group.shape, []
+    for node in nodes:
         room = node.room if node in let_in else node.open_room
         if node.state is WorkerState.ALIVE and (picks := node.pick(room, shape)) is not None:
-            own.append((cost(room, shape.ask, picks), node, picks))
-    if not own:
-        return iter(indexed)
-    own.sort(key=lambda fit: (fit[0], fit[1].name))
-    return heapq.merge(own, indexed, key=lambda fit: fit[0])
+            found.append((cluster.index.appetite.cost(room, shape.ask, picks), node, picks))
+    return sorted(found, key=lambda fit: (fit[0], fit[1].name))
 
 
 def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) -> Plan:
@@ -75,7 +83,7 @@ def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) 
     """
     ask = group.spec.ask
     wanted, budget = demand.missing(group), demand.millicores_left(group)
-    if group.progress.elements:  # an array takes turns with other work
+    if group.progress.elements or group.spec.serving:  # these take turns with other work
         wanted = 1
     rooms = {node: node.room if node in let_in else node.open_room for node in nodes}
     planned: Plan = []

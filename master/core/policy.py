@@ -6,31 +6,40 @@ a preemption uses up none.
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import admission, arrays, containers, demand
+from gpuyard.master.core import admission, arrays, containers, demand, replicas
 from gpuyard.master.core.records import AppRecord, Container, Elements, Rerun, Verdict
 from gpuyard.master.core.state import App, Cluster, Group
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model import keys
-from gpuyard.model.spec import Policy
-from gpuyard.model.states import AppState, ContainerState, Outcome, WorkerState
+from gpuyard.model.spec import DRIVER, Policy
+from gpuyard.model.states import AppState, Cause, ContainerState, Outcome, WorkerState
 from gpuyard.model.units import format_duration, plural
 
 STEADY_RUN_S = 5  # as in Spark: a run this long resets the back-off
 STEADY_POOL_S = 600  # executors' failures this far apart are not in a row
-MAX_BACKOFF_S = 60
 HOPELESS_ELEMENTS = 20  # an array is given up if this many cannot start before any does
 
 
-def conclude(cluster: Cluster, app: App, verdict: Verdict, grace_s: float | None = None) -> None:
+def conclude(
+    cluster: Cluster,
+    app: App,
+    verdict: Verdict,
+    grace_s: float | None = None,
+    spare_driver: bool = False,
+) -> None:
     """Ends an application as soon as its processes are gone. The first verdict stands."""
     if app.record.verdict is None:
         app.record.verdict = verdict
         cluster.changed(app)
         cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
         cluster.timers.cancel(Alarm.APP_TIME_UP, app.id)
+        cluster.timers.cancel(Alarm.SERVICE_DUE, app.id)
         for group in app.groups.values():
             cluster.timers.cancel(Alarm.BACKOFF_OVER, group.key)
-    stop(cluster, list(app.containers.values()), grace_s)
+    spared = app.groups[DRIVER].active if spare_driver else {}
+    for driver in spared.values():
+        containers.set_deadlines(cluster, app.groups[DRIVER], driver)
+    stop(cluster, [c for c in app.containers.values() if c.id not in spared], grace_s)
     _settle(cluster, app)
 
 
@@ -39,14 +48,15 @@ def stop(
     doomed: list[Container],
     grace_s: float | None = None,
     reason: str | None = None,
+    cause: Cause = Cause.STOPPED,
 ) -> None:
     for container in doomed:
         usual_s = cluster.apps[container.app].spec.stopping.grace_s
-        containers.stop(cluster, container, usual_s if grace_s is None else grace_s, reason)
+        containers.stop(cluster, container, usual_s if grace_s is None else grace_s, reason, cause)
     for container in doomed:  # no worker will report the end of these
         if container.outcome:
             continue
-        if cluster.group_of(container).gathering:
+        if container.unused or cluster.group_of(container).gathering:
             ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
         elif not (_within_reach(cluster, container) or awaits_lease(cluster, container)):
             ended(cluster, container, Outcome(ContainerState.LOST, reason="its worker is dead"))
@@ -70,10 +80,10 @@ def time_up(cluster: Cluster, app: App, container: Container | None = None) -> N
         return
     limit = format_duration(app.spec.time_limit_s or 0)
     verdict = Verdict(AppState.FAILED, reason=f"reached its time limit of {limit}")
-    if container is None or (container.index is None and not container.stopping):
+    if container is None:
         conclude(cluster, app, verdict)
     elif not container.stopping:
-        end_element(cluster, container, verdict)
+        end_work(cluster, container, verdict)
 
 
 def end_element(
@@ -84,6 +94,23 @@ def end_element(
     stop(cluster, [running], grace_s, verdict.reason)
 
 
+def end_work(cluster: Cluster, container: Container, verdict: Verdict) -> None:
+    """Ends the element or the application that this container belongs to."""
+    if container.index is None:
+        conclude(cluster, cluster.apps[container.app], verdict)
+    else:
+        end_element(cluster, container, verdict)
+
+
+def evict(cluster: Cluster, container: Container, reason: str) -> None:
+    """The container cannot stay where it is. Its work moves, if it may be run again."""
+    group = cluster.group_of(container)
+    if group.may_rerun or group.spec.pool:
+        interrupt(cluster, container, reason)
+    else:
+        end_work(cluster, container, Verdict(AppState.KILLED, reason=reason))
+
+
 def interrupt(
     cluster: Cluster, container: Container, reason: str, grace_s: float | None = None
 ) -> None:
@@ -92,14 +119,19 @@ def interrupt(
     if group.spec.policy is Policy.DECIDE:
         _abandon_attempt(cluster, group, Rerun.AT_ONCE, reason, grace_s)
     else:
-        stop(cluster, [container], grace_s, reason)
+        stop(cluster, [container], grace_s, reason, Cause.PREEMPTED)
     _settle(cluster, group.app)
 
 
 def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool = True) -> None:
     """`counts` is False for all but the last of the executors that were lost together."""
     app, group = cluster.apps[container.app], cluster.group_of(container)
-    containers.end(cluster, container, outcome if group.spec.program else _as_told(app, outcome))
+    if group.spec.policy is Policy.GRANT and outcome.state is ContainerState.WITHDRAWN:
+        state = ContainerState.KILLED if container.stopping else ContainerState.LOST
+        outcome = replace(outcome, state=state)  # its application master must hear of it
+    containers.end(
+        cluster, container, _as_told(app, outcome) if group.spec.reservation else outcome
+    )
     if elements := group.progress.elements:
         _element_ended(group, elements, container, outcome)
         hopeless = elements.ended.get(AppState.FAILED, 0) >= HOPELESS_ELEMENTS
@@ -113,7 +145,14 @@ def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool
             app.record.verdict = Verdict(verdict.state, outcome.exit_code, reason)
     elif group.spec.policy is Policy.DECIDE:
         _decider_ended(cluster, group, container, outcome)
-    elif counts and not container.stopping and outcome.state is not ContainerState.WITHDRAWN:
+    elif group.spec.serving:
+        replicas.ended(cluster, group, container, outcome, _describe(container, outcome))
+    elif (
+        group.spec.policy is Policy.REPLACE
+        and counts
+        and not container.stopping
+        and outcome.state is not ContainerState.WITHDRAWN
+    ):
         _replace(cluster, group, container, outcome)
     _settle(cluster, app)
 
@@ -149,7 +188,7 @@ def _settle(cluster: Cluster, app: App) -> None:
         progress = group.progress
         if progress.rerun and not group.live and not record.verdict:
             if progress.rerun is Rerun.AFTER_BACKOFF:
-                _back_off(cluster, group, progress.failures - 1)
+                demand.back_off(cluster, group, progress.failures - 1)
             if record.state is AppState.RUNNING:
                 cluster.move(app, AppState.ACCEPTED)
             progress.attempt += 1
@@ -164,7 +203,7 @@ def _settle(cluster: Cluster, app: App) -> None:
         cluster.move(app, record.verdict.state)
         app.spec = app.spec.without_secrets()
         cluster.effects.specs.add(app.id)
-        del cluster.apps[app.id]
+        cluster.retire(app)
         if app.id in cluster.dependants:
             cluster.just_ended.append(record)
 
@@ -256,12 +295,12 @@ def _abandon_attempt(
             if other is not group:
                 other.progress.target = 0
         cluster.changed(app)
-        stop(cluster, list(app.containers.values()), grace_s, why)
-
-
-def _back_off(cluster: Cluster, group: Group, doublings: int) -> None:
-    delay_s = min(MAX_BACKOFF_S, 2 ** min(doublings, 10))
-    cluster.timers.set(Alarm.BACKOFF_OVER, group.key, cluster.now + delay_s)
+        kept = {
+            c.id
+            for c in app.containers.values()
+            if c.news and not c.unused and app.spec.keep_containers
+        }
+        stop(cluster, [c for c in app.containers.values() if c.id not in kept], grace_s, why)
 
 
 def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
@@ -284,7 +323,7 @@ def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outc
     if give_up and not group.active:
         conclude(cluster, group.app, Verdict(AppState.FAILED, reason=give_up))
     elif failures >= abs(limit):  # nothing else bounds the retries now, so slow a crash loop down
-        _back_off(cluster, group, failures - abs(limit))
+        demand.back_off(cluster, group, failures - abs(limit))
 
 
 def tell_dependants(cluster: Cluster) -> None:

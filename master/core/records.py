@@ -4,9 +4,11 @@ from enum import StrEnum
 
 from msgspec import Struct, field
 
+from gpuyard.model.spec import REPLICA, Program
 from gpuyard.model.states import (
     Allocation,
     AppState,
+    Cause,
     ContainerState,
     Offer,
     Outcome,
@@ -48,6 +50,17 @@ class Container(Struct, omit_defaults=True):
     stop_reason: str | None = None
     outcome: Outcome | None = None
     verdict: Verdict | None = None  # its element's, unless that is to run again
+    stop_cause: Cause | None = None
+    host: str | None = None
+    port: int | None = None
+    # A grant's
+    unused: bool = False
+    program: Program | None = None  # only until it has started, since its environment is secret
+    news: int | None = None  # its application's version when it last changed
+    # A replica's
+    version: int = 0
+    ready: bool = False
+    was_ready: bool = False
 
     @property
     def id(self) -> str:
@@ -61,7 +74,18 @@ class Container(Struct, omit_defaults=True):
     def state(self) -> ContainerState:
         if self.outcome:
             return self.outcome.state
+        if self.unused:
+            return ContainerState.ALLOCATED
         return ContainerState.LAUNCHING if self.started_at is None else ContainerState.RUNNING
+
+    @property
+    def cause(self) -> Cause | None:
+        if self.outcome is None or self.outcome.state is ContainerState.KILLED:
+            return self.stop_cause or (Cause.STOPPED if self.outcome else None)
+        return self.outcome.cause or _CAUSES.get(self.outcome.state, Cause.EXIT)
+
+
+_CAUSES = {ContainerState.LOST: Cause.LOST, ContainerState.FAILED: Cause.CANNOT_START}
 
 
 class Elements(Struct, omit_defaults=True):
@@ -80,6 +104,24 @@ class Rerun(StrEnum):
     AFTER_BACKOFF = "after a back-off"
 
 
+class Skip(Struct, frozen=True):
+    why: str
+    until: float
+
+
+class Rollout(Struct, omit_defaults=True):
+    """A service's versions, and how its replicas have fared."""
+
+    version: int = 1  # which new replicas get
+    latest: int = 1
+    previous: int = 1  # to go back to
+    updating: bool = False
+    halted: str | None = None
+    last_failed: str | None = None
+    failures_on: dict[str, int] = field(default_factory=dict)  # these two are by worker
+    skipped: dict[str, Skip] = field(default_factory=dict)
+
+
 class Progress(Struct, omit_defaults=True):
     """The part of a group that changes."""
 
@@ -90,6 +132,8 @@ class Progress(Struct, omit_defaults=True):
     rerun: Rerun | None = None  # set while the containers of a broken attempt are ending
     rendezvous: tuple[str, int] | None = None
     elements: Elements | None = None
+    rollout: Rollout | None = None
+    granted: int = 0
     failures: int = 0  # in a row
     failed_at: float = 0
     last_failure: str | None = None
@@ -112,15 +156,31 @@ class AppRecord(Struct, omit_defaults=True):
     version: int = 0
     verdict: Verdict | None = None  # it takes effect when the last container is gone
     warnings: tuple[str, ...] = ()
+    progress: float | None = None  # as its application master last reported
+    tracking_url: str | None = None
 
     @property
     def state(self) -> AppState:
         return self.history[-1].state
 
+    @property
+    def service(self) -> bool:
+        return REPLICA in self.groups and self.groups[REPLICA].rollout is not None
+
+
+class Drain(Struct, frozen=True):
+    by: str
+    reason: str
+    deadline: float | None
+
+    def __str__(self) -> str:
+        return f"drained by {self.by}" + f": {self.reason}" * bool(self.reason)
+
 
 class WorkerRecord(Struct):
     offer: Offer
     state: WorkerState
+    drain: Drain | None = None
 
 
 class Account(Struct):

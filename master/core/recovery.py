@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuyard.master.core import apps, containers, demand, workers
+from gpuyard.master.core import apps, containers, demand, upkeep, workers
 from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRecord
 from gpuyard.master.core.room import Shape
 from gpuyard.master.core.state import App, Cluster, Group
@@ -28,13 +28,14 @@ def recover(cluster: Cluster, stored: Stored) -> None:
     for worker in stored.workers:
         node = workers.enrol(cluster, worker.offer)
         workers.heartbeat(cluster, node)
+        upkeep.set_drain(cluster, node, worker.drain)
         if worker.state is WorkerState.DEAD:
             dead.append(node)
     for record, spec in stored.apps:
-        app = cluster.apps[record.id] = App(record, spec)
+        cluster.admit(app := App(record, spec))
         for each in spec.groups:
             progress = record.groups[each.name]
-            host_id = spec.attachment.host_id if spec.attachment and not each.program else None
+            host_id = spec.attachment.host_id if spec.attachment and each.reservation else None
             shape = Shape(each.ask, progress.unfit, host_id, progress.among)
             app.groups[each.name] = Group(app, each, progress, shape)
             cluster.index.learn(each.ask)
@@ -42,7 +43,7 @@ def recover(cluster: Cluster, stored: Stored) -> None:
             cluster.dependants.setdefault(other, []).append(app.id)
         if spec.attachment:
             apps.detached(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
-            containers.set_driver_time_limit(cluster, app)
+        containers.set_whole_time_limit(cluster, app)
     for container in stored.containers:
         containers.index(cluster, cluster.group_of(container), container)
     for app in cluster.apps.values():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpuyard.master.core import claims, launching, placement, policy, preemption, sharing
+from gpuyard.master.core import claims, launching, placement, policy, preemption, services, sharing
 from gpuyard.master.core.placement import Plan
 from gpuyard.master.core.state import Cluster, Group, Line
 
@@ -15,10 +15,11 @@ def schedule(cluster: Cluster) -> None:
     policy.tell_dependants(cluster)
     idle_passes = 0
     while cluster.worth_scheduling and idle_passes < 5:
-        cluster.worth_scheduling, orders = False, len(cluster.effects.orders)
+        services.steer_all(cluster)
+        cluster.worth_scheduling, before = False, (len(cluster.effects.orders), cluster.turns)
         _one_pass(cluster)
         policy.tell_dependants(cluster)
-        idle_passes += len(cluster.effects.orders) == orders
+        idle_passes += (len(cluster.effects.orders), cluster.turns) == before
 
 
 def plan_for(cluster: Cluster, group: Group) -> Plan:

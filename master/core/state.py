@@ -7,13 +7,13 @@ from typing import NamedTuple
 from gpuyard.master.core.config import Config, Queue
 from gpuyard.master.core.index import Index
 from gpuyard.master.core.ledger import Node
-from gpuyard.master.core.records import Account, AppRecord, Container, Progress
+from gpuyard.master.core.records import Account, AppRecord, Container, Progress, Rollout
 from gpuyard.master.core.room import Shape
 from gpuyard.master.core.stranding import Appetite
 from gpuyard.master.core.timers import Timers
-from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec
+from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec, Shipped
 from gpuyard.model.states import NEXT_APP_STATES, AppState, Transition
-from gpuyard.model.views import AuditEntry
+from gpuyard.model.views import AuditEntry, Event
 
 MAX_HISTORY = 200
 
@@ -44,6 +44,13 @@ class Group:
     waiting_from: int = 0  # `Cluster.turns` when it began to wait, or last started something
     overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
     prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
+    surge: bool = False  # a service wants one replica more than its target; see services.py
+    surge_since: float | None = None
+
+    @property
+    def rollout(self) -> Rollout:
+        assert self.progress.rollout
+        return self.progress.rollout
 
     @property
     def key(self) -> str:
@@ -64,7 +71,7 @@ class Group:
 
     @property
     def preemptible(self) -> bool:
-        return self.app.spec.preemptible and self.spec.program is not None
+        return self.app.spec.preemptible and not self.spec.reservation
 
     @property
     def may_rerun(self) -> bool:
@@ -85,10 +92,15 @@ class App:
     spec: AppSpec
     groups: dict[str, Group] = field(default_factory=dict)
     containers: dict[str, Container] = field(default_factory=dict)  # the live ones
+    warned: dict[str, float] = field(default_factory=dict)  # when each idle container is taken back
 
     @property
     def id(self) -> int:
         return self.record.id
+
+    def files(self) -> list[Shipped]:
+        programs = (container.program for container in self.containers.values())
+        return [*self.spec.files(), *(file for each in programs if each for file in each.files)]
 
 
 @dataclass(eq=False, slots=True)
@@ -148,7 +160,13 @@ class Forget:
     container_id: str
 
 
-Order = Prepare | Start | Stop | Forget
+@dataclass(frozen=True, slots=True)
+class Pardon:
+    worker: str
+    gpus: tuple[str, ...]
+
+
+Order = Prepare | Start | Stop | Forget | Pardon
 
 
 class Usage(NamedTuple):
@@ -170,8 +188,10 @@ class Effects:
     accounts: dict[str, Account] = field(default_factory=dict)
     usage: list[Usage] = field(default_factory=list)
     audit: list[AuditEntry] = field(default_factory=list)
+    reserved: dict[int, str] = field(default_factory=dict)  # ids, with their users
     orders: list[Order] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # for the master's log
+    notes: list[Event] = field(default_factory=list)  # for the master's log, and for viewers
+    touched: set[str] = field(default_factory=set)  # workers that look different to a viewer
 
 
 class Cluster:
@@ -189,6 +209,10 @@ class Cluster:
 
         self.last_app_id = 0
         self.apps: dict[int, App] = {}
+        self.admitted: Counter[str] = Counter()  # live applications, by queue
+        self.running: Counter[str] = Counter()  # those of them that have a container
+        self.services: dict[str, App] = {}
+        self.unsteered: dict[App, None] = {}  # services that have changed
         self.dependants: dict[int, list[int]] = {}
         self.just_ended: deque[AppRecord] = deque()  # whose dependants have yet to hear
         self.unmanaged: dict[str, dict[str, Container]] = {}  # by host id
@@ -206,6 +230,18 @@ class Cluster:
     def take_effects(self) -> Effects:
         effects, self.effects = self.effects, Effects()
         return effects
+
+    def admit(self, app: App) -> None:
+        self.apps[app.id] = app
+        self.admitted[app.record.queue] += 1
+        if app.record.service:
+            self.services[app.record.name] = app
+
+    def retire(self, app: App) -> None:
+        del self.apps[app.id]
+        self.admitted -= Counter({app.record.queue: 1})
+        if app.record.service:
+            del self.services[app.record.name]
 
     def container(self, container_id: str) -> Container | None:
         app = self.apps.get(int(container_id.partition("-")[0]))
@@ -226,6 +262,8 @@ class Cluster:
         self.effects.apps[app.id] = app
         if container:
             self.effects.containers[container.id] = container
+            if container.news is not None:
+                container.news = app.record.version
 
     def move(self, app: App, to: AppState) -> None:
         record = app.record
@@ -234,6 +272,13 @@ class Cluster:
         if len(record.history) > MAX_HISTORY:  # a crash loop: the oldest rerun goes
             del record.history[5:7]
         self.changed(app)
+
+    def node_changed(self, node: Node) -> None:
+        self.index.changed(node)
+        self.effects.touched.add(node.name)
+
+    def note(self, text: str, warning: bool = False) -> None:
+        self.effects.notes.append(Event(self.wall, text, warning))
 
     def audit(self, user: str, action: str, app: int | None, detail: str) -> None:
         self.effects.audit.append(AuditEntry(self.wall, user, action, app, detail))

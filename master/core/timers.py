@@ -12,6 +12,10 @@ class Alarm(IntEnum):
     BACKOFF_OVER = 5  # by "application/group"
     CONTAINER_TIME_UP = 6  # by container id
     APP_TIME_UP = 7  # by application id, where its driver is no container
+    DRAIN_DUE = 8  # by worker name
+    GRANT_UNUSED = 9  # by container id
+    NOT_READY = 10  # by container id
+    SERVICE_DUE = 11  # by application id
 
 
 Key = tuple[Alarm, str]

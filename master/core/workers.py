@@ -4,14 +4,14 @@ import itertools
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import containers, launching, policy
+from gpuyard.master.core import containers, idleness, launching, policy, services
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import Cluster, Forget, Stop
 from gpuyard.master.core.timers import Alarm
-from gpuyard.model.devices import Reading
+from gpuyard.model.devices import Health, Reading
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.spec import DEFAULT_GRACE_S, Policy
+from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
 from gpuyard.model.units import WHOLE
 
@@ -27,12 +27,12 @@ def register(
     before = cluster.nodes[offer.name].offer if offer.name in cluster.nodes else offer
     node = enrol(cluster, offer)
     _set_state(cluster, node, WorkerState.ALIVE)
-    node.set_readings(readings)
     cluster.effects.workers[node.name] = node
-    cluster.effects.notes.append(f"worker {node.name} registered from {offer.host}")
+    cluster.note(f"worker {node.name} registered from {offer.host}")
+    if offer.refusing:
+        cluster.note(f"worker {node.name} takes no work: {offer.refusing}", warning=True)
     cluster.timers.cancel(Alarm.WORKER_FORGOTTEN, node.name)
     cluster.worth_scheduling = True
-    heartbeat(cluster, node)
 
     for holder in node.holdings.keys() - node.containers.keys():
         node.release(holder)
@@ -42,7 +42,8 @@ def register(
     # Only a worker that cannot have lost a record is believed when it says "never started".
     remembers = (before.instance, before.boot_id) == (offer.instance, offer.boot_id)
     reported = {each.id for each in reports}
-    unknown = [c for c in node.containers.values() if c.id not in reported]
+    sent = (c for c in node.containers.values() if not c.unused)
+    unknown = [container for container in sent if container.id not in reported]
     for container in unknown:
         if remembers and container.started_at is None:
             launching.withdraw(cluster, container)
@@ -56,6 +57,8 @@ def register(
             cluster.effects.orders.append(Stop(node.name, container.id, container.stop_grace_s))
     for each in reports:
         report(cluster, node, each)
+    node.quiet_since, node.idle = {}, set()
+    heartbeat(cluster, node, readings)
     return node
 
 
@@ -66,7 +69,7 @@ def enrol(cluster: Cluster, offer: Offer) -> Node:
         _count(cluster, node, -1)
         node.set_offer(offer, hardware)
     else:
-        node = cluster.nodes[offer.name] = Node(offer, hardware, cluster.index.changed)
+        node = cluster.nodes[offer.name] = Node(offer, hardware, cluster.node_changed)
     _count(cluster, node, 1)
     return node
 
@@ -110,14 +113,27 @@ def heartbeat(cluster: Cluster, node: Node, readings: dict[str, Reading] | None 
     deadline = cluster.now + cluster.config.worker_timeout_s
     cluster.timers.set(Alarm.WORKER_SILENT, node.name, deadline)
     if readings is not None:
+        _note_health(cluster, node, readings)
         cluster.worth_scheduling |= node.set_readings(readings)
+        cluster.effects.touched.add(node.name)
+    idleness.review(cluster, node)
+
+
+def _note_health(cluster: Cluster, node: Node, readings: dict[str, Reading]) -> None:
+    for address in sorted(node.readings.keys() | readings.keys()):
+        before, now = (each.get(address, Reading()) for each in (node.readings, readings))
+        if now.health is not before.health and not (now.usable and before.usable):
+            how = "is back in service" if now.usable else f"is {now.health}: {now.reason}"
+            cluster.note(f"GPU {address} of {node.name} {how}", now.health is not Health.OK)
 
 
 def report(cluster: Cluster, node: Node, news: Report) -> None:
     if container := node.containers.get(news.id):
         if news.started:
-            containers.started(cluster, container, news.pid, news.folder)
+            containers.started(cluster, container, news.pid, news.folder, news.port)
         if news.outcome is None:
+            if news.ready is not None:
+                services.heard(cluster, container, news.ready)
             return
         outcome = news.outcome
         begun = container.started_at is not None or container.rank is not None
@@ -139,7 +155,7 @@ def disconnected(cluster: Cluster, node: Node) -> None:
     """Its containers run on. It gets no more, and has until the timeout to come back."""
     if node.state is WorkerState.ALIVE:
         _set_state(cluster, node, WorkerState.UNKNOWN)
-        cluster.effects.notes.append(f"worker {node.name} is disconnected")
+        cluster.note(f"worker {node.name} is disconnected", warning=True)
 
 
 def goodbye(cluster: Cluster, node: Node) -> None:
@@ -152,7 +168,7 @@ def declare_dead(cluster: Cluster, node: Node) -> None:
     """Executors are replaced at once. A lone job may well be running still, so it is waited for."""
     _set_state(cluster, node, WorkerState.DEAD)
     cluster.effects.workers[node.name] = node
-    cluster.effects.notes.append(f"worker {node.name} is dead")
+    cluster.note(f"worker {node.name} is dead", warning=True)
     cluster.timers.cancel(Alarm.WORKER_SILENT, node.name)
     forget_at = cluster.now + cluster.config.dead_persistence_s
     cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, forget_at)
@@ -168,7 +184,7 @@ def declare_dead(cluster: Cluster, node: Node) -> None:
             cluster.timers.set(Alarm.CONTAINER_LOST, container.id, node.heard_at + wait_s)
             if group.width > 1:
                 policy.interrupt(cluster, container, f"rank {container.rank}: {reason}")
-        elif container.stopping or group.width > 1 or group.spec.policy is Policy.REPLACE:
+        elif container.stopping or group.width > 1 or group.spec.pool:
             lost.append(container)
         else:
             wait_s = cluster.config.return_grace_s
@@ -181,7 +197,7 @@ def give_up(cluster: Cluster, container: Container) -> None:
 
 
 def forget(cluster: Cluster, node: Node) -> None:
-    if node.containers:
+    if node.containers or node.drain:  # one that is away for repair must come back drained
         again = cluster.now + cluster.config.dead_persistence_s
         cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, again)
         return

@@ -21,7 +21,7 @@ from gpuyard.master.core.config import Config, queues_of
 from gpuyard.master.store import Store
 from gpuyard.model.devices import Device
 from gpuyard.model.settings import Settings
-from gpuyard.model.spec import AppSpec, Ask, Attachment, GroupSpec, Policy, Program
+from gpuyard.model.spec import AppSpec, Ask, Attachment, GroupSpec, Policy, Program, Serving
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
 from gpuyard.model.units import CORE, WHOLE, parse_amount
 
@@ -35,6 +35,16 @@ def ask(cores=1, memory=0, **resources):
 
 def executors(count, cores=1, memory=0, **resources):
     return GroupSpec("executor", ask(cores, memory, **resources), PROGRAM, Policy.REPLACE, count)
+
+
+def replicas(count, gpu=1, **serving):
+    return GroupSpec(
+        "replica", ask(gpu=gpu), PROGRAM, Policy.REPLACE, count, serving=Serving(**serving)
+    )
+
+
+def wanted(count, gpu=1, name="trial", **fields):
+    return GroupSpec(name, ask(gpu=gpu), None, Policy.GRANT, count, **fields)
 
 
 def devices(addresses):
@@ -56,6 +66,7 @@ class Sim:
         self.store._db.execute("PRAGMA synchronous=OFF")
         self.cluster = state.Cluster(self.config, self.queues, wall=1e9)
         self.workers = {}
+        self.refusals = {}  # by worker: how each launch there ends
         self.obedient = True  # a container that is asked to stop does so at once
 
     def join(self, name, gpus=0, cores=16, memory=65536, host=None, labels=None, **resources):
@@ -76,8 +87,8 @@ class Sim:
         """Silently: the master learns of it from the timeout."""
         self.workers[name].connected = False
 
-    def submit(self, *groups, user="ana", admin=False, **fields):
-        key, spec = str(self.cluster.last_app_id), AppSpec("app", groups, **fields)
+    def submit(self, *groups, user="ana", admin=False, name="app", **fields):
+        key, spec = str(self.cluster.last_app_id), AppSpec(name, groups, **fields)
         after = [self.store.app(other) for other in spec.after]
         app = apps.submit(self.cluster, user, key, spec, admin, after=after)
         self.settle()
@@ -105,6 +116,16 @@ class Sim:
         name = next(name for name, w in self.workers.items() if container_id in w.reports)
         self._end(name, container_id, Outcome(state, code), lingering)
         self.settle()
+
+    def ready(self, container_id, ready=True):
+        name = next(name for name, w in self.workers.items() if container_id in w.reports)
+        self._report(name, replace(self.workers[name].reports[container_id], ready=ready))
+        self.settle()
+
+    def all_ready(self, app_id):
+        for container in self.live(app_id):
+            if container.id in self.workers[container.worker].reports:
+                self.ready(container.id)
 
     def advance(self, seconds):
         while seconds > 0:
@@ -168,6 +189,10 @@ class Sim:
         match order:
             case state.Prepare(container=container) if container.outcome is None:
                 launching.prepared(self.cluster, container, 20000 + container.serial)
+            case state.Start(container=container) if name in self.refusals:
+                self._report(
+                    name, Report(container.id, container.allocation, outcome=self.refusals[name])
+                )
             case state.Start(container=container) if container.outcome is None:
                 self._report(name, Report(container.id, container.allocation, True, 1))
             case state.Stop(container_id=container_id, grace_s=grace_s):
@@ -228,5 +253,5 @@ class Sim:
             (n for n in cluster.nodes.values() if n.held_back), key=id
         )
         for app in cluster.apps.values():  # every wait has a reason
-            if not app.containers and not app.spec.attachment:
+            if not (app.containers or app.spec.attachment or app.record.service):
                 assert self.status(app.id).reason

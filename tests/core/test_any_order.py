@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import pytest
 
-from gpuyard.master.core import apps
+from gpuyard.master.core import apps, grants, services
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.states import ContainerState
-from tests.core.sim import executors
+from tests.core.sim import PROGRAM, executors, replicas, wanted
 
 
 def step(sim, rng):
@@ -16,7 +16,7 @@ def step(sim, rng):
     holding = [r.id for w in sim.workers.values() for r in w.reports.values() if r.holding]
     worker = rng.choice(list(sim.workers))
     queue = rng.choice(["default", "lab", "prod"])
-    match rng.randrange(14):
+    match rng.randrange(20):
         case 0 | 1 | 12:
             kind = [{}, {"group": "driver"}, {"nodes": rng.randint(1, 3)}, {"array": "0-5%2"}]
             sim.run(
@@ -31,6 +31,37 @@ def step(sim, rng):
             )
         case 13 if live:
             sim.do(apps.kill, rng.choice(live), "ana", None, rng.randrange(6))
+        case 14:
+            serving = {
+                "one_per_worker": rng.random() < 0.3,
+                "avoid_failing": True,
+                "ready_timeout_s": 80,
+            }
+            sim.submit(
+                replicas(rng.randint(1, 3), **serving),
+                name=rng.choice("xy"),
+                queue=queue,
+                preemptible=rng.random() < 0.5,
+            )
+        case 15 if sim.cluster.services:
+            app = rng.choice(list(sim.cluster.services.values())).id
+            if rng.random() < 0.5:
+                sim.do(
+                    services.update,
+                    app,
+                    "ana",
+                    replicas(1, rng.randint(1, 2), edition=str(rng.random())),
+                )
+            else:
+                sim.do(apps.resize, app, "replica", rng.randrange(4), ())
+        case 16 | 17 if holding:
+            sim.ready(rng.choice(holding), rng.random() < 0.8)
+        case 18 if live:
+            sim.do(grants.ask, rng.choice(live), wanted(rng.randrange(6), rng.randint(1, 2)))
+        case 19 if live:
+            app = sim.cluster.apps[rng.choice(live)]
+            for container_id in list(app.containers):
+                grants.start(sim.cluster, app, container_id, PROGRAM)
         case 2:
             sim.attach(
                 executors(rng.choice([None, 1, 3]), gpu=1),
@@ -72,7 +103,7 @@ def let_work_finish(sim):
         if app.spec.attachment and app.record.state == "RUNNING":
             sim.do(apps.finish, app.id, 0)
         for container in list(app.containers.values()):
-            if container.outcome is None and container.group != "executor":
+            if container.state == "RUNNING" and container.group != "executor":
                 sim.exit(container.id)
     sim.advance(30)
 
@@ -92,6 +123,8 @@ def test_invariants_hold_and_everything_settles(make_sim, seed):
     sim.obedient = True
     for name in sim.workers:
         sim.reconnect(name)
+    for app in list(sim.cluster.services.values()):
+        sim.do(services.stop, app.id, "ana")
     for _ in range(300):
         if sim.cluster.apps:
             let_work_finish(sim)
@@ -100,5 +133,5 @@ def test_invariants_hold_and_everything_settles(make_sim, seed):
     assert not (sim.cluster.lines or sim.cluster.claims or sim.cluster.drivers)
     assert not any(node.holdings for node in sim.cluster.nodes.values())
     for record in sim.store.apps(True, 0, 1000):  # only what asked for it is ever run twice
-        mains = [c for c in sim.store.last_ended(record.id, 999) if c.group != "executor"]
+        mains = [c for c in sim.store.last_ended(record.id, 999) if c.group in ("job", "driver")]
         assert len({(c.index, c.rank) for c in mains}) == len(mains) or mains[0].lease_s

@@ -1,0 +1,136 @@
+"""The master's end of its HTTP process.
+
+The master holds the listening sockets, and starts the process when somebody first connects. So it
+costs nothing until then, and one that crashes is started again by the next visitor.
+"""
+
+import errno
+import logging
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput, Unavailable
+from gpuyard.model.settings import Settings
+from gpuyard.wire.address import Address
+from gpuyard.wire.loop import Loop
+
+log = logging.getLogger(__name__)
+
+PORTS_TRIED = 17  # as in Spark
+RESTART_S = 1.0
+
+
+class Brief(Struct):
+    """What the process is told, as the first line of its stdin."""
+
+    sockets: list[int]
+    master: str
+    server_key: bytes
+    certificate: str | None
+    key: str | None
+
+
+class Launcher:
+    def __init__(self, loop: Loop, settings: Settings) -> None:
+        self._loop, self._enabled = loop, settings[keys.WEB_ENABLED]
+        self._tls = _checked_certificate(settings)
+        self._sockets: list[socket.socket] = []
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def listen(self, address: Address) -> str | None:
+        """Its URL. With no port to be had it says so, and the master goes on without."""
+        if not self._enabled:
+            return None
+        try:
+            self._sockets.append(bound := _bind(address))
+        except (OSError, Unavailable) as error:
+            log.warning("no HTTP on %s: %s", address, getattr(error, "strerror", error))
+            return None
+        shown = address._replace(port=bound.getsockname()[1]).as_seen_from_outside()
+        if address.port not in (0, shown.port):
+            log.warning("port %d is taken, so HTTP is on %d", address.port, shown.port)
+        return f"{'https' if self._tls[0] else 'http'}://{shown}"
+
+    def serve(self, master: str, server_key: bytes) -> None:
+        self._brief = Brief([s.fileno() for s in self._sockets], master, server_key, *self._tls)
+        self._await_visitor()
+
+    def close(self) -> None:
+        for each in self._sockets:
+            each.close()
+        if self._child:
+            with self._child:
+                self._child.kill()
+
+    def _await_visitor(self) -> None:
+        for descriptor in self._brief.sockets:
+            self._loop.watch(descriptor, self._start)
+
+    def _start(self) -> None:
+        for descriptor in self._brief.sockets:
+            self._loop.unwatch(descriptor)
+        try:
+            self._child = child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "gpuyard.master.web"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=self._brief.sockets,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._failed(f"cannot be started: {error}")
+            return
+        assert child.stdin and child.stdout
+        with suppress(OSError):
+            child.stdin.write(msgspec.json.encode(self._brief) + b"\n")
+        self._loop.watch(child.stdout.fileno(), self._read)
+
+    def _read(self) -> None:
+        """It prints nothing, so this is its end."""
+        child = self._child
+        assert child and child.stdout
+        if not os.read(child.stdout.fileno(), 1 << 16):
+            self._loop.unwatch(child.stdout.fileno())
+            with child:
+                self._child = None
+            self._failed(f"ended with code {child.returncode}")
+
+    def _failed(self, how: str) -> None:
+        log.warning("the HTTP process %s; the next request starts another", how)
+        self._loop.later(RESTART_S, self._await_visitor)
+
+
+def _bind(address: Address) -> socket.socket:
+    host = address.resolved().host
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in range(address.port, min(65536, address.port + PORTS_TRIED)):
+        try:
+            return socket.create_server((host, port), family=family, backlog=1024)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+    raise OSError(errno.EADDRINUSE, f"that port and the next {PORTS_TRIED - 1} are taken")
+
+
+def _checked_certificate(settings: Settings) -> tuple[str | None, str | None]:
+    certificate, key = settings[keys.WEB_CERTIFICATE], settings[keys.WEB_KEY]
+    if certificate or key:
+        import ssl
+
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate or "", key, "")
+        except OSError as error:
+            raise BadInput(
+                f"cannot serve TLS with {keys.WEB_CERTIFICATE.name}={certificate or ''} and "
+                f"{keys.WEB_KEY.name}={key or ''}: {error.strerror}. They are PEM files, and the "
+                "key has no password"
+            ) from None
+    return certificate, key

@@ -1,0 +1,134 @@
+"""The status page. It changes nothing, and loads nothing but itself."""
+
+import secrets
+import shlex
+import time
+from contextlib import suppress
+from urllib.parse import parse_qs, quote
+
+import jinja2
+from markupsafe import Markup
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from gpuyard.driver import mirror as mirrors
+from gpuyard.driver.notices import printable
+from gpuyard.driver.search import app_facts, matcher
+from gpuyard.driver.transcript import Transcript
+from gpuyard.master.web.visit import Visit, status_of
+from gpuyard.master.web.visitors import SIGNED_IN_S
+from gpuyard.model.errors import Denied, Forbidden, GpuyardError
+from gpuyard.model.states import parse_id
+from gpuyard.model.units import format_duration, format_size, plural
+from gpuyard.wire import requests as rq
+
+MAX_ROWS = 200
+MAX_LOGS = 16
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return "" if value is None else value
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_shown,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals["MAX_ROWS"] = MAX_ROWS
+_templates.filters |= {
+    "duration": format_duration,
+    "size": format_size,
+    "plural": plural,
+    "shell": shlex.join,
+    "when": lambda at: time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(at)),
+}
+
+
+def _page(name: str, status: int = 200, **values: object) -> Response:
+    nonce = secrets.token_urlsafe(12)
+    policy = (
+        f"default-src 'none'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'; "
+        "img-src data:; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; "
+        "base-uri 'none'"
+    )
+    html = _templates.get_template(f"{name}.html").render(values, nonce=nonce, page=name)
+    return HTMLResponse(html, status, {"Content-Security-Policy": policy})
+
+
+def error_page(visit: Visit, error: GpuyardError) -> Response:
+    request = visit.request
+    if isinstance(error, Denied) and "authorization" not in request.headers:
+        here = request.url.path + f"?{request.url.query}" * bool(request.url.query)
+        return RedirectResponse(f"/signin?next={quote(here)}", 303)
+    return _page("error", status_of(error), problem=str(error))
+
+
+def _overview(visit: Visit) -> Response:
+    with visit.visitors.mirror(visit.client) as mirror:
+        workers = [w for w in mirror.workers_by_name() if visit["q"].lower() in w.name.lower()]
+        return _page(
+            "overview", mirror=mirror, totals=mirror.totals(), workers=workers, q=visit["q"]
+        )
+
+
+def _apps(visit: Visit) -> Response:
+    with visit.visitors.mirror(client := visit.client) as mirror:
+        matches = matcher(visit["q"])
+        found = [app for app in mirror.apps_in_order() if matches(app_facts(app))]
+        now = mirror.now()
+    shown = found[:MAX_ROWS]
+    reasons = mirrors.read_reasons(client, [int(app.id) for app in shown if not app.state.ended])
+    return _page("apps", apps=shown, count=len(found), reasons=reasons, now=now, q=visit["q"])
+
+
+def _app(visit: Visit) -> Response:
+    client, details = visit.client, None
+    app = client.status(visit["id"])
+    with suppress(Forbidden):
+        details = client.call(rq.GetDetails(parse_id(app.id)[0]), rq.Details).details
+    return _page("app", app=app, details=details, now=time.time())
+
+
+def _logs(visit: Visit) -> Response:
+    app, transcript = visit.client.app(visit["id"]), Transcript()
+    with_logs = [container for container in app.view.containers if container.has_logs]
+    chosen = visit["container"] or None
+    for event in app.events(False, chosen, Transcript.TAIL_BYTES, MAX_LOGS):
+        transcript.add(event)
+    values = {"containers": with_logs[-MAX_ROWS:], "chosen": chosen, "lines": transcript.lines()}
+    return _page("logs", 200, app=app.view, **values)
+
+
+def _sign_in(visit: Visit) -> Response:
+    form = parse_qs(visit.body.decode(errors="replace"))
+    try:
+        value = visit.visitors.sign_in(form.get("token", [""])[0])
+    except Denied as error:
+        return _page("signin", 401, problem=str(error))
+    within_this_site = "/" + quote(visit["next"], "/?=&%+").lstrip("/")
+    response, secure = RedirectResponse(within_this_site, 303), visit.request.url.is_secure
+    response.set_cookie(
+        visit.visitors.cookie, value, SIGNED_IN_S, secure=secure, httponly=True, samesite="lax"
+    )
+    return response
+
+
+def _sign_out(visit: Visit) -> Response:
+    visit.visitors.sign_out(visit.request)
+    return RedirectResponse("/signin", 303)
+
+
+ROUTES = {
+    "GET /": _overview,
+    "GET /apps": _apps,
+    "GET /apps/{id}": _app,
+    "GET /apps/{id}/logs": _logs,
+    "GET /signin": lambda _: _page("signin", problem=None),
+    "POST /signin": _sign_in,
+    "POST /signout": _sign_out,
+}

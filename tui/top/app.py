@@ -1,0 +1,326 @@
+"""The frame around the pages: the keys, the way in and out, and the feed that moves them."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from rich.style import Style
+from rich.text import Text
+from textual.app import App, ComposeResult
+from textual.binding import Binding
+from textual.containers import Container
+from textual.widgets import Input
+
+from gpuyard.driver.client import Client
+from gpuyard.driver.mirror import Totals, read_changes, read_reasons
+from gpuyard.driver.notices import printable
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.units import format_duration, plural
+from gpuyard.model.views import AppSummary
+from gpuyard.tui.top import bars, views
+from gpuyard.tui.top.details import AppSheet, GpuSheet
+from gpuyard.tui.top.dialogs import Confirm, Help
+from gpuyard.tui.top.gpu_map import GpuMap
+from gpuyard.tui.top.grid import Grid
+from gpuyard.tui.top.logs import Logs
+from gpuyard.tui.top.page import Page, Shared
+from gpuyard.tui.top.palette import THEMES, Palette
+from gpuyard.tui.top.table import Table
+from gpuyard.wire import requests as rq
+
+WAIT_S = 2.0
+STALE_S = 4.0
+
+
+class AppTable(Table[AppSummary]):
+    """Why an application waits takes the master some work, so it is asked for those in sight."""
+
+    def tick(self) -> None:
+        super().tick()
+        shown = (self.bands[band][0] for band in self.in_sight())
+        live, shared = [int(app.id) for app in shown if not app.state.ended], self.shared
+
+        def got(reasons: dict[int, str | None] | GpuyardError) -> None:
+            if not isinstance(reasons, GpuyardError):
+                shared.mirror.reasons = reasons
+                self.refresh()
+                self.post_message(self.Changed())
+
+        self.fetch("reasons", lambda: read_reasons(shared.client, live), got)
+
+
+TABS: dict[str, Callable[[Shared], Page]] = {
+    "Map": GpuMap,
+    "Apps": lambda shared: AppTable(shared, views.APPS),
+    "Workers": lambda shared: Table(shared, views.WORKERS),
+    "GPUs": lambda shared: Table(shared, views.GPUS),
+    "Queues": lambda shared: Table(shared, views.QUEUES),
+    "Users": lambda shared: Table(shared, views.USERS),
+    "Services": lambda shared: Table(shared, views.SERVICES),
+    "Events": lambda shared: Table(shared, views.EVENTS),
+}
+
+
+class Top(App[None]):
+    CSS_PATH = "top.tcss"
+    TITLE = "gpuyard top"
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = None
+    BINDINGS = [  # noqa: RUF012
+        *(Binding(str(n), f"tab({n - 1})", "Go to that view", show=False) for n in range(1, 9)),
+        Binding("tab", "next_tab(1)", "Next view", show=False, priority=True),
+        Binding("shift+tab", "next_tab(-1)", "Previous view", show=False, priority=True),
+        Binding("enter", "enter", "Open"),
+        Binding("escape", "leave", "Back"),
+        Binding("slash", "filter", "Filter", tooltip="Filter; in logs, search"),
+        Binding("l", "logs", "Logs"),
+        Binding("x", "kill", "Kill", tooltip="Kill the application, after asking"),
+        Binding("d", "drain", "Drain", tooltip="Drain or resume the worker, after asking"),
+        Binding("c", "copy", "Copy the id or name", show=False),
+        Binding("t", "theme", "Light or dark", show=False),
+        Binding("question_mark", "help", "Help"),
+        Binding("q,ctrl+c", "quit", "Quit"),
+    ]
+
+    def __init__(self, client: Client, read_only: bool = False, light: bool = False) -> None:
+        super().__init__()
+        self.shared, self._read_only = Shared(client), read_only
+        for theme in THEMES:
+            self.register_theme(theme)
+        self._set_theme(light)
+        self._tabs = [make(self.shared) for make in TABS.values()]
+        self._stack = [self._tabs[0]]
+        self._totals = Totals()
+        self._heard_at, self._trouble = time.monotonic(), ""
+        self._input = Input(id="filter", placeholder="user:ana !idle", compact=True)
+        self._pages = Container(*self._tabs)
+        self._bars = [
+            bars.Bar(self._draw_totals, "totals"),
+            bars.Bar(self._draw_tabs, "tabs"),
+            bars.Bar(lambda _: (self.page.status(), Text()), "status"),
+            bars.Bar(self._draw_keys, "keys"),
+        ]
+
+    @property
+    def page(self) -> Page:
+        return self._stack[-1]
+
+    def compose(self) -> ComposeResult:
+        yield from (*self._bars[:2], self._pages, self._bars[2], self._input, self._bars[3])
+
+    def on_mount(self) -> None:
+        self._show(self._stack)
+        self.set_interval(1, self._tick)
+        threading.Thread(target=self._follow, daemon=True).start()
+
+    def _follow(self) -> None:
+        """More changes are asked for once these are drawn, so a slow terminal queues nothing."""
+        with suppress(RuntimeError):  # the application has ended
+            while self.is_running:
+                mirror = self.shared.mirror
+                try:
+                    pages = read_changes(self.shared.client, mirror.cursor, WAIT_S * mirror.loaded)
+                    self.call_from_thread(self._apply, pages)
+                except GpuyardError as error:
+                    self._trouble = str(error)
+                    time.sleep(0.5)
+
+    def _apply(self, pages: list[rq.Changes]) -> None:
+        for changes in pages:
+            self.shared.mirror.apply(changes)
+        self._heard_at, self._trouble = time.monotonic(), ""
+        self._totals = self.shared.mirror.totals()
+        self.page.reload()
+        self.on_page_changed()
+
+    def _tick(self) -> None:
+        self.page.tick()
+        self.on_page_changed()
+
+    def on_page_changed(self) -> None:
+        for bar in self._bars:
+            bar.refresh()
+
+    def _draw_totals(self, width: int) -> tuple[Text, Text]:
+        palette, silent_s = self.shared.palette, time.monotonic() - self._heard_at
+        if silent_s < STALE_S and not self._trouble:
+            return bars.totals_line(palette, self._totals, width)
+        why = self._trouble or "the master does not answer"
+        text = Text(printable(f" STALE for {format_duration(silent_s)}: {why}").ljust(width))
+        text.stylize(palette.solid("bad"))
+        return text, Text()
+
+    def _draw_tabs(self, width: int) -> tuple[Text, Text]:
+        palette, page, left = self.shared.palette, self.page, Text()
+        for number, tab in enumerate(self._tabs, 1):
+            name = palette.text((f"{number} ", "faint"), (tab.title, "faint"))
+            if tab is self._stack[0]:
+                name = palette.text((f"[{tab.title}]", "busy"))
+                name.stylize(Style(bold=True))
+            if tab is self._stack[0] or not (self._stack[1:] or (page.filter and width < 120)):
+                left.append(bars.clickable(name, str(number))).append(" " * (1 + (width >= 100)))
+        left.append(palette.text(*(f"> {each.title} " for each in self._stack[1:])))
+        shown = f" /{page.filter[-30:]} " * bool(page.filter)
+        return left, palette.text((shown, "warn"), (f" {page.count()} ", "faint"))
+
+    def _bindings_in_force(self) -> Iterator[Binding]:
+        for owner, binding, *_ in self.screen_stack[0].active_bindings.values():
+            ours = binding.action.partition("(")[0] not in ("help_quit", "command_palette")
+            if (
+                ours
+                and owner in (self, self.page)
+                and not binding.action.startswith(("scroll", "page_"))
+            ):
+                yield binding
+
+    def _draw_keys(self, width: int) -> tuple[Text, Text]:
+        left, right, palette = Text(), Text(), self.shared.palette
+        shown: dict[str, Binding] = {}
+        for binding in sorted(self._bindings_in_force(), key=lambda b: b not in self.BINDINGS):
+            if binding.show:
+                shown.setdefault(binding.description, binding)
+        for does, binding in shown.items():
+            hint = palette.text((self.get_key_display(binding), "busy"), f" {does}  ")
+            side = right if binding.action in ("help", "quit") else left
+            side.append(bars.clickable(hint, binding.key))
+        return left, right
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if len(self.screen_stack) > 1:
+            return action in ("focus_next", "focus_previous")
+        page, target = self.page, self.page.target()
+        inside = isinstance(page, AppSheet | Logs)
+        return bool(
+            {
+                "enter": not inside and (target.apps or target.gpu or target.query),
+                "leave": self._stack[1:] or page.filter or self._input.has_focus,
+                "filter": page.filterable,
+                "logs": target.apps and not isinstance(page, Logs),
+                "kill": not self._read_only
+                and len(target.apps) == 1
+                and self._live(target.apps[0]),
+                "drain": not self._read_only and target.worker,
+            }.get(action, True)
+        )
+
+    def _live(self, app_id: int) -> AppSummary | None:
+        app = self.shared.mirror.apps.get(app_id)
+        return app if app and not app.state.ended else None
+
+    def _show(self, stack: list[Page]) -> None:
+        for page in self._stack:
+            if page not in stack and page not in self._tabs:
+                page.remove()
+        if not stack[-1].is_attached:
+            self._pages.mount(stack[-1])
+        self._stack = stack
+        for page in (*self._tabs, *stack):
+            page.display = page is stack[-1]
+        self._input.remove_class("typing")
+        self.page.focus()
+        self.page.reload()
+        self.call_after_refresh(self._tick)
+
+    def action_tab(self, number: int) -> None:
+        self._show([self._tabs[number]])
+
+    def action_next_tab(self, step: int) -> None:
+        self.action_tab((self._tabs.index(self._stack[0]) + step) % len(self._tabs))
+
+    def on_page_entered(self) -> None:
+        if self.check_action("enter", ()):
+            self.action_enter()
+
+    def action_enter(self) -> None:
+        target = self.page.target()
+        if target.query:
+            page = TABS[target.query[0]](self.shared)
+            page.filter = target.query[1]
+        elif target.worker and target.gpu:
+            page = GpuSheet(self.shared, target.worker, target.gpu)
+        elif target.apps[1:]:
+            page = TABS["Apps"](self.shared)
+            page.filter = "id:" + "|".join(f"{app}$" for app in target.apps)
+        else:
+            page = AppSheet(self.shared, target.apps[0])
+        self._show([*self._stack, page])
+
+    def action_logs(self) -> None:
+        self._show([*self._stack, Logs(self.shared, self.page.target().apps[0])])
+
+    def action_leave(self) -> None:
+        own_filter = self._input.has_focus or not self._stack[1:] or isinstance(self.page, Logs)
+        if own_filter and (self.page.filter or self._input.has_focus):
+            self.page.filter = ""
+            self._show(self._stack)
+        else:
+            self._show(self._stack[:-1])
+
+    def action_filter(self) -> None:
+        with self._input.prevent(Input.Changed):
+            self._input.value = self.page.filter
+        self._input.add_class("typing").focus()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        page = self.page
+        page.filter = event.value
+        if isinstance(page, Grid):
+            page.start_over()
+        page.reload()
+
+    def on_input_submitted(self) -> None:
+        self._show(self._stack)
+
+    def action_kill(self) -> None:
+        if app := self._live(self.page.target().apps[0]):
+            held = f"It holds {plural(app.gpus, 'GPU')}." if app.gpus else f"It is {app.state}."
+            question = Confirm("Kill", f"application {app.id}, {app.name} ({app.user})", held)
+            client = self.shared.client
+            self._ask(question, lambda: client.call(rq.Kill(int(app.id)), rq.AppStatus))
+
+    def action_drain(self) -> None:
+        client, worker = (
+            self.shared.client,
+            self.shared.mirror.workers[self.page.target().worker or ""],
+        )
+        if worker.drained:
+            question = Confirm("Resume", f"worker {worker.name}", "It takes new work again.")
+            self._ask(question, lambda: client.resume(worker.name))
+        else:
+            left = f"It gets no new work. Running on: {plural(worker.containers, 'container')}."
+            self._ask(
+                Confirm("Drain", f"worker {worker.name}", left), lambda: client.drain(worker.name)
+            )
+
+    def _ask(self, question: Confirm, act: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                act()
+            except GpuyardError as error:
+                self.notify(printable(str(error)), severity="error", markup=False, timeout=10)
+
+        def answered(yes: bool | None) -> None:
+            if yes:
+                threading.Thread(target=run, daemon=True).start()
+
+        self.push_screen(question, answered)
+
+    def action_copy(self) -> None:
+        if name := self.page.target().name:
+            self.copy_to_clipboard(name)
+            self.notify(printable(f"Copied {name}"), markup=False, timeout=2)
+
+    def _set_theme(self, light: bool) -> None:
+        self.theme, self.shared.palette = THEMES[light].name, Palette(dark=not light)
+
+    def action_theme(self) -> None:
+        self._set_theme(self.current_theme.dark)
+        self.page.reload()
+
+    def action_help(self) -> None:
+        keys: dict[str, list[str]] = {}
+        for binding in self._bindings_in_force():
+            does = binding.tooltip or binding.description
+            keys.setdefault(does, []).append(self.get_key_display(binding))
+        self.push_screen(Help(keys))

@@ -1,0 +1,58 @@
+"""The lines around the page. Each is drawn from scratch, so that none has a state to go stale."""
+
+from collections.abc import Callable
+
+from rich.style import Style
+from rich.text import Text
+from textual import events
+from textual.strip import Strip
+from textual.widget import Widget
+
+from gpuyard.driver.mirror import Totals
+from gpuyard.model.units import plural
+from gpuyard.tui.top.palette import Cell, Palette
+
+
+class Bar(Widget):
+    """Its left end gives way to its right. A part with an action runs it when clicked."""
+
+    def __init__(self, draw: Callable[[int], tuple[Text, Text]], id: str) -> None:
+        super().__init__(id=id)
+        self._draw = draw
+
+    def render_line(self, y: int) -> Strip:
+        width, console = self.size.width, self.app.console
+        left, right = self._draw(width)
+        room = max(1, width - right.cell_len - 1)
+        if self.size.height > 1:
+            left = [*left.wrap(console, room), Text(), Text()][y]
+        left.truncate(room, overflow="ellipsis", pad=True)
+        line = Text(" ") + left + right
+        return Strip(line.render(console)).apply_style(self.rich_style).adjust_cell_length(width)
+
+    async def on_click(self, event: events.Click) -> None:
+        if key := event.style.meta.get("key"):
+            self.app.simulate_key(key)
+
+
+def clickable(text: Text, key: str) -> Text:
+    text.stylize(Style(meta={"key": key}))
+    return text
+
+
+def totals_line(palette: Palette, totals: Totals, width: int) -> tuple[Text, Text]:
+    simulated = " simulated" * totals.simulated
+    cells: list[Cell] = [f"{totals.uses.total():,}{simulated} GPUs:"]
+    for use, count in totals.worth_showing():
+        cells.append((f"  {count:,} {'sick' if use == 'unhealthy' else use}", use))
+    left, waiting = palette.text(*cells), totals.apps["ACCEPTED"]
+    left.stylize(Style(bold=True))
+    extras: list[Cell] = [
+        (f" {waiting:,} waiting ", "warn" if waiting else "faint"),
+        f" {totals.utilization}% load " * (totals.utilization is not None),
+        f" {totals.apps['RUNNING']:,} running ",
+        (f" {plural(totals.workers.total(), 'worker')} ", "faint"),
+    ]
+    while extras and left.cell_len + palette.text(*extras).cell_len >= width:
+        extras.pop()
+    return left, palette.text(*reversed(extras))

@@ -1,0 +1,159 @@
+"""The first screen: what is free, who has the rest, and whether they are using it."""
+
+from collections.abc import Hashable
+
+from rich.style import Style
+from rich.text import Text
+
+from gpuyard.driver.mirror import Card, Use
+from gpuyard.driver.search import matcher
+from gpuyard.model.views import WorkerView
+from gpuyard.tui.top.grid import Grid
+from gpuyard.tui.top.page import Shared, Target
+from gpuyard.tui.top.palette import Cell, bar, state
+from gpuyard.tui.top.views import card_facts, card_target
+
+NARROWEST, WIDEST = 8, 26
+ROOMY = 15  # from here a cell has the application's name
+
+Tile = Card | WorkerView  # a worker with no GPU stands for itself
+
+
+class GpuMap(Grid[Tile]):
+    title = "Map"
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
+        self._label = self._cell = self._shown = self._total = 0
+        self._facts: dict[str, tuple[list[Card], list[str]]] = {}
+
+    def key_of(self, thing: Tile) -> Hashable:
+        return (thing.gpu.worker, thing.gpu.address) if isinstance(thing, Card) else thing.name
+
+    def if_empty(self) -> str:
+        return "No workers. Start one with: gpuyard worker"
+
+    def column_at(self, x: int) -> int:
+        return max(0, x - self._label) // self._cell
+
+    def reload(self) -> None:
+        mirror, matches = self.shared.mirror, matcher(self.filter)
+        longest = max(map(len, mirror.workers), default=0)
+        self._label = 2 + min(max(8, longest), 12 if self.width < 120 else 24)
+        room = self.width - self._label
+        across = max(1, min(8, room // NARROWEST, max(map(len, mirror.cards.values()), default=1)))
+        self._cell = max(2, min(WIDEST, room // across))
+        bands: list[list[Tile]] = []
+        self._shown = self._total = 0
+        for worker in mirror.workers_by_name():
+            tiles: list[Tile] = [*(cards := mirror.cards[worker.name])]
+            if self.filter:
+                pairs = zip(cards, self._facts_of(worker.name), strict=True)
+                tiles = [card for card, facts in pairs if matches(facts)]
+            self._shown, self._total = self._shown + len(tiles), self._total + len(cards)
+            tiles = tiles if cards or self.filter else [worker]
+            bands += (tiles[at : at + across] for at in range(0, len(tiles), across))
+        self.band_lines = 3 if 3 * len(bands) < self.size.height else 2
+        self.show(bands)
+
+    def _facts_of(self, worker: str) -> list[str]:
+        mirror, known = self.shared.mirror, self._facts.get(worker)
+        if known is None or known[0] is not mirror.cards[worker]:
+            cards = mirror.cards[worker]
+            known = self._facts[worker] = cards, [card_facts(mirror, card) for card in cards]
+        return known[1]
+
+    def count(self) -> str:
+        return f"{self._shown:,} of {self._total:,}" if self.filter else f"{self._total:,}"
+
+    def heading(self) -> Text:
+        words = f" {'WORKER':<{self._label - 1}}GPU and owner, above its load and memory in use"
+        return self.shared.palette.text((words, "faint"))
+
+    def _worker(self, tile: Tile) -> WorkerView:
+        return self.shared.mirror.workers[tile.gpu.worker] if isinstance(tile, Card) else tile
+
+    def draw(self, band: int, line: int) -> Text:
+        palette, tiles = self.shared.palette, self.bands[band]
+        if line > 1:
+            return Text()
+        worker = self._worker(tiles[0])
+        label: Cell = ""
+        if band == 0 or self._worker(self.bands[band - 1][0]) is not worker:
+            model = tiles[0].gpu.short_model if isinstance(tiles[0], Card) else ""
+            well = worker.condition == "ALIVE"
+            label = (worker.name, (model, "faint") if well else state(worker.condition))[line]
+        row = palette.text(" ", label)
+        row.truncate(self._label - 1, overflow="ellipsis", pad=True)
+        row.stylize(Style(bold=line == 0))
+        for tile in tiles:
+            chosen = band == self.band and tile is self.selected
+            row.append(palette.text(("▐" if chosen else " ", "plain")))
+            row.append(self._tile(tile, line, chosen))
+        return row
+
+    def _tile(self, tile: Tile, line: int, chosen: bool) -> Text:
+        palette, width = self.shared.palette, self._cell - 1
+        if not isinstance(tile, Card):
+            return palette.text(("" if line else "no GPUs", "faint"))
+        text = palette.text(*(self._load(tile, width) if line else self._owner(tile)))
+        text.truncate(width, overflow="ellipsis", pad=True)
+        if tile.use in (Use.IDLE, Use.FOREIGN, Use.UNHEALTHY):
+            text.stylize(palette.solid(tile.use))
+        else:
+            text.stylize_before(palette.tint(tile.use, 0.32 if chosen else 0.14))
+        text.stylize(Style(bold=True) if chosen else Style())
+        return text
+
+    def _owner(self, card: Card) -> list[Cell]:
+        gpu, owners = card.gpu, self.shared.mirror.owners(card.gpu)
+        number: Cell = (f"{gpu.address} " if len(gpu.address) <= 3 else "", "faint")
+        if owners:
+            more = f"+{len(owners) - 1}" if owners[1:] else ""
+            name = f" {owners[0].name}" if self._cell >= ROOMY else ""
+            return [number, owners[0].user + more, (name, "faint")]
+        if card.use is Use.FOREIGN:
+            return [number, next((p.user or "" for p in gpu.processes), "")]
+        return [
+            number,
+            {Use.FREE: ("free", "good"), Use.OFFLINE: ("off", "faint")}.get(card.use, ""),
+        ]
+
+    def _load(self, card: Card, width: int) -> list[Cell]:
+        gpu, roomy = card.gpu, self._cell >= ROOMY
+        used = "" if gpu.memory_used_mib is None else f"{gpu.memory_used_mib / 1024:.0f}G"
+        memory = gpu.memory_text if roomy else used
+        if card.use is Use.UNHEALTHY:
+            return ["SICK" + f" {gpu.reason}" * roomy]
+        if card.use is Use.FOREIGN:
+            return ["FOREIGN" + f" {used}" * roomy]
+        if card.use is Use.IDLE:
+            return ["IDLE" + (f" {memory}" if len(memory) + 5 <= width else "")]
+        if not gpu.apps:
+            return [(gpu.memory_text if roomy and card.use is Use.FREE else "", "faint")]
+        if gpu.utilization is None:
+            return [(f"{1 - gpu.free:.0%} held" if gpu.free else "held", "faint")]
+        tone, load = "busy" if gpu.utilization >= 10 else "warn", f"{gpu.utilization}%"
+        if (spare := width - 6 - max(6, len(memory))) >= 3:
+            return [(f"{bar(gpu.utilization / 100, spare)} {load:>4} ", tone), (memory, "faint")]
+        return [(load, tone), (memory.rjust(width - len(load)), "faint")]
+
+    def target(self) -> Target:
+        if isinstance(tile := self.selected, Card):
+            return card_target(tile)
+        return Target(tile.name, worker=tile.name) if tile else Target()
+
+    def status(self) -> Text:
+        palette = self.shared.palette
+        if not isinstance(tile := self.selected, Card):
+            return palette.text(((tile and tile.problem) or "", "warn"))
+        gpu, owners = tile.gpu, self.shared.mirror.owners(tile.gpu)
+        problem = gpu.reason or self._worker(tile).problem
+        return palette.text(
+            f"{gpu.worker} GPU {gpu.short_address} ",
+            state(tile.use),
+            *(f" · {app.id} {app.name} ({app.user})" for app in owners),
+            (f" · {problem}", tile.use)
+            if problem
+            else (f" · {gpu.short_model} {gpu.memory_text}", "faint"),
+        )

@@ -1,0 +1,171 @@
+"""An application's output. It follows the end until somebody scrolls up."""
+
+import threading
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len, chop_cells
+from rich.text import Text
+from textual.binding import Binding
+from textual.geometry import Size
+
+from gpuyard.driver.transcript import Line, Transcript
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.views import AppView
+from gpuyard.tui.top.page import Page, Shared, Target
+
+REDRAW_S = 0.1
+MAX_ENDED_READ = 16
+
+
+class _Row(NamedTuple):
+    number: int  # its line's, counted from the first that was ever read
+    label: str
+    text: str
+    stream: str
+
+
+class Logs(Page):
+    BINDINGS = [  # noqa: RUF012
+        Binding("n", "find(1)", "Next match"),
+        Binding("N", "find(-1)", "Previous match", show=False),
+        Binding("w", "wrap", "Wrap"),
+    ]
+
+    def __init__(self, shared: Shared, app_id: int) -> None:
+        super().__init__(shared)
+        self._app_id, self.title = app_id, f"logs of {app_id}"
+        self._transcript, self._lock = Transcript(), threading.Lock()
+        self._news = self._left = self._several = False
+        self._ending = ""
+        self._rows: list[_Row] = []
+        self._laid_out: object = None
+        self._finished = 0
+        self._wrap = self._following = True
+        self._match: int | None = None  # a line's number
+        self._searched = ""
+
+    def on_mount(self) -> None:
+        threading.Thread(target=self._read, daemon=True).start()
+        self.set_interval(REDRAW_S, lambda: self.reload() if self._news else None)
+
+    def on_unmount(self) -> None:
+        self._left = True
+
+    def _read(self) -> None:
+        try:
+            app = self.shared.client.app(self._app_id)
+            self._several = app.view.launched > 1
+            for event in app.events(True, tail=Transcript.TAIL_BYTES, last=MAX_ENDED_READ):
+                if self._left:
+                    return
+                with self._lock:
+                    self._transcript.add(event)
+                self._several |= isinstance(event, AppView) and event.launched > 1
+                self._news = True
+            self._ending = f"application {app.id} is {app.view.state}"
+        except GpuyardError as error:
+            self._ending = str(error)
+        self._news = True
+
+    def target(self) -> Target:
+        return Target(str(self._app_id), (self._app_id,))
+
+    def reload(self) -> None:
+        self._news = False
+        with self._lock:
+            transcript = self._transcript
+            lines, first, finished = transcript.lines(), transcript.dropped, transcript.finished
+        top = self._rows[min(self.scroll_offset.y, len(self._rows) - 1)] if self._rows else None
+        if self._laid_out != (layout := (self.width, self._wrap, self._several)):
+            self._laid_out, self._rows, self._finished = layout, [], 0
+        kept = [row for row in self._rows if first <= row.number < self._finished]
+        start = max(first, self._finished)
+        fresh = enumerate(lines[start - first :], start)
+        self._rows = kept + [row for number, line in fresh for row in self._cut(number, line)]
+        self._finished = finished
+        widest = 0 if self._wrap else max((len(r.label + r.text) for r in self._rows), default=0)
+        self.virtual_size = Size(max(self.width, widest + 1), len(self._rows))
+        if self.filter != self._searched:
+            self._searched, self._match = self.filter, None
+            self.action_find(-1)
+        elif self._following:
+            self._go(len(self._rows))
+        elif top:
+            self._go(
+                next(
+                    (
+                        at
+                        for at, r in enumerate(self._rows)
+                        if r is top
+                        or r.number > top.number
+                        or (r.number == top.number and not kept)
+                    ),
+                    0,
+                )
+            )
+        self.refresh()
+        self.post_message(self.Changed())
+
+    def _cut(self, number: int, line: Line) -> list[_Row]:
+        label = f" {line.container} " if self._several else " "
+        room = self.width - len(label)
+        fits = not self._wrap or cell_len(line.text) <= room
+        parts = [line.text] if fits else chop_cells(line.text, room)
+        return [_Row(number, label, part, line.stream) for part in parts]
+
+    def _go(self, y: int) -> None:
+        self.scroll_to(y=max(0, y), animate=False, immediate=True, force=True)
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self._following = new_value >= self.max_scroll_y
+        self.post_message(self.Changed())
+
+    def line(self, y: int) -> Text:
+        palette, at = self.shared.palette, self.scroll_offset.y + y
+        if at >= len(self._rows):
+            nothing = self._ending or "Nothing has been printed yet."
+            return palette.text((f"  {nothing}" * (y == 1 and not self._rows), "faint"))
+        row = self._rows[at]
+        text = palette.text((row.text, "plain" if row.stream == "stdout" else "warn"))
+        if self.filter:
+            style: Any = palette.solid("busy" if row.number == self._match else "faint")
+            text.highlight_words([self.filter], style, case_sensitive=False)
+        marked = "▌" + row.label[1:] if row.number == self._match else row.label
+        return palette.text((marked, "faint")) + text
+
+    def _matches(self) -> list[int]:
+        wanted = self.filter.lower()
+        with self._lock:
+            lines = enumerate(self._transcript.lines() if wanted else (), self._transcript.dropped)
+        return [number for number, line in lines if wanted in line.text.lower()]
+
+    def action_find(self, step: int) -> None:
+        if matches := self._matches():
+            at = matches.index(self._match) if self._match in matches else min(0, -step)
+            self._match = matches[(at + step) % len(matches)]
+            y = next((at for at, row in enumerate(self._rows) if row.number >= self._match), 0)
+            self._go(y - self.size.height // 2)
+            self._following = False
+        self.refresh()
+        self.post_message(self.Changed())
+
+    def action_wrap(self) -> None:
+        self._wrap = not self._wrap
+        self.reload()
+
+    def action_move(self, steps: int) -> None:
+        super().action_move(steps)
+        self._following = self.scroll_offset.y >= self.max_scroll_y
+        self.post_message(self.Changed())
+
+    def count(self) -> str:
+        if not self.filter:
+            return f"{self._finished:,} lines"
+        matches = self._matches()
+        at = matches.index(self._match) + 1 if self._match in matches else 0
+        return f"match {at} of {len(matches):,}"
+
+    def status(self) -> Text:
+        following = "following" if self._following else "paused; End follows again"
+        return self.shared.palette.text((self._ending or following, "faint"))

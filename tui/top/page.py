@@ -1,0 +1,120 @@
+"""What every page of `top` has in common."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from rich.text import Text
+from textual.binding import Binding
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from gpuyard.driver.client import Client
+from gpuyard.driver.mirror import Mirror
+from gpuyard.model.errors import GpuyardError
+from gpuyard.tui.top.palette import Palette
+
+T = TypeVar("T")
+
+
+@dataclass
+class Shared:
+    client: Client
+    mirror: Mirror = field(default_factory=Mirror)
+    palette: Palette = field(default_factory=lambda: Palette(dark=True))
+
+
+class Target(NamedTuple):
+    """What the selection stands for, and so what the keys act on."""
+
+    name: str = ""  # to copy
+    apps: tuple[int, ...] = ()
+    worker: str | None = None
+    gpu: str | None = None
+    query: tuple[str, str] | None = None  # a view, and the filter that shows its contents
+
+
+class Page(ScrollView, can_focus=True):
+    """Only the lines in sight are drawn, so a key costs the same in a cluster of any size."""
+
+    BINDINGS = [  # noqa: RUF012
+        Binding("up,k", "move(-1)", "Up", show=False),
+        Binding("down,j", "move(1)", "Down", show=False),
+        Binding("pageup", "turn(-1)", "Page up", show=False),
+        Binding("pagedown,space", "turn(1)", "Page down", show=False),
+        Binding("home,g", "move(-1000000000)", "First", show=False),
+        Binding("end,G", "move(1000000000)", "Last", show=False),
+    ]
+
+    class Changed(Message):
+        """Its status line, or what is selected, is different."""
+
+    class Entered(Message):
+        pass
+
+    title = ""
+    filterable = True
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
+        self.shared, self.filter = shared, ""
+        self._fetching: set[str] = set()
+
+    def reload(self) -> None:
+        """The cluster, the filter, the size or the theme has changed."""
+        raise NotImplementedError
+
+    def tick(self) -> None:
+        """Called each second while it is in sight."""
+
+    def line(self, y: int) -> Text:
+        """`y` counts from the top of what is in sight."""
+        raise NotImplementedError
+
+    def target(self) -> Target:
+        return Target()
+
+    def status(self) -> Text:
+        return Text()
+
+    def count(self) -> str:
+        return ""
+
+    @property
+    def width(self) -> int:
+        return max(20, self.size.width - 1)  # the scroll bar's column is always left free
+
+    def render_line(self, y: int) -> Strip:
+        text, left = self.line(y), self.scroll_offset.x
+        strip = Strip(text.render(self.app.console)).apply_style(self.rich_style)
+        return strip.crop_extend(left, left + self.size.width, self.rich_style)
+
+    def on_resize(self) -> None:
+        self.reload()
+
+    def action_move(self, steps: int) -> None:
+        self.scroll_to(y=self.scroll_offset.y + steps, animate=False, immediate=True)
+
+    def action_turn(self, pages: int) -> None:
+        self.action_move(pages * max(1, self.size.height - 1))
+
+    def fetch(
+        self, what: str, get: Callable[[], T], got: Callable[[T | GpuyardError], None]
+    ) -> None:
+        """Runs `get` in a thread, unless the last one of this kind is still under way."""
+
+        def deliver(result: T | GpuyardError) -> None:
+            self._fetching.discard(what)
+            got(result)
+
+        def run() -> None:
+            try:
+                self.call_later(deliver, get())
+            except GpuyardError as error:
+                self.call_later(deliver, error)
+
+        if what not in self._fetching:
+            self._fetching.add(what)
+            threading.Thread(target=run, daemon=True).start()

@@ -1,0 +1,183 @@
+"""A grid with one thing to a row, in columns that sort."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from rich.cells import cell_len
+from rich.style import Style
+from rich.text import Text
+from textual.binding import Binding
+
+from gpuyard.driver.mirror import Mirror
+from gpuyard.driver.search import matcher
+from gpuyard.tui.top.grid import Grid
+from gpuyard.tui.top.page import Shared, Target
+from gpuyard.tui.top.palette import Cell
+
+T = TypeVar("T")
+GAP = 2
+LEAST_PROSE = 16
+
+
+@dataclass(frozen=True)
+class Column(Generic[T]):
+    name: str
+    cell: Callable[[Mirror, T], Cell]
+    order: Callable[[T], Any] | None = None  # None: by its text
+    right: bool = False
+    most: int = 24
+    spare: int = 0  # where there is no room for all, the highest is left out first
+
+
+@dataclass(frozen=True)
+class View(Generic[T]):
+    """The last column takes what room is left, and the status line has it whole."""
+
+    title: str
+    rows: Callable[[Mirror], Sequence[T]]
+    key: Callable[[T], Hashable]
+    facts: Callable[[Mirror, T], str]
+    target: Callable[[T], Target]
+    if_empty: str
+    columns: Sequence[Column[T]]
+
+
+def _words(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else cell[0]
+
+
+class Table(Grid[T]):
+    BINDINGS = [  # noqa: RUF012
+        Binding("s", "sort", "Sort", tooltip="Sort by the next column; or click a heading"),
+        Binding("S", "reverse", "Reverse the order", show=False),
+    ]
+
+    def __init__(self, shared: Shared, view: View[T]) -> None:
+        super().__init__(shared)
+        self.view, self.title = view, view.title
+        self._sorted_by: Column[T] | None = None
+        self._reversed = False
+        self._total = 0
+        self._needed = {column: len(column.name) for column in view.columns}
+        self._widths: dict[Column[T], int] = {}
+        self._facts: dict[Hashable, tuple[T, str]] = {}
+
+    def key_of(self, thing: T) -> Hashable:
+        return self.view.key(thing)
+
+    def if_empty(self) -> str:
+        return self.view.if_empty
+
+    def reload(self) -> None:
+        mirror, by = self.shared.mirror, self._sorted_by
+        rows = self.view.rows(mirror)
+        self._total = len(rows)
+        if self.filter:
+            matches = matcher(self.filter)
+            rows = [row for row in rows if matches(self._facts_of(row))]
+        if len(self._facts) > 2 * self._total:
+            self._facts.clear()
+        if by:
+            order = by.order or (lambda row: _words(by.cell(mirror, row)).lower())
+            rows = sorted(rows, key=order, reverse=self._reversed != by.right)
+        elif self._reversed:
+            rows = rows[::-1]
+        self.show(_Singly(rows))
+
+    def _facts_of(self, row: T) -> str:
+        known = self._facts.get(key := self.view.key(row))
+        if known is None or known[0] is not row:
+            known = self._facts[key] = row, self.view.facts(self.shared.mirror, row)
+        return known[1]
+
+    def tick(self) -> None:
+        self.refresh()
+
+    def render_lines(self, crop: Any) -> Any:
+        """Columns widen for what comes into sight, and never narrow, so that they hold still."""
+        for band in self.in_sight():
+            for column, width in self._needed.items():
+                words = _words(column.cell(self.shared.mirror, self.bands[band][0]))
+                self._needed[column] = max(width, min(column.most, cell_len(words)))
+        *fixed, last = self.view.columns
+        widths = {column: self._needed[column] + (column is self._sorted_by) for column in fixed}
+
+        def left() -> int:
+            return self.width - 1 - sum(widths.values()) - GAP * len(widths)
+
+        for column in sorted(fixed, key=lambda column: -column.spare):
+            if column.spare and left() < min(LEAST_PROSE, self._needed[last]):
+                del widths[column]
+        self._widths = widths | {last: max(1, left())}
+        return super().render_lines(crop)
+
+    def _row(self, mark: str, cells: list[Cell]) -> Text:
+        row = self.shared.palette.text((mark, "busy"))
+        for (column, width), cell in zip(self._widths.items(), cells, strict=True):
+            text = self.shared.palette.text(cell)
+            text.truncate(width, overflow="ellipsis")
+            text.align("right" if column.right else "left", width)
+            row.append(text).append(" " * GAP)
+        return row
+
+    def heading(self) -> Text:
+        def name(column: Column[T]) -> Cell:
+            if column is not self._sorted_by:
+                return column.name, "faint"
+            return column.name + "↑↓"[self._reversed != column.right]
+
+        row = self._row(" ", list(map(name, self._widths)))
+        row.stylize(Style(bold=True))
+        return row
+
+    def draw(self, band: int, line: int) -> Text:
+        cells = [column.cell(self.shared.mirror, self.bands[band][0]) for column in self._widths]
+        row = self._row("▌" if band == self.band else " ", cells)
+        if band == self.band:
+            row.stylize(self.shared.palette.cursor)
+        return row
+
+    def target(self) -> Target:
+        return Target() if self.selected is None else self.view.target(self.selected)
+
+    def status(self) -> Text:
+        last = self.view.columns[-1]
+        cell = "" if self.selected is None else last.cell(self.shared.mirror, self.selected)
+        cut = cell_len(_words(cell)) > self._widths.get(last, 0)
+        return self.shared.palette.text(cell if cut else "")
+
+    def count(self) -> str:
+        return f"{len(self.bands):,} of {self._total:,}" if self.filter else f"{self._total:,}"
+
+    def _sort(self, column: Column[T] | None, reverse: bool) -> None:
+        self._sorted_by, self._reversed = column, reverse
+        self.reload()
+        self.select(self.band, 0)
+
+    def action_sort(self) -> None:
+        choices = [None, *self._widths, None]
+        at = choices.index(self._sorted_by) if self._sorted_by in choices else 0
+        self._sort(choices[at + 1], False)
+
+    def action_reverse(self) -> None:
+        self._sort(self._sorted_by, not self._reversed)
+
+    def heading_clicked(self, x: int) -> None:
+        for column, width in self._widths.items():
+            if (x := x - width - GAP) < 0:
+                self._sort(column, column is self._sorted_by and not self._reversed)
+                return
+
+
+class _Singly(Sequence[Sequence[T]]):
+    """Rows as bands of one, without making ten thousand lists."""
+
+    def __init__(self, rows: Sequence[T]) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, at: Any) -> Any:
+        return (self._rows[at],)

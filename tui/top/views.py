@@ -1,0 +1,251 @@
+"""The tables: their rows, their columns, and what a filter finds in them."""
+
+import time
+from typing import Any
+
+from gpuyard.driver.mirror import Card, Mirror, Person, Use
+from gpuyard.driver.search import app_facts, facts
+from gpuyard.model.devices import GPU, natural
+from gpuyard.model.units import format_duration
+from gpuyard.model.views import AppSummary, Event, QueueView, ServiceView, WorkerView
+from gpuyard.tui.tables import queue_rules
+from gpuyard.tui.top.page import Target
+from gpuyard.tui.top.palette import Cell, bar, state
+from gpuyard.tui.top.table import Column, View
+
+
+def _number(value: float | None, unit: str = "") -> Cell:
+    return ("-", "faint") if value is None else f"{value:.4g}{unit}"
+
+
+def _counted(name: str, field: str, tone: str = "plain", spare: int = 0) -> Column[Any]:
+    def cell(_: Mirror, row: object) -> Cell:
+        value = getattr(row, field)
+        return (f"{round(value, 2):g}", tone) if value else ("-", "faint")
+
+    return Column(name, cell, lambda row: getattr(row, field) or 0, right=True, spare=spare)
+
+
+def _app_note(mirror: Mirror, app: AppSummary) -> Cell:
+    if reason := mirror.reason(app):
+        return reason, "faint" if app.state.ended else "warn"
+    if app.progress is not None and not app.state.ended:
+        return f"{bar(app.progress, 10)} {app.progress:.0%}", "busy"
+    return ""
+
+
+APPS = View[AppSummary](
+    "Apps",
+    Mirror.apps_in_order,
+    lambda app: app.id,
+    lambda _, app: app_facts(app),
+    lambda app: Target(str(app.id), (int(app.id),)),
+    "No applications. Try: gpuyard run --gpus 1 -- nvidia-smi",
+    [
+        Column("ID", lambda _, app: str(app.id), lambda app: app.id, right=True),
+        Column("NAME", lambda _, app: app.name, lambda app: app.name.lower(), most=20),
+        Column("USER", lambda _, app: app.user, lambda app: app.user, most=12),
+        Column("QUEUE", lambda _, app: app.queue, lambda app: app.queue, most=12, spare=2),
+        Column("STATE", lambda _, app: state(app.state), lambda app: app.state),
+        _counted("GPUS", "gpus"),
+        Column(
+            "TIME",
+            lambda mirror, app: format_duration(app.elapsed_s(mirror.now())),
+            lambda app: app.elapsed_s(time.time()),
+            right=True,
+            spare=1,
+        ),
+        Column("REASON", _app_note, most=28),
+    ],
+)
+
+
+def _free_gpus(worker: WorkerView) -> int:
+    return (
+        0 if worker.refusing or worker.state != "ALIVE" else len(worker.resources_free.get(GPU, ()))
+    )
+
+
+def _worker_note(mirror: Mirror, worker: WorkerView) -> Cell:
+    odd = [use for _, use in mirror.cards[worker.name] if use in (Use.UNHEALTHY, Use.FOREIGN)]
+    parts = [worker.problem, *(f"{odd.count(use)} {use}" for use in dict.fromkeys(odd))]
+    if worker.drain_deadline and worker.containers:
+        parts.append(f"stops its work in {format_duration(worker.drain_deadline - mirror.now())}")
+    labels = " ".join(f"{name}={value}" for name, value in worker.labels.items())
+    return (note, "warn") if (note := "; ".join(filter(None, parts))) else (labels, "faint")
+
+
+WORKERS = View[WorkerView](
+    "Workers",
+    Mirror.workers_by_name,
+    lambda worker: worker.name,
+    lambda _, w: facts(
+        worker=w.name,
+        state=w.condition,
+        host=w.host,
+        label=[f"{k}={v}" for k, v in w.labels.items()],
+    ),
+    lambda w: Target(w.name, worker=w.name, query=("GPUs", f"worker:{w.name}$")),
+    "No workers. Start one with: gpuyard worker",
+    [
+        Column("WORKER", lambda _, w: w.name, lambda w: natural(w.name)),
+        Column("STATE", lambda _, w: state(w.condition)),
+        Column("HOST", lambda _, w: w.host, spare=3),
+        Column(
+            "GPUS FREE",
+            lambda m, w: f"{m.free_gpus(w)}/{len(w.resources.get(GPU, ()))}",
+            _free_gpus,
+            right=True,
+        ),
+        Column("CORES", lambda _, w: f"{w.cores_free:g}/{w.cores:g}", lambda w: w.cores_free, True),
+        Column(
+            "MEMORY",
+            lambda _, w: f"{w.memory_free_mib >> 10}/{w.memory_mib >> 10}G",
+            lambda w: w.memory_free_mib,
+            right=True,
+            spare=1,
+        ),
+        _counted("CONTAINERS", "containers", spare=2),
+        Column("NOTE", _worker_note),
+    ],
+)
+
+
+def card_facts(mirror: Mirror, card: Card) -> str:
+    gpu, owners = card.gpu, mirror.owners(card.gpu)
+    return facts(
+        worker=gpu.worker,
+        gpu=gpu.address,
+        model=gpu.model,
+        state=card.use,
+        user=[app.user for app in owners],
+        name=[app.name for app in owners],
+        queue=[app.queue for app in owners],
+        id=gpu.apps,
+    )
+
+
+def card_target(card: Card) -> Target:
+    gpu = card.gpu
+    return Target(gpu.uuid or gpu.address, tuple(gpu.apps), gpu.worker, gpu.address)
+
+
+def _card_note(mirror: Mirror, card: Card) -> Cell:
+    owners = ", ".join(f"{app.user} {app.id} {app.name}" for app in mirror.owners(card.gpu))
+    note = ": ".join(filter(None, [owners, card.gpu.reason]))
+    return (note, card.use) if card.gpu.reason else note
+
+
+def _measured(name: str, field: str, unit: str, spare: int = 0) -> Column[Card]:
+    return Column(
+        name,
+        lambda _, card: _number(getattr(card.gpu, field), unit),
+        lambda card: getattr(card.gpu, field) or 0,
+        right=True,
+        spare=spare,
+    )
+
+
+GPUS = View[Card](
+    "GPUs",
+    Mirror.all_cards,
+    lambda card: (card.gpu.worker, card.gpu.address),
+    card_facts,
+    card_target,
+    "No GPUs. The Workers view shows what each worker found.",
+    [
+        Column("WORKER", lambda _, c: c.gpu.worker, lambda c: c.gpu.worker, most=16),
+        Column("GPU", lambda _, c: c.gpu.short_address, lambda c: c.gpu.address.zfill(4)),
+        Column(
+            "MODEL", lambda _, c: c.gpu.short_model, lambda c: c.gpu.model or "", most=18, spare=2
+        ),
+        Column("STATE", lambda _, c: state(c.use), lambda c: c.use),
+        _measured("UTIL", "utilization", "%"),
+        Column(
+            "MEMORY", lambda _, c: c.gpu.memory_text, lambda c: c.gpu.memory_used_mib or 0, True
+        ),
+        _measured("TEMP", "temperature_c", "°", spare=1),
+        _measured("POWER", "power_w", "W", spare=3),
+        Column("HELD BY", _card_note, lambda c: c.gpu.apps),
+    ],
+)
+
+QUEUES = View[QueueView](
+    "Queues",
+    lambda mirror: mirror.queues,
+    lambda queue: queue.name,
+    lambda _, queue: facts(queue=queue.name),
+    lambda queue: Target(queue.name, query=("Apps", f"queue:{queue.name}$")),
+    "No queues.",
+    [
+        Column("QUEUE", lambda _, queue: queue.name),
+        _counted("GPUS", "gpus"),
+        _counted("GUARANTEE", "guarantee"),
+        _counted("CEILING", "ceiling"),
+        _counted("RUNNING", "running"),
+        _counted("WAITING", "waiting", "warn"),
+        Column("RULES", lambda _, queue: (queue_rules(queue), "faint")),
+    ],
+)
+
+
+def _share(mirror: Mirror, person: Person) -> Cell:
+    part = person.gpus / max(1, sum(map(len, mirror.cards.values())))
+    return f"{bar(part, 12)} {part:.0%}", "busy"
+
+
+USERS = View[Person](
+    "Users",
+    Mirror.people,
+    lambda person: person.name,
+    lambda _, person: facts(user=person.name),
+    lambda person: Target(person.name, query=("Apps", f"user:{person.name}$")),
+    "Nobody has submitted anything yet.",
+    [
+        Column("USER", lambda _, person: person.name),
+        _counted("GPUS", "gpus"),
+        _counted("IDLE", "idle", "warn"),
+        _counted("RUNNING", "running"),
+        _counted("WAITING", "waiting", "warn"),
+        _counted("RECENT GPU-H", "recent_gpu_hours"),
+        Column("SHARE", _share, lambda person: -person.gpus),
+    ],
+)
+
+SERVICES = View[ServiceView](
+    "Services",
+    lambda mirror: sorted(mirror.services.values(), key=lambda service: service.name),
+    lambda service: service.id,
+    lambda _, service: facts(name=service.name, user=service.user, id=service.id),
+    lambda service: Target(" ".join(service.endpoints), (service.id,)),
+    "No services. See: gpuyard service --help",
+    [
+        Column("SERVICE", lambda _, service: service.name),
+        Column("ID", lambda _, service: str(service.id), lambda service: service.id, right=True),
+        Column("USER", lambda _, service: service.user, most=12),
+        Column(
+            "READY",
+            lambda _, s: (f"{s.ready}/{s.target}", "good" if s.ready >= s.target else "warn"),
+            lambda service: service.target - service.ready,
+            right=True,
+        ),
+        Column("ENDPOINTS", lambda _, s: (s.note, "warn") if s.note else " ".join(s.endpoints)),
+    ],
+)
+
+EVENTS = View[Event](
+    "Events",
+    lambda mirror: list(reversed(mirror.events)),
+    lambda event: event,
+    lambda _, event: facts(text=event.text, state="warning" * event.warning),
+    lambda event: Target(event.text, (event.app,) if event.app else ()),
+    "Nothing has happened since the master started.",
+    [
+        Column(
+            "WHEN",
+            lambda _, event: (time.strftime("%a %H:%M:%S", time.localtime(event.at)), "faint"),
+            lambda event: event.at,
+        ),
+        Column("WHAT", lambda _, e: (f"! {e.text}", "warn") if e.warning else f"  {e.text}"),
+    ],
+)
