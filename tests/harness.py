@@ -12,8 +12,8 @@ import uuid
 from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPSConnection
-from typing import NamedTuple
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 

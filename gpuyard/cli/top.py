@@ -15,7 +15,7 @@ from gpuyard.model.errors import BadInput
 @options.cluster
 def top(read_only: bool, light: bool | None, master: str | None, token_file: str | None) -> int:
     """Watch the cluster live. Press ? there for the keys."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise BadInput("`gpuyard top` needs a terminal; in a script, use `gpuyard gpus --json`")
     client = options.client(master, token_file)
     client.queues()  # so that a wrong address or token is said plainly, on the ordinary screen

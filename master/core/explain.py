@@ -88,7 +88,7 @@ class Explainer:
         if group.line not in self._obstacles:
             let_in = claims.let_in(cluster, group)
             found = (self._obstacle(node, group, node in let_in) for node in cluster.nodes.values())
-            self._obstacles[group.line] = Counter(found)
+            self._obstacles[group.line] = Counter(sorted(found))
         counts, total = self._obstacles[group.line], plural(len(cluster.nodes), "worker")
         which = f"another {name}" if group.active else f"its {name}"
         if group.progress.elements:
@@ -113,7 +113,9 @@ class Explainer:
         if (room, shape.ask) not in self._lacks:
             self._lacks[room, shape.ask] = obstacle(room, shape.ask)
         if why := self._lacks[room, shape.ask]:
-            return f"{why}, with some out of service" if node.has_unusable else why
+            return (
+                f"{why}, with some out of service" if node.has_unusable and "free" in why else why
+            )
         if (picks := node.pick(node.room if let_in else node.open_room, shape)) is None:
             (owner,) = (c.group for c in self._cluster.claims.values() if node in c.nodes)
             return f"held back for application {owner.app.id}"

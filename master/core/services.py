@@ -5,6 +5,8 @@ there is no room for the extra one, an old one makes way, but never the last tha
 new one never gets ready the update halts, and replacements are again of the version before.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from gpuyard.master.core import admission, apps, demand, policy, replicas
@@ -99,12 +101,13 @@ def _steer(cluster: Cluster, group: Group) -> None:
     group.surge = bool(old()) and not starting() and len(group.active) >= target
     wake_at = replicas.next_retry(cluster, group)
     if not group.surge or len(group.live) > len(group.active):
-        group.surge_since = None
-    elif cluster.now < (due := (group.surge_since or cluster.now) + AWAIT_ROOM_S):
-        group.surge_since, wake_at = due - AWAIT_ROOM_S, min(wake_at, due)
+        group.make_room_at = math.inf
+    elif cluster.now < group.make_room_at:
+        group.make_room_at = min(group.make_room_at, cluster.now + AWAIT_ROOM_S)
+        wake_at = min(wake_at, group.make_room_at)
     elif any(c.ready for c in _least_needed(group)[1:]):
         policy.stop(cluster, _least_needed(group)[:1], reason="it makes room for an update")
-        group.surge, group.surge_since = False, None
+        group.surge, group.make_room_at = False, math.inf
     cluster.timers.set(Alarm.SERVICE_DUE, group.app.id, wake_at)
 
     if rollout.updating and not (old() or starting()) and len(group.active) >= target:

@@ -1,5 +1,6 @@
 """The live cluster. Ended applications are in the store only."""
 
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -45,7 +46,7 @@ class Group:
     overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
     prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
     surge: bool = False  # a service wants one replica more than its target; see services.py
-    surge_since: float | None = None
+    make_room_at: float = math.inf
 
     @property
     def rollout(self) -> Rollout:

@@ -49,7 +49,7 @@ def test_the_page_shows_a_busy_cluster_and_keeps_up(bare, page):
     for use, count in (("idle", 1), ("foreign", 1), ("unhealthy", 1), ("busy", 16)):
         expect(page.locator(f".gpu.{use}")).to_have_count(count)
     expect(page.locator("main")).to_contain_text("XID 79")
-    expect(page.get_by_role("row", name="embed")).to_contain_text("1 of 1")
+    expect(page.get_by_role("row", name="embed dev")).to_contain_text("1 of 1")
     bare.client.drain("desk", "new fans")
     expect(page.locator("main")).to_contain_text("new fans")
 

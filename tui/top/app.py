@@ -2,8 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 
 from rich.style import Style
 from rich.text import Text
@@ -69,8 +68,8 @@ class Top(App[None]):
     AUTO_FOCUS = None
     BINDINGS = [  # noqa: RUF012
         *(Binding(str(n), f"tab({n - 1})", "Go to that view", show=False) for n in range(1, 9)),
-        Binding("tab", "next_tab(1)", "Next view", show=False, priority=True),
-        Binding("shift+tab", "next_tab(-1)", "Previous view", show=False, priority=True),
+        Binding("tab", "next_tab(1)", "Next, previous view", show=False, priority=True),
+        Binding("shift+tab", "next_tab(-1)", "Next, previous view", show=False, priority=True),
         Binding("enter", "enter", "Open"),
         Binding("escape", "leave", "Back"),
         Binding("slash", "filter", "Filter", tooltip="Filter; in logs, search"),
@@ -80,7 +79,8 @@ class Top(App[None]):
         Binding("c", "copy", "Copy the id or name", show=False),
         Binding("t", "theme", "Light or dark", show=False),
         Binding("question_mark", "help", "Help"),
-        Binding("q,ctrl+c", "quit", "Quit"),
+        Binding("q", "quit", "Quit"),
+        Binding("ctrl+c", "quit", "Quit", show=False, priority=True),
     ]
 
     def __init__(self, client: Client, read_only: bool = False, light: bool = False) -> None:
@@ -116,15 +116,16 @@ class Top(App[None]):
 
     def _follow(self) -> None:
         """More changes are asked for once these are drawn, so a slow terminal queues nothing."""
-        with suppress(RuntimeError):  # the application has ended
-            while self.is_running:
-                mirror = self.shared.mirror
-                try:
-                    pages = read_changes(self.shared.client, mirror.cursor, WAIT_S * mirror.loaded)
-                    self.call_from_thread(self._apply, pages)
-                except GpuyardError as error:
-                    self._trouble = str(error)
-                    time.sleep(0.5)
+        mirror, drawn = self.shared.mirror, threading.Semaphore(0)
+        while self.is_running:
+            try:
+                pages = read_changes(self.shared.client, mirror.cursor, WAIT_S * mirror.loaded)
+            except GpuyardError as error:
+                self._trouble = str(error)
+                time.sleep(0.5)
+                continue
+            if self.call_later(self._apply, pages) and self.call_later(drawn.release):
+                drawn.acquire()
 
     def _apply(self, pages: list[rq.Changes]) -> None:
         for changes in pages:
@@ -164,31 +165,20 @@ class Top(App[None]):
         shown = f" /{page.filter[-30:]} " * bool(page.filter)
         return left, palette.text((shown, "warn"), (f" {page.count()} ", "faint"))
 
-    def _bindings_in_force(self) -> Iterator[Binding]:
-        for owner, binding, *_ in self.screen_stack[0].active_bindings.values():
-            ours = binding.action.partition("(")[0] not in ("help_quit", "command_palette")
-            if (
-                ours
-                and owner in (self, self.page)
-                and not binding.action.startswith(("scroll", "page_"))
-            ):
-                yield binding
-
     def _draw_keys(self, width: int) -> tuple[Text, Text]:
         left, right, palette = Text(), Text(), self.shared.palette
-        shown: dict[str, Binding] = {}
-        for binding in sorted(self._bindings_in_force(), key=lambda b: b not in self.BINDINGS):
+        in_force = (each.binding for each in self.screen.active_bindings.values())
+        for binding in sorted(in_force, key=lambda binding: binding not in self.BINDINGS):
             if binding.show:
-                shown.setdefault(binding.description, binding)
-        for does, binding in shown.items():
-            hint = palette.text((self.get_key_display(binding), "busy"), f" {does}  ")
-            side = right if binding.action in ("help", "quit") else left
-            side.append(bars.clickable(hint, binding.key))
+                key = self.get_key_display(binding)
+                hint = palette.text((key, "busy"), f" {binding.description}  ")
+                side = right if binding.action in ("help", "quit") else left
+                side.append(bars.clickable(hint, binding.key))
         return left, right
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if len(self.screen_stack) > 1:
-            return action in ("focus_next", "focus_previous")
+            return action in ("focus_next", "focus_previous", "quit")
         page, target = self.page, self.page.target()
         inside = isinstance(page, AppSheet | Logs)
         return bool(
@@ -320,7 +310,9 @@ class Top(App[None]):
 
     def action_help(self) -> None:
         keys: dict[str, list[str]] = {}
-        for binding in self._bindings_in_force():
-            does = binding.tooltip or binding.description
-            keys.setdefault(does, []).append(self.get_key_display(binding))
+        pages = Page.BINDINGS, Grid.BINDINGS, self.BINDINGS, Table.BINDINGS, Logs.BINDINGS
+        for binding in Binding.make_bindings(each for page in pages for each in page):
+            if not (self._read_only and binding.action in ("kill", "drain")):
+                does = binding.tooltip or binding.description
+                keys.setdefault(does, []).append(self.get_key_display(binding))
         self.push_screen(Help(keys))

@@ -43,6 +43,7 @@ class GpuMap(Grid[Tile]):
         room = self.width - self._label
         across = max(1, min(8, room // NARROWEST, max(map(len, mirror.cards.values()), default=1)))
         self._cell = max(2, min(WIDEST, room // across))
+        self._label += min(room - across * self._cell, max(0, 18 - self._label))
         bands: list[list[Tile]] = []
         self._shown = self._total = 0
         for worker in mirror.workers_by_name():
@@ -80,7 +81,8 @@ class GpuMap(Grid[Tile]):
         worker = self._worker(tiles[0])
         label: Cell = ""
         if band == 0 or self._worker(self.bands[band - 1][0]) is not worker:
-            model = tiles[0].gpu.short_model if isinstance(tiles[0], Card) else ""
+            models = {card.gpu.short_model for card in self.shared.mirror.cards[worker.name]}
+            model = "mixed" if len(models) > 1 else "".join(models)
             well = worker.condition == "ALIVE"
             label = (worker.name, (model, "faint") if well else state(worker.condition))[line]
         row = palette.text(" ", label)
@@ -109,11 +111,13 @@ class GpuMap(Grid[Tile]):
         gpu, owners = card.gpu, self.shared.mirror.owners(card.gpu)
         number: Cell = (f"{gpu.address} " if len(gpu.address) <= 3 else "", "faint")
         if owners:
-            more = f"+{len(owners) - 1}" if owners[1:] else ""
+            more = f"+{len(owners) - 1}" if owners[1:] else "!" * (card.use is Use.UNHEALTHY)
             name = f" {owners[0].name}" if self._cell >= ROOMY else ""
             return [number, owners[0].user + more, (name, "faint")]
+        if card.use is Use.UNHEALTHY:
+            return [number, "SICK"]
         if card.use is Use.FOREIGN:
-            return [number, next((p.user or "" for p in gpu.processes), "")]
+            return [number, next((p.user or "?" for p in gpu.processes), "?")]
         return [
             number,
             {Use.FREE: ("free", "good"), Use.OFFLINE: ("off", "faint")}.get(card.use, ""),
@@ -124,7 +128,7 @@ class GpuMap(Grid[Tile]):
         used = "" if gpu.memory_used_mib is None else f"{gpu.memory_used_mib / 1024:.0f}G"
         memory = gpu.memory_text if roomy else used
         if card.use is Use.UNHEALTHY:
-            return ["SICK" + f" {gpu.reason}" * roomy]
+            return [gpu.reason or ""]
         if card.use is Use.FOREIGN:
             return ["FOREIGN" + f" {used}" * roomy]
         if card.use is Use.IDLE:
@@ -135,7 +139,10 @@ class GpuMap(Grid[Tile]):
             return [(f"{1 - gpu.free:.0%} held" if gpu.free else "held", "faint")]
         tone, load = "busy" if gpu.utilization >= 10 else "warn", f"{gpu.utilization}%"
         if (spare := width - 6 - max(6, len(memory))) >= 3:
-            return [(f"{bar(gpu.utilization / 100, spare)} {load:>4} ", tone), (memory, "faint")]
+            return [
+                (f"{bar(gpu.utilization / 100, spare)} {load:>4} ", tone),
+                (f"{memory:>6}", "faint"),
+            ]
         return [(load, tone), (memory.rjust(width - len(load)), "faint")]
 
     def target(self) -> Target:

@@ -17,8 +17,8 @@ class Grid(Page, Generic[T]):
     """Things stand side by side in bands, and bands beneath a heading."""
 
     BINDINGS = [  # noqa: RUF012
-        Binding("left", "sideways(-1)", "Left", show=False),
-        Binding("right", "sideways(1)", "Right", show=False),
+        Binding("left", "sideways(-1)", "Move", show=False),
+        Binding("right", "sideways(1)", "Move", show=False),
     ]
     band_lines = 1
 
@@ -70,7 +70,8 @@ class Grid(Page, Generic[T]):
             self.band, self.column = next(places, (self.band, self.column))
         self._chosen = self._key()
         self.virtual_size = Size(self.width, 1 + len(bands) * self.band_lines)
-        if self.band != was_at:  # the screen holds still around the selection
+        if self.scroll_offset.y or (self.band + 1) * self.band_lines >= self.size.height:
+            # The screen holds still around the selection.
             self._scroll(self.scroll_offset.y + (self.band - was_at) * self.band_lines)
         self.refresh()
         self.post_message(self.Changed())
@@ -83,7 +84,8 @@ class Grid(Page, Generic[T]):
         return None if (thing := self.selected) is None else self.key_of(thing)
 
     def _scroll(self, y: int) -> None:
-        self.scroll_to(y=y, animate=False, immediate=True, force=True)
+        if y != self.scroll_offset.y:
+            self.scroll_to(y=y, animate=False, immediate=True, force=True)
 
     def line(self, y: int) -> Text:
         if not self.bands:

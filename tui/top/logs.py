@@ -26,9 +26,9 @@ class _Row(NamedTuple):
 
 class Logs(Page):
     BINDINGS = [  # noqa: RUF012
-        Binding("n", "find(1)", "Next match"),
-        Binding("N", "find(-1)", "Previous match", show=False),
-        Binding("w", "wrap", "Wrap"),
+        Binding("n", "find(1)", "Next", tooltip="In logs: next, previous match"),
+        Binding("N", "find(-1)", "In logs: next, previous match", show=False),
+        Binding("w", "wrap", "Wrap", tooltip="In logs: wrap long lines"),
     ]
 
     def __init__(self, shared: Shared, app_id: int) -> None:

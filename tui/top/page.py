@@ -40,12 +40,12 @@ class Page(ScrollView, can_focus=True):
     """Only the lines in sight are drawn, so a key costs the same in a cluster of any size."""
 
     BINDINGS = [  # noqa: RUF012
-        Binding("up,k", "move(-1)", "Up", show=False),
-        Binding("down,j", "move(1)", "Down", show=False),
-        Binding("pageup", "turn(-1)", "Page up", show=False),
-        Binding("pagedown,space", "turn(1)", "Page down", show=False),
-        Binding("home,g", "move(-1000000000)", "First", show=False),
-        Binding("end,G", "move(1000000000)", "Last", show=False),
+        Binding("up,k", "move(-1)", "Move", show=False),
+        Binding("down,j", "move(1)", "Move", show=False),
+        Binding("pageup", "turn(-1)", "Move by a page", show=False),
+        Binding("pagedown,space", "turn(1)", "Move by a page", show=False),
+        Binding("home,g", "move(-1000000000)", "First, last", show=False),
+        Binding("end,G", "move(1000000000)", "First, last", show=False),
     ]
 
     class Changed(Message):

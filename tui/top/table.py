@@ -17,7 +17,7 @@ from gpuyard.tui.top.palette import Cell
 
 T = TypeVar("T")
 GAP = 2
-LEAST_PROSE = 16
+LEAST_PROSE = 24
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class View(Generic[T]):
     target: Callable[[T], Target]
     if_empty: str
     columns: Sequence[Column[T]]
+    stays_at_top: bool = False  # so that new rows come into sight
 
 
 def _words(cell: Cell) -> str:
@@ -83,6 +84,8 @@ class Table(Grid[T]):
             rows = sorted(rows, key=order, reverse=self._reversed != by.right)
         elif self._reversed:
             rows = rows[::-1]
+        if self.view.stays_at_top and self.band == 0:
+            self.start_over()
         self.show(_Singly(rows))
 
     def _facts_of(self, row: T) -> str:

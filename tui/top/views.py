@@ -97,9 +97,11 @@ WORKERS = View[WorkerView](
             _free_gpus,
             right=True,
         ),
-        Column("CORES", lambda _, w: f"{w.cores_free:g}/{w.cores:g}", lambda w: w.cores_free, True),
         Column(
-            "MEMORY",
+            "CORES FREE", lambda _, w: f"{w.cores_free:g}/{w.cores:g}", lambda w: w.cores_free, True
+        ),
+        Column(
+            "RAM FREE",
             lambda _, w: f"{w.memory_free_mib >> 10}/{w.memory_mib >> 10}G",
             lambda w: w.memory_free_mib,
             right=True,
@@ -248,4 +250,5 @@ EVENTS = View[Event](
         ),
         Column("WHAT", lambda _, e: (f"! {e.text}", "warn") if e.warning else f"  {e.text}"),
     ],
+    stays_at_top=True,
 )
