@@ -1,9 +1,11 @@
 """The status page. It changes nothing, and loads nothing but itself."""
 
-import secrets
+import base64
+import hashlib
 import shlex
 import time
 from contextlib import suppress
+from importlib import resources
 from urllib.parse import parse_qs, quote
 
 import jinja2
@@ -49,15 +51,23 @@ _templates.filters |= {
 }
 
 
+def _inline(name: str, file: str) -> str:
+    """Gives the templates a file's text, and returns its hash for the browser to check."""
+    text = resources.files(__package__).joinpath("templates", file).read_text()
+    _templates.globals[name] = Markup(text)
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+_POLICY = (
+    f"default-src 'none'; style-src {_inline('STYLE', 'page.css')}; img-src data:; "
+    f"script-src {_inline('SCRIPT', 'page.js')}; connect-src 'self'; form-action 'self'; "
+    "frame-ancestors 'none'; base-uri 'none'"
+)
+
+
 def _page(name: str, status: int = 200, **values: object) -> Response:
-    nonce = secrets.token_urlsafe(12)
-    policy = (
-        f"default-src 'none'; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'; "
-        "img-src data:; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; "
-        "base-uri 'none'"
-    )
-    html = _templates.get_template(f"{name}.html").render(values, nonce=nonce, page=name)
-    return HTMLResponse(html, status, {"Content-Security-Policy": policy})
+    html = _templates.get_template(f"{name}.html").render(values, page=name)
+    return HTMLResponse(html, status, {"Content-Security-Policy": _POLICY})
 
 
 def error_page(visit: Visit, error: GpuyardError) -> Response:

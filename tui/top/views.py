@@ -168,7 +168,7 @@ GPUS = View[Card](
         ),
         _measured("TEMP", "temperature_c", "°", spare=1),
         _measured("POWER", "power_w", "W", spare=3),
-        Column("HELD BY", _card_note, lambda c: c.gpu.apps),
+        Column("HELD BY", _card_note, lambda c: c.gpu.apps, most=14),
     ],
 )
 
