@@ -153,8 +153,8 @@ class Client:
         from gpuyard.driver.service import Service, service_spec
 
         app = self.submit_spec(service_spec(name, command, replicas, options, self.ship), key)
-        if app.view.service is None:
-            raise GpuyardError(f"the key {key!r} was used for application {app.id}, no service")
+        if app.view.service is None or app.view.name != name:
+            raise GpuyardError(f"the key {key!r} was used for another application, {app.id}")
         return Service(self, app.view.service)
 
     def service(self, name: str) -> "Service":
@@ -347,6 +347,13 @@ class App:
                 if time.monotonic() >= deadline and not self.view.state.ended:
                     raise TimeoutError(f"application {self.id} is still {self.view.state}")
         return self.status() if self.view.launched > len(self.view.containers) else self.view
+
+    def await_change(self) -> AppView:
+        request = rq.GetApp(
+            self._number, self.view.version, rq.LONG_POLL_S, False, self._index, True
+        )
+        self.view = self.client.call(request, rq.AppStatus, FOREVER).app
+        return self.view
 
     def set_priority(self, priority: int) -> AppView:
         self.view = self.client.call(

@@ -95,6 +95,8 @@ def events(
                     del unread[name]
                     yield Missing(str(error))
                 continue
+            if data.gone and log.container.started_at:
+                yield Missing(f"worker {log.container.worker} has cleaned up the log of {name}")
             log.offsets = data.offsets
             if data.caught_up and (data.ended or not to_the_end):
                 del unread[name]

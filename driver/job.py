@@ -22,6 +22,7 @@ from gpuyard.model.spec import (
     Program,
     Shipped,
     Stopping,
+    Window,
 )
 from gpuyard.model.states import parse_app_id
 from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
@@ -82,7 +83,13 @@ def refuse_unknown(function: str, options: Mapping[str, object], known: Any) -> 
         raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
 
 
-def job_spec(command: Sequence[Argument], options: JobOptions, ship: Ship) -> AppSpec:
+def job_spec(
+    command: Sequence[Argument],
+    options: JobOptions,
+    ship: Ship,
+    stdin: bool = False,
+    terminal: Window | None = None,
+) -> AppSpec:
     """Everything is checked before any file is sent."""
     refuse_unknown("run", options, JobOptions)
     nodes, array = options.get("nodes"), options.get("array")
@@ -99,13 +106,15 @@ def job_spec(command: Sequence[Argument], options: JobOptions, ship: Ship) -> Ap
         array=indices,
     )
     spec, program = app_of("", options), program_of(command, options, ship)
+    program = replace(program, stdin=stdin, terminal=terminal)
     name = printable(options.get("name") or _name_of(program.argv))
     return replace(spec, name=name, groups=(replace(job, program=program),))
 
 
 def sized(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
     unstated: Any = frozenset(each for each in ("cores", "memory") if options.get(each) is None)
-    return GroupSpec(name, _ask(options), unstated=unstated, **fields)
+    firm: Any = frozenset({"cores", "memory"} - unstated)
+    return GroupSpec(name, _ask(options), unstated=unstated, firm=firm, **fields)
 
 
 def app_of(name: str, options: AppOptions) -> AppSpec:

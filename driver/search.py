@@ -17,7 +17,9 @@ def facts(**fields: object) -> str:
 
 def app_facts(app: AppSummary) -> str:
     states = [app.state, "waiting" if app.state == "ACCEPTED" else "ended" * app.state.ended]
-    return facts(id=app.id, name=app.name, user=app.user, queue=app.queue, state=states)
+    return facts(
+        id=app.id, name=app.name, user=app.user, queue=app.queue, state=states, worker=app.workers
+    )
 
 
 def matcher(query: str) -> Callable[[str], bool]:

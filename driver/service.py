@@ -13,7 +13,7 @@ from gpuyard.model import keys
 from gpuyard.model.devices import GPU, NAME
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import MAX_REPLICAS, REPLICA, AppSpec, GroupSpec, Policy, Serving
-from gpuyard.model.units import WHOLE
+from gpuyard.model.units import WHOLE, parse_duration
 from gpuyard.model.views import AppView, ServiceView
 from gpuyard.wire import requests as rq
 from gpuyard.wire.address import is_loopback
@@ -30,6 +30,7 @@ class ServingOptions(TypedDict, total=False):
     ready_path: str | None
     ready_timeout: float | str
     unready_timeout: float | str
+    min_ready: float | str
     port: int | None
     one_per_worker: bool
     avoid_failing: bool
@@ -52,6 +53,8 @@ def _serving(before: Serving, options: ServingOptions) -> Serving:
     for name, value in options.items():
         if name.endswith("ready_timeout"):
             changes[f"{name}_s"] = keys.TIME_LIMIT.parse(str(value))
+        elif name == "min_ready":
+            changes["min_ready_s"] = parse_duration(str(value))
         elif name in ("port", "one_per_worker", "avoid_failing"):
             changes[name] = value
     return replace(before, **changes)
@@ -67,19 +70,12 @@ def service_spec(
     job.refuse_unknown("start_service", options, ServiceOptions)
     if not re.match(NAME, name):
         raise BadInput(f"{name!r} is not a name: use letters, digits and . _ @ + -")
-    serving, count = _serving(Serving(), options), _count(replicas, 0)
+    if not 0 <= replicas <= MAX_REPLICAS:
+        raise BadInput(f"a service has 0 to {MAX_REPLICAS:,} replicas, not {replicas:,}")
+    serving, count = _serving(Serving(), options), replicas
     group = job.sized(REPLICA, options, policy=Policy.REPLACE, count=count, serving=serving)
     spec = job.app_of(name, options)
     return replace(spec, groups=(replace(group, program=job.program_of(command, options, ship)),))
-
-
-def _count(size: int | str, now: int) -> int:
-    if not (match := re.fullmatch(r"([+-]?)[0-9]{1,9}", text := str(size).strip())):
-        raise BadInput(f"{size!r} is not a number of replicas: write 3, +1 or -1")
-    count = int(text) + (now if match[1] and isinstance(size, str) else 0)
-    if not 0 <= count <= MAX_REPLICAS:
-        raise BadInput(f"that would make {count:,} replicas; a service has 0 to {MAX_REPLICAS:,}")
-    return count
 
 
 def _updated(
@@ -111,13 +107,13 @@ def _updated(
     cwd = before.cwd
     if (stated := options.get("cwd")) is not None:
         cwd = os.fsencode(stated) if files else fresh.cwd
-    elif files and not before.files:
+    elif command and files and not before.files:  # as a start with these would
         cwd = None
     env = ({} if options.get("clean_env") else before.env) | fresh.env
     raw = options.get("raw", before.raw)
     program = replace(fresh, files=tuple(files.values()), env=env, cwd=cwd, raw=raw)
-    unstated = old.unstated & new.unstated
-    return replace(old, ask=ask, unstated=unstated, serving=serving, program=program)
+    unstated, firm = old.unstated & new.unstated, old.firm | new.firm
+    return replace(old, ask=ask, unstated=unstated, firm=firm, serving=serving, program=program)
 
 
 def as_seen_by(client: "Client", view: ServiceView) -> ServiceView:
@@ -154,7 +150,10 @@ class Service:
 
     def resize(self, replicas: int | str) -> ServiceView:
         """To a number; or, given as text, by one: "+2", "-1"."""
-        return self._call(rq.Resize(self.id, REPLICA, _count(replicas, self.status().target)))
+        if not (match := re.fullmatch(r"([+-]?)[0-9]{1,9}", text := str(replicas).strip())):
+            raise BadInput(f"{replicas!r} is not a number of replicas: write 3, +1 or -1")
+        key = os.urandom(8).hex() if match[1] and isinstance(replicas, str) else None
+        return self._call(rq.ResizeService(self.id, int(text), key))
 
     def update(
         self, command: Sequence[job.Argument] | None = None, **options: Unpack[ReplicaOptions]

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from gpuyard.driver import environment
 from gpuyard.driver.client import Client
@@ -12,10 +13,12 @@ from gpuyard.driver.shipping import Parcel, parcels
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput
+from gpuyard.model.keys import Key
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import (
     DRIVER,
     EXECUTOR,
+    Amounts,
     AppSpec,
     Ask,
     Attachment,
@@ -119,7 +122,14 @@ def executor_group(
         slots = 1 if grows else slots_per_executor(settings, None) or 1
         cores = CORE if spark_placement else slots * settings[keys.TASK_CPUS]
     ask = ask_for(settings, cores, settings[keys.EXECUTOR_MEMORY], amounts)
-    return GroupSpec(EXECUTOR, ask, program, Policy.REPLACE, count, settings[keys.CORES_MAX], grows)
+    firm = _stated(settings, keys.EXECUTOR_CORES, keys.EXECUTOR_MEMORY)
+    limit = settings[keys.CORES_MAX]
+    return GroupSpec(EXECUTOR, ask, program, Policy.REPLACE, count, limit, grows, firm=firm)
+
+
+def _stated(settings: Settings, cores: Key[Any], memory: Key[Any]) -> Amounts:
+    named: dict[Any, Key[Any]] = {"cores": cores, "memory": memory}
+    return frozenset(name for name, key in named.items() if key in settings)
 
 
 def executor_entry(settings: Settings) -> Entry:
@@ -197,6 +207,9 @@ def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[st
     amounts = settings.amounts(keys.DRIVER_AMOUNT)
     ask = ask_for(settings, settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
     attempts = settings[keys.MAX_ATTEMPTS]
+    if settings[keys.KEEP_CONTAINERS] and not (attempts or settings[keys.SUPERVISE]):
+        attempts = 2  # as in YARN; with one there would be nobody to keep them for
     retries = attempts - 1 if attempts else None if settings[keys.SUPERVISE] else 0
-    driver = GroupSpec(DRIVER, ask, program, retries=retries)
+    firm = _stated(settings, keys.DRIVER_CORES, keys.DRIVER_MEMORY)
+    driver = GroupSpec(DRIVER, ask, program, retries=retries, firm=firm)
     return app_spec(client, settings, name, driver, shipped)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -166,8 +167,10 @@ class ApplicationMaster:
     ) -> None:
         """For `count` more. Their grants carry `name`, which tells one kind from another."""
         job.refuse_unknown("ask", size, job.SizeOptions)
-        if count < 0 or "." in name or isinstance(prefer, str) or isinstance(avoid, str):
-            raise BadInput("count is 0 or more, name has no dot, and prefer and avoid are lists")
+        if count < 0 or isinstance(prefer, str) or isinstance(avoid, str):
+            raise BadInput("count is 0 or more, and prefer and avoid are lists of workers")
+        if not re.fullmatch(r"(?a)\w[\w-]{0,99}", name):
+            raise BadInput(f"{name!r} is not a name: use letters, digits, _ and -")
         wanted = job.sized(
             name, size, policy=Policy.GRANT, prefer=tuple(prefer), avoid=frozenset(avoid)
         )
@@ -187,7 +190,7 @@ class ApplicationMaster:
 
     @property
     def waiting(self) -> int:
-        """Containers asked for and not yet granted."""
+        """Containers asked for, whose grants `poll` has yet to give."""
         return sum(map(self._outstanding, self._asks))
 
     def poll(self, timeout: float | None = None) -> list[Event]:
@@ -205,6 +208,10 @@ class ApplicationMaster:
 
     def report(self, progress: float | None = None, tracking_url: str | None = None) -> None:
         """`progress` runs from 0 to 1."""
+        if progress is not None and not 0 <= (progress := float(progress)) <= 1:
+            raise BadInput(f"progress runs from 0 to 1, and {progress} is outside that")
+        if tracking_url and not re.fullmatch(r"https?://[!-~]{1,2000}", tracking_url):
+            raise BadInput(f"{tracking_url!r} is not an http:// or https:// URL")
         self._tell(rq.Announce(self.app_id, self.attempt, progress, tracking_url))
 
     def finish(self, status: str = "FINISHED", diagnostics: str | None = None) -> None:
@@ -219,11 +226,12 @@ class ApplicationMaster:
             if self._attached:
                 self._attached.await_end()
 
-    def _tell(self, request: rq.Request) -> None:
-        view = self.client.call(request, rq.AppStatus, FOREVER).app
-        if view.over:
+    def _tell(self, request: rq.Request) -> rq.AppStatus:
+        status = self.client.call(request, rq.AppStatus, FOREVER)
+        if status.app.over:
             self._finished = True
-            raise GpuyardError(view.over)
+            raise GpuyardError(status.app.over)
+        return status
 
     def _outstanding(self, group: str) -> int:
         asked = self._asks[group].count if group in self._asks else 0
@@ -231,8 +239,8 @@ class ApplicationMaster:
 
     def _want(self, group: GroupSpec, more: int) -> None:
         group = replace(group, count=self._granted.get(group.name, 0) + more)
-        self._tell(rq.Demand(self.app_id, self.attempt, group))
-        self._asks[group.name] = group
+        granted = self._tell(rq.Demand(self.app_id, self.attempt, group)).granted
+        self._asks[group.name] = replace(group, count=max(granted, group.count or 0))
 
     def _read(self, wait_s: float) -> tuple[list[Event], bool]:
         """One page of news, and whether there is more."""

@@ -48,7 +48,7 @@ def task_context() -> TaskContext:
 def describe_holdings(devices: Devices) -> dict[str, str]:
     """For a child's environment. The resources file has addresses only, and no vendor or UUID."""
     brief = {
-        name: [replace(device, cpus=(), nvlinks={}, pcie_distance={}) for device in held]
+        name: [replace(device, cpus=(), files=(), nvlinks={}, pcie_distance={}) for device in held]
         for name, held in devices.items()
     }
     return {DEVICES_VARIABLE: msgspec.json.encode(brief).decode()}

@@ -2,6 +2,8 @@
 
 gpuyard submit --deploy-mode cluster examples/distributed_shell.py -n 4 --gpus 1 'nvidia-smi -L'
 python examples/distributed_shell.py -n 4 hostname      # the same, steered from here
+
+With --conf gpuyard.app.keepContainers=true, the commands outlast a crash of this program.
 """
 
 import argparse
@@ -25,7 +27,8 @@ with gpuyard.ApplicationMaster() as am:
         elif kind == "completed" and container.cause in ("lost", "preempted", "expired", "stopped"):
             am.ask(1, gpus=args.gpus)
         elif kind == "completed":
-            print(f"{container.id} on {container.worker}: {container.logs()}", end="")
+            output = container.logs() + container.logs("stderr")
+            print(f"{container.id} on {container.worker}: {output.rstrip()}")
             codes.append(container.exit_code)
             am.report(progress=len(codes) / args.n)
 

@@ -11,13 +11,13 @@ from gpuyard.master.core import sharing
 from gpuyard.master.core.explain import Explainer
 from gpuyard.master.core.records import AppRecord, Container, Elements, Verdict
 from gpuyard.master.core.state import App, Cluster
-from gpuyard.master.store import Store
+from gpuyard.master.storage.store import Store
 from gpuyard.model.arrays import Indices
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError, NotFound
 from gpuyard.model.settings import redact_arguments
 from gpuyard.model.spec import EXECUTOR, REPLICA
-from gpuyard.model.states import AppState, Transition
+from gpuyard.model.states import AppState, Transition, WorkerState
 from gpuyard.model.units import CORE, WHOLE, plural, ratio
 from gpuyard.model.views import (
     AppDetails,
@@ -31,6 +31,7 @@ from gpuyard.model.views import (
 
 ENDED_SHOWN, ENDED_SHOWN_BRIEFLY = 1000, 16
 AHEAD_SHOWN = 10
+WORKERS_SHOWN = 64
 REASONS_BUDGET_S = 0.005
 ARGUMENTS_SHOWN, ARGUMENT_BYTES = 100, 1000
 
@@ -120,7 +121,7 @@ class AppViews:
         else:
             if index not in self._indices(record):
                 raise GpuyardError(f"application {record.id} has no element {index}")
-            shown = self._store.elements(record.id, index, index)
+            shown = self._store.runs_of(record.id, index)
             fields, history = self._element(record, index, shown)
             ending = ending or (shown[-1].verdict if shown else None)
         fields["simulated"] = any(container.simulated for container in shown)
@@ -157,6 +158,7 @@ class AppViews:
                 host=c.host or "",
                 port=c.port,
                 ready=c.ready,
+                confirmed=self._cluster.nodes[c.worker or ""].state is WorkerState.ALIVE,
                 version=c.version,
                 resources=c.allocation.addresses(),
             )
@@ -184,7 +186,7 @@ class AppViews:
         self, record: AppRecord, start: int, limit: int, state: AppState | None = None
     ) -> list[AppSummary]:
         def row(index: int) -> AppSummary:
-            runs = self._store.elements(record.id, index, index)
+            runs = self._store.runs_of(record.id, index)
             return AppSummary(**self._element(record, index, runs)[0])
 
         indices, elements = self._indices(record), _elements_of(record)
@@ -309,6 +311,7 @@ def _fields(
         "reason": now.reason,
         "gpus": ratio(sum(container.allocation.gpus for container in live), WHOLE),
         "simulated": any(container.simulated for container in live),
+        "workers": list(dict.fromkeys(c.worker for c in live if c.worker))[:WORKERS_SHOWN],
         "submitted_at": history[0].at,
         "started_at": times.get(AppState.RUNNING),
         "ended_at": history[-1].at if now.state.ended else None,

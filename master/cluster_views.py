@@ -10,7 +10,7 @@ from gpuyard.master.core.config import DEFAULT_QUEUE
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import Room
 from gpuyard.master.core.state import Cluster
-from gpuyard.master.store import Store
+from gpuyard.master.storage.store import Store
 from gpuyard.model.devices import GPU, Device, Health, Reading, addresses, any_simulated, natural
 from gpuyard.model.keys import Quota
 from gpuyard.model.states import WorkerState

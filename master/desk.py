@@ -14,11 +14,12 @@ from gpuyard.master.core.config import Queue
 from gpuyard.master.core.records import AppRecord
 from gpuyard.master.core.state import App, Cluster, Effects
 from gpuyard.master.feed import Feed
-from gpuyard.master.files import Files
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.outbox import REVOKED, Answer, Call, Outbox
-from gpuyard.master.store import Store
+from gpuyard.master.roles import SubmitRate
+from gpuyard.master.storage.files import Files
+from gpuyard.master.storage.store import Store
 from gpuyard.master.watches import Watches
 from gpuyard.model.devices import Devices
 from gpuyard.model.errors import BadInput, Forbidden, GpuyardError, NotFound
@@ -30,16 +31,17 @@ from gpuyard.wire import requests as rq
 
 @dataclass
 class Desk:
+    cluster: Cluster
     store: Store
     keyring: Keyring
     files: Files
     outbox: Outbox
-    info: rq.ClusterInfo
+    fleet: Fleet
+    watches: Watches
+    feed: Feed
+    info: Callable[[], rq.ClusterInfo]
     read_queues: Callable[[], dict[str, Queue]]
-    cluster: Cluster = field(init=False)  # these four are made anew when a save fails
-    fleet: Fleet = field(init=False)
-    watches: Watches = field(init=False)
-    feed: Feed = field(init=False)
+    rate: SubmitRate
     unsaved_keys: dict[tuple[str, str], int] = field(default_factory=dict)
 
     def handle(self, call: Call, request: rq.Request) -> None:
@@ -62,6 +64,7 @@ class Desk:
             case rq.Submit():
                 return partial(self._status, self._submit(call, request))
             case rq.ReserveId():
+                self.rate.charge(who.user, cluster.now)
                 new_id = apps.reserve_id(cluster, who.user)
                 return rq.Reserved(NewApplication(new_id, cluster_views.capacity(cluster)))
             case rq.Retract(key):
@@ -96,12 +99,21 @@ class Desk:
                 killing = isinstance(request, rq.Kill)
                 if app := self._own(call, request.app, "kill it" if killing else "change it"):
                     self._steer(call, app, request)
-                return partial(self._status, request.app, getattr(request, "index", None))
+                status = partial(self._status, request.app, getattr(request, "index", None))
+                if app and isinstance(request, rq.Demand) and request.group.name in app.groups:
+                    progress = app.groups[request.group.name].progress
+                    return lambda: replace(status(), granted=progress.granted)
+                return status
 
     def _query(self, call: Call, request: rq.Query) -> Answer | None:
         match request:
             case rq.Hello():
-                return replace(self.info, role=call.who.role, user=call.who.user or None)
+                return replace(
+                    self.info(),
+                    role=call.who.role,
+                    user=call.who.user or None,
+                    at=self.cluster.wall,
+                )
             case rq.GetApp():
                 return self._watch(call, request)
             case rq.GetNews():
@@ -137,6 +149,9 @@ class Desk:
                 )
             case rq.ReadLog():
                 return self._read_log(call, request)
+            case rq.OpenChannel() | rq.WriteChannel() | rq.ReadChannel() | rq.CloseChannel():
+                self._talk(call, request)
+                return None
             case rq.ReadHistory(worker):
                 self.fleet.relay(call, request, "that history", worker)
                 return None
@@ -153,7 +168,7 @@ class Desk:
                 app = self.cluster.apps.get(app_id)
                 if not app or all(file.digest != digest for file in app.files()):
                     raise GpuyardError(f"no running application {app_id} has that file")
-                return rq.FileData(self.files.read(app.record.user, digest, offset))
+                return rq.FileData(self.files.shelf.read(app.record.user, digest, offset))
             case rq.ListTokens():
                 return rq.Tokens(sorted(self.keyring.tokens.values(), key=lambda t: t.created_at))
             case rq.ListAudit(limit):
@@ -166,11 +181,13 @@ class Desk:
         key = who.user, request.key
         app_id = self._submitted(*key)
         if app_id is None:
+            self.rate.charge(who.user, self.cluster.now)
             self.files.require(who.user, spec.files())
             after = [self._record(other) for other in sorted(set(spec.after))]
             self._check_reserved(who.user, request.id)
             admin = who.role is Role.ADMIN
             app = apps.submit(self.cluster, *key, spec, admin, who.app, after, request.id)
+            app.record.root = who.root
             app_id = self.unsaved_keys[key] = app.id
         self.watches.attach(call, self.cluster.apps.get(app_id))
         return app_id
@@ -188,6 +205,8 @@ class Desk:
 
     def _steer(self, call: Call, app: App, request: rq.Steering) -> None:
         cluster, who = self.cluster, call.who
+        if isinstance(request, rq.SetGroup | rq.StartContainer):
+            _guard_root(call, app)
         if isinstance(request, rq.FromAppMaster):
             grants.check_attempt(app, request.attempt)
         match request:
@@ -202,6 +221,8 @@ class Desk:
                 grants.stop(cluster, app, container_id, grace_s)
             case rq.Conclude(_, _, state, reason):
                 grants.finish(cluster, app, AppState(state), reason)
+            case rq.ResizeService(_, count, key):
+                services.resize(cluster, app, count, key)
             case rq.StopService():
                 services.stop(cluster, app, who.user)
             case rq.Kill(_, grace_s, index):
@@ -278,6 +299,7 @@ class Desk:
         if app is None or app.record.verdict:
             verdict = self._record(app_id).verdict
             raise GpuyardError(f"application {app_id} has ended: {verdict and verdict.reason}")
+        _guard_root(call, app)
         devices: Devices = {}
         holder = str(app_id)
         for container in app.groups[DRIVER].live.values() if DRIVER in app.groups else ():
@@ -288,6 +310,17 @@ class Desk:
                 devices = container.allocation.among(app.spec.attachment.found)
         return rq.DriverSetup(app.spec, devices, self.keyring.tag(holder))
 
+    def _talk(self, call: Call, request: rq.Talk) -> None:
+        app = self._own(call, int(request.container.partition("-")[0]), "reach into it")
+        container = app.containers.get(request.container) if app else None
+        if not (app and container and container.worker):
+            raise GpuyardError(f"container {request.container} is not running")
+        _guard_root(call, app)
+        if isinstance(request, rq.OpenChannel) and request.argv:
+            program = request.argv[0][:200].decode(errors="replace")
+            self.cluster.audit(call.who.user, "exec", app.id, program)
+        self.fleet.relay(call, request, f"container {container.id}", container.worker)
+
     def _read_log(self, call: Call, request: rq.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
         self._own(call, app_id, "read its logs")
@@ -296,6 +329,13 @@ class Desk:
         )
         if container is None or container.worker is None:
             return rq.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
-        request = replace(request, container=container.id)
+        request = replace(request, container=container.id, live=container.outcome is None)
         self.fleet.relay(call, request, f"the log of {container.id}", container.worker)
         return None
+
+
+def _guard_root(call: Call, app: App) -> None:
+    if app.record.root and not call.who.root:
+        raise Forbidden(
+            f"application {app.id} may run as root, so that takes the master's own token"
+        )

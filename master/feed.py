@@ -17,7 +17,7 @@ from gpuyard.master.app_views import AppViews
 from gpuyard.master.core.state import Cluster, Effects
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.outbox import REVOKED, Answer, Call, Outbox
-from gpuyard.master.store import Store
+from gpuyard.master.storage.store import Store
 from gpuyard.model.states import AppState
 from gpuyard.model.views import Event
 from gpuyard.wire.requests import Changes, Cursor, GetChanges

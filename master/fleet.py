@@ -13,7 +13,7 @@ from gpuyard.model.states import Place, WorkerState
 from gpuyard.wire import control
 from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer, Sent
-from gpuyard.wire.requests import History, LogData, Ping, Refusal, Relayed
+from gpuyard.wire.requests import History, LogData, Ping, Refusal, Relayed, Written
 
 RELAY_PATIENCE_S = 3.0
 
@@ -35,6 +35,7 @@ class Fleet:
         self._cluster, self._keyring, self._outbox, self._wire = cluster, keyring, outbox, wire
         self._peers: dict[str, Peer] = {}
         self._names: dict[Peer, str] = {}
+        self._registered: dict[str, tuple[str, float]] = {}  # by instance
         self._relays: dict[int, _Relay] = {}
         self._relay_ids = itertools.count(1)
         self._welcomes: list[tuple[str, control.Welcome]] = []
@@ -60,7 +61,7 @@ class Fleet:
             case control.Goodbye():
                 self._hang_up(node.name)
                 workers.goodbye(cluster, node)
-            case LogData() | History():
+            case LogData() | History() | Written() | Refusal():
                 relay = self._relays.get(call.ref)
                 if relay and relay.worker == node.name:
                     del self._relays[call.ref]
@@ -71,10 +72,15 @@ class Fleet:
 
     def _register(self, peer: Peer, message: control.Register) -> None:
         cluster, offer = self._cluster, message.offer
+        # One from a connection that the worker has given up can arrive after its successor.
+        boot_id, sent_at = self._registered.get(offer.instance, ("", 0))
+        if boot_id == offer.boot_id and message.sent_at <= sent_at:
+            return
         self._send(offer.name, Ping())  # finds out whether that name's last holder is still there
         if peer in self._names:
             self._hang_up(self._names[peer])
         node = workers.register(cluster, offer, message.reports, message.readings)
+        self._registered[offer.instance] = offer.boot_id, message.sent_at
         self._hang_up(node.name)
         self._peers[node.name], self._names[peer] = peer, node.name
         welcome = control.Welcome(node.name, cluster.config.worker_timeout_s, message.sent_at)
@@ -128,11 +134,14 @@ class Fleet:
             container.allocation,
             container.program or group.spec.program,
             Place(container.attempt, container.index, rank, nodes, group.progress.rendezvous),
-            self._keyring.app_token(app.id, app.record.user).reveal(),
+            self._keyring.app_token(app.record).reveal(),
             self._keyring.tag(container.id),
             app.spec.stopping,
             container.lease_s,
             group.spec.serving,
+            app.record.user,
+            app.record.root,
+            group.spec.firm,
         )
         return self._send(order.worker, launch)
 
@@ -146,6 +155,10 @@ class Fleet:
                 del self._relays[relay_id]
                 why = f"{relay.what} is on {relay.worker}, now out of reach"
                 self._outbox.reply(relay.call.peer, relay.call.ref, Refusal.of(Unavailable(why)))
+
+    def dismiss(self) -> None:
+        for peer in self._names:
+            self._outbox.reply(peer, 0, control.Resync())
 
     def evict_revoked(self, refusal: Refusal) -> None:
         for peer, name in list(self._names.items()):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpuyard.master.core.records import AppRecord
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.states import Role
 from gpuyard.model.views import TokenView
@@ -17,24 +18,36 @@ class Identity(NamedTuple):
     role: Role
     user: str  # empty for a worker
     app: int | None = None  # a container's
+    root: bool = False  # the master's own, where it runs as root; or a container of that one's
 
 
 class Keyring:
-    def __init__(self, secret: bytes, tokens: dict[str, TokenView]) -> None:
+    def __init__(self, secret: bytes, stock_user: str | None = None) -> None:
         self._secret = secret
         self.server = KeyPair(self._derive("server"))
+        self._stock: dict[str, Identity] = {}
+        self.stock_token: Token | None = None  # for HTTP clients that cannot send one
+        if stock_user:
+            self.stock_token = Token(
+                self.server.public, KeyPair(self._derive(f"stock {stock_user}"))
+            )
+            self._stock[self.stock_token.holder.public_text] = Identity(Role.USER, stock_user)
+        self.reset({})
+
+    def reset(self, tokens: dict[str, TokenView]) -> None:
         self.tokens = tokens  # by public key
         self._changed: dict[str, TokenView] = {}
         self._app_tokens: dict[int, Token] = {}
-        self._app_owners: dict[str, Identity] = {}
+        self._derived = dict(self._stock)
 
     def _derive(self, purpose: str) -> bytes:
         return hmac.digest(self._secret, purpose.encode(), "sha256")
 
     def identify(self, key: str) -> Identity | None:
         if token := self.tokens.get(key):
-            return None if token.revoked_at else Identity(token.role, token.user or "")
-        return self._app_owners.get(key)
+            root = token.local and token.user == "root"
+            return None if token.revoked_at else Identity(token.role, token.user or "", root=root)
+        return self._derived.get(key)
 
     def take_changes(self) -> dict[str, TokenView]:
         changed, self._changed = self._changed, {}
@@ -71,17 +84,17 @@ class Keyring:
         )
         return Token(self.server.public, keys)
 
-    def app_token(self, app_id: int, owner: str) -> Token:
+    def app_token(self, app: AppRecord) -> Token:
         """What an application's containers act with. Derived, so it is never stored."""
-        if app_id not in self._app_tokens:
-            keys = KeyPair(self._derive(f"application {app_id}"))
-            self._app_tokens[app_id] = Token(self.server.public, keys)
-            self._app_owners[keys.public_text] = Identity(Role.CONTAINER, owner, app_id)
-        return self._app_tokens[app_id]
+        if app.id not in self._app_tokens:
+            keys = KeyPair(self._derive(f"application {app.id}"))
+            self._app_tokens[app.id] = Token(self.server.public, keys)
+            self._derived[keys.public_text] = Identity(Role.CONTAINER, app.user, app.id, app.root)
+        return self._app_tokens[app.id]
 
     def drop_app_token(self, app_id: int) -> None:
         if token := self._app_tokens.pop(app_id, None):
-            del self._app_owners[token.holder.public_text]
+            del self._derived[token.holder.public_text]
 
     def tag(self, container_id: str) -> int:
         """Marks a container's processes. The master picks it, so nobody can claim another's."""

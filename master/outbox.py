@@ -29,13 +29,14 @@ class Call(NamedTuple):
 class Outbox:
     def __init__(self) -> None:
         self._held: list[tuple[Peer, int, Answer, bool]] = []
+        self._kept = 0  # so many of them were saved
 
     def reply(self, peer: Peer, ref: int, answer: Answer, promises: bool = False) -> None:
         """`promises`: the answer says that a change was made."""
         self._held.append((peer, ref, answer, promises))
 
     def flush(self, listener: Listener) -> None:
-        held, self._held = self._held, []
+        held, self._held, self._kept = self._held, [], 0
         for peer, ref, answer, _ in held:
             try:
                 message = answer if isinstance(answer, Message) else answer()
@@ -46,9 +47,13 @@ class Outbox:
                 message = Refusal(f"the master failed to answer ({error!r}); its log has more")
             listener.send(peer.route, message, ref)
 
+    def kept_promises(self) -> None:
+        self._kept = len(self._held)
+
     def break_promises(self, error: GpuyardError) -> None:
         """The batch was not saved. Queries still stand, and will show what is on disk."""
         refusal = Refusal.of(error)
-        self._held = [
-            (peer, ref, refusal if p else answer, False) for peer, ref, answer, p in self._held
+        self._held[self._kept :] = [
+            (peer, ref, refusal if promises else answer, False)
+            for peer, ref, answer, promises in self._held[self._kept :]
         ]

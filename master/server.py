@@ -1,66 +1,35 @@
-"""The master's one loop: drain a batch, decide, commit once, then send."""
+"""The master's process: it listens, and leads for as long as its store says that it may."""
 
 import getpass
 import logging
 import re
 import resource
 import socket
-import sqlite3
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
-import msgspec
-
-from gpuyard.master.core import apps, clock, recovery, scheduler
-from gpuyard.master.core.config import Config, Queue, queues_of
-from gpuyard.master.core.state import Cluster
-from gpuyard.master.desk import Desk
-from gpuyard.master.feed import Feed
-from gpuyard.master.files import Files
-from gpuyard.master.fleet import Fleet
+from gpuyard.master.core.config import Config, queues_of
+from gpuyard.master.core.state import Effects
 from gpuyard.master.keyring import Keyring
-from gpuyard.master.outbox import REVOKED, Call, Outbox
-from gpuyard.master.store import Store, StoreError
-from gpuyard.master.watches import Watches
+from gpuyard.master.storage.store import Store
+from gpuyard.master.term import Term
 from gpuyard.master.web.launcher import Launcher
 from gpuyard.model import keys
-from gpuyard.model.errors import Forbidden, GpuyardError
+from gpuyard.model.errors import NotLeading
 from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
-from gpuyard.wire import control, home
+from gpuyard.wire import home
 from gpuyard.wire import requests as rq
-from gpuyard.wire.address import EVERYWHERE, Address, format_url, is_loopback
-from gpuyard.wire.codec import MAX_MESSAGE_BYTES, Decoder, Malformed
+from gpuyard.wire.address import EVERYWHERE, Address, format_url, is_loopback, parse_url
+from gpuyard.wire.codec import MAX_MESSAGE_BYTES
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
 
 log = logging.getLogger(__name__)
 
 TICK_S = 0.5
-MAX_STEP_S = 2.0
-"""The most that the core's clock moves at once. A stalled master must not blame its workers."""
-
-_FROM_WORKER = frozenset(get_args(control.FromWorker))
-_ADMIN_ONLY = {
-    rq.CreateToken,
-    rq.ListTokens,
-    rq.RevokeToken,
-    rq.ListAudit,
-    rq.ReloadQueues,
-    rq.Drain,
-    rq.Resume,
-}
-_FROM_USER = frozenset(get_args(rq.Request)) - _ADMIN_ONLY - {rq.GetFile}
-MAY_SEND = {
-    Role.ADMIN: _FROM_WORKER | frozenset(get_args(rq.Request)),
-    Role.USER: _FROM_USER,
-    Role.CONTAINER: _FROM_USER,
-    Role.WORKER: _FROM_WORKER | {rq.Hello, rq.GetFile},
-}
-
-_decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWorker)
 
 
 class Master:
@@ -68,82 +37,88 @@ class Master:
         self,
         loop: Loop,
         address: Address,
-        folder: Path,
+        state: str | Path,
         read_settings: Callable[[], Settings],
         web: Address,
+        rest_port: int | None = None,
     ) -> None:
-        settings = read_settings()
+        self._loop, self._read_settings = loop, read_settings
+        self._settings = settings = read_settings()
+        self._spark = Config.of(settings).spark is not None
+        queues_of(settings)
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each peer costs a descriptor
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
-        self._loop, self._config = loop, Config.of(settings)
-        queues = queues_of(settings)
-        self._store = Store(folder)
-        self._files = Files(folder / "files", settings[keys.MAX_FILE_SIZE])
-        self._outbox = Outbox()
-        self._stepped_at = time.monotonic()
-        self._load_keys()
-        self._wire = Listener(
-            loop,
-            address,
-            self._keyring.server,
-            self._admits,
-            self._receive,
-            MAX_MESSAGE_BYTES,
-            handshake_s=30,
-        )
-        bound = self._wire.address
-        self.url = format_url(Address(address.host, bound.port).as_seen_from_outside())
         self._web = Launcher(loop, settings)
+        self._store = Store(state)
+        self.state_name = self._store.db.name
+        self._keyring = Keyring(self._store.secret(), settings[keys.WEB_STOCK_USER])
+        self._term: Term | None = None
+        self._wire = self._listen(address)
+        self._bound = bound = self._wire.address
+        self.url = format_url(Address(address.host, bound.port).as_seen_from_outside())
         self.web_url = self._web.listen(web)
-        self._web.serve(format_url(bound.as_seen_from_here()), self._keyring.server.public)
-        spark, local = self._config.spark is not None, is_loopback(bound.host)
-        info = rq.ClusterInfo(self.url, Role.ADMIN, None, local, spark, self.web_url)
-        parts = self._store, self._keyring, self._files, self._outbox
-        self._desk = Desk(*parts, info, lambda: queues_of(read_settings()))
-        self._recover(queues)
-        self._save_local_identity(bound.host == EVERYWHERE)
+        self.rest_url = (
+            None if rest_port is None else self._web.listen(web._replace(port=rest_port))
+        )
+        self._save_local_identity()
+        self._web.serve(self._urls_from_here, self._keyring)
+        self._follow_election()
         self._tick()
 
-    def _load_keys(self) -> None:
-        try:
-            self._keyring = Keyring(self._store.secret(), self._store.tokens())
-        except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise self._store.damaged(error) from None
+    def _listen(self, address: Address) -> Listener:
+        keys = self._keyring.server
+        return Listener(
+            self._loop, address, keys, self._admits, self._receive, MAX_MESSAGE_BYTES, 30
+        )
 
-    def _recover(self, queues: dict[str, Queue]) -> None:
-        """Builds all that is in memory from what is on disk. Workers then register again."""
-        store = self._store
-        try:
-            self._cluster = cluster = Cluster(self._config, queues, time.time())
-            recovery.recover(cluster, store.load())
-        except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise store.damaged(error) from None
-        for app in cluster.apps.values():
-            if app.containers:
-                self._keyring.app_token(app.id, app.record.user)
-        desk, shared = self._desk, (cluster, self._keyring, self._outbox, self._wire)
-        desk.cluster, desk.fleet, desk.watches = cluster, Fleet(*shared), Watches(*shared)
-        desk.feed = Feed(cluster, store, self._keyring, self._outbox)
-        desk.unsaved_keys.clear()
+    def _all_urls(self) -> str:
+        urls = dict.fromkeys([self.url, *self._store.db.masters()])
+        return format_url(*(parse_url(url)[0] for url in urls))
 
-    def _save_local_identity(self, on_loopback_too: bool) -> None:
+    def _urls_from_here(self) -> str:
+        return format_url(self._bound.as_seen_from_here(), *parse_url(self._all_urls())[1:])
+
+    def _info(self) -> rq.ClusterInfo:
+        local = is_loopback(self._bound.host)
+        return rq.ClusterInfo(self._all_urls(), Role.ADMIN, None, local, self._spark, self.web_url)
+
+    def _save_local_identity(self) -> None:
+        """Tokens are only added here, so a standby may do this too."""
         now, keyring = time.time(), self._keyring
+        keyring.reset(self._store.tokens())
         admin = keyring.local_token(Role.ADMIN, _unix_login(), now).reveal()
         worker = keyring.local_token(Role.WORKER, None, now).reveal()
-        self._store.save(self._cluster.take_effects(), keyring.take_changes())
-        here = socket.gethostname() if on_loopback_too else None
-        home.save_local(home.Saved(home.FORMAT, self.url, admin, worker, here))
+        self._store.save(Effects(), keyring.take_changes())
+        self._store.db.lead(self.url)
+        here = socket.gethostname() if self._bound.host == EVERYWHERE else None
+        self._saved = home.Saved(home.FORMAT, self._all_urls(), admin, worker, here)
+        home.save_local(self._saved)
 
     def serve(self) -> None:
         while self._loop.running:
             self._loop.step()
-            self._settle()
+            if self._follow_election() and self._term:
+                self._term.settle()
+
+    def _follow_election(self) -> bool:
+        """Called between hearing and answering, since a frozen process may wake at any point."""
+        leading = self._store.db.lead(self.url)
+        if leading and not self._term:
+            with suppress(NotLeading):
+                parts = self._store, self._keyring, self._wire, self._settings
+                self._term = Term(*parts, self._read_settings, self._info)
+                if self._store.db.masters():
+                    log.info("this master leads")
+        elif self._term and not leading:
+            log.warning("this master has stopped leading; jobs run on")
+            self._term = None
+            self._wire.close()  # so that all who wait for an answer hear of it
+            self._wire = self._listen(self._bound)
+        return leading
 
     def reload_queues(self) -> None:
-        try:
-            apps.set_queues(self._cluster, "SIGHUP", self._desk.read_queues())
-        except GpuyardError as error:
-            log.error("the queues stay as they were: %s", error)
+        if self._term:
+            self._term.reload_queues()
 
     def close(self) -> None:
         self._web.close()
@@ -151,77 +126,23 @@ class Master:
         self._store.close()
 
     def _admits(self, key: str) -> bool:
-        return self._keyring.identify(key) is not None
-
-    def _set_clock(self) -> None:
-        before, self._stepped_at = self._stepped_at, time.monotonic()
-        self._cluster.now += min(self._stepped_at - before, MAX_STEP_S)
-        self._cluster.wall = time.time()
+        """A standby's tokens are out of date, and all that it tells anyone is that it stands by."""
+        return not self._term or self._keyring.identify(key) is not None
 
     def _tick(self) -> None:
-        self._set_clock()
-        self._desk.fleet.tick()
-        self._desk.watches.tick()
-        self._desk.feed.tick()
-        self._store.scrub()
+        if self._term:
+            self._term.tick()
+        if self._saved.url != (urls := self._all_urls()):
+            self._saved.url = urls
+            with suppress(OSError):
+                home.save_local(self._saved)
         self._loop.later(TICK_S, self._tick)
 
     def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
-        self._set_clock()
-        try:
-            ref, message = _decode(frames[0])
-        except Malformed as error:
-            self._outbox.reply(peer, error.ref, rq.Refusal.of(error))
-            return
-        who = self._keyring.identify(peer.key)
-        if who is None:
-            self._outbox.reply(peer, ref, REVOKED)
-            return
-        try:
-            if type(message) not in MAY_SEND[who.role]:
-                needed = next(r for r in reversed(Role) if type(message) in MAY_SEND[r])
-                raise Forbidden(_forbidden(who.role, needed))
-            if isinstance(message, control.FromWorker):
-                self._desk.fleet.handle(Call(peer, ref, who), message)
-            else:
-                self._desk.handle(Call(peer, ref, who), message)
-        except GpuyardError as error:
-            self._outbox.reply(peer, ref, rq.Refusal.of(error))
-
-    def _settle(self) -> None:
-        """Sending can itself be news, when a worker turns out to be gone. Hence the loop."""
-        again = True
-        while again:
-            cluster = self._cluster
-            clock.advance(cluster)
-            scheduler.schedule(cluster)
-            effects = cluster.take_effects()
-            try:
-                self._store.save(effects, self._keyring.take_changes())
-            except StoreError as error:
-                log.error("%s; going back to what is on disk", error)
-                self._outbox.break_promises(error)
-                self._desk.watches.release(lambda _: True)  # so that drivers attach again at once
-                self._keyring.tokens = self._store.tokens()
-                self._recover(cluster.queues)
-                self._cluster.take_effects()
-                break
-            for note in effects.notes:
-                log.info("%s", note.text)
-            for entry in effects.audit:
-                log.info("%s: %s %s %r", entry.user, entry.action, entry.app or "", entry.detail)
-            self._desk.fleet.dispatch(effects.orders)
-            self._desk.saved(effects)
-            again = bool(cluster.effects.apps)
-        self._outbox.flush(self._wire)
-
-
-def _forbidden(has: Role, needed: Role) -> str:
-    wanted = {
-        Role.ADMIN: "an admin's token",
-        Role.WORKER: "a worker's token (`gpuyard token create --worker`)",
-    }.get(needed, "a user's token (`gpuyard token create --user NAME`)")
-    return f"that takes {wanted}, and this token's role is {has}"
+        if self._term:
+            self._term.receive(peer, frames)
+        else:
+            self._wire.send(peer.route, rq.Refusal.of(NotLeading(self._store.db.standing())))
 
 
 def _unix_login() -> str:

@@ -1,10 +1,12 @@
 import os
 import subprocess
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
 from tests.harness import ROOT, Yard
+from tests.postgres import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -15,6 +17,12 @@ def nvml_library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvml")
     subprocess.run(["sh", ROOT / "tests/fake_nvml/build", folder], check=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Postgres()) as server:
+        yield server
 
 
 @pytest.fixture

@@ -24,6 +24,8 @@ from gpuyard.wire.tokens import Token
 ROOT = Path(__file__).parent.parent
 GPUYARD = [sys.executable, "-P", "-m", "gpuyard"]
 PATIENCE_S = 60
+NO_ACCOUNTS = ["--conf", "gpuyard.worker.fallbackAccount=root"]
+"""Where tests run as root: their users have no Unix accounts."""
 
 
 def until(condition, what="a condition", timeout_s=PATIENCE_S):
@@ -131,9 +133,18 @@ class Yard:
     def json(self, *args, **options):
         return json.loads(self.cli(*args, "--json", **options).out)
 
-    def start_master(self, settings=None, host="127.0.0.1", **options):
+    def start_master(self, settings=None, host="127.0.0.1", flags=(), **options):
         """On the port of the one before, if any."""
-        flags = ["--host", host, "--port", self.port, "--webui-port", 0, *conf(settings or {})]
+        flags = [
+            "--host",
+            host,
+            "--port",
+            self.port,
+            "--webui-port",
+            0,
+            *flags,
+            *conf(settings or {}),
+        ]
         self.master = self.start("master", *flags, **options)
         self.url, port = self.master.says(r"(gpuyard://\S+:(\d+)),").groups()
         self.port, self.web = int(port), self.master.says(r"status page at (\S+)")[1]
@@ -145,7 +156,8 @@ class Yard:
 
     def start_worker(self, name="w1", *flags, gpus=None, settings=None, ready=True, **options):
         """Unless told otherwise it has no GPU, even on a machine that does."""
-        flags = ["--name", name, "--cores", 16, "--memory", "32g", *flags, *conf(settings or {})]
+        flags = ["--name", name, "--cores", 16, "--memory", "32g", *NO_ACCOUNTS, *flags]
+        flags += conf(settings or {})
         if gpus is not None or not (settings or options.get("env")):
             flags += ["--simulate-gpus", gpus or 0]
         worker = self.workers[name] = self.start("worker", *flags, **options)
@@ -228,6 +240,8 @@ class Yard:
         until(all_dead, "the test's processes to die")
         for process in self.started:
             process.crash()
+            if process.stdin:
+                process.stdin.close()
         for process in self.started:
             if {"master", "worker"} & set(process.args[:12]):
                 assert "Traceback" not in process.err, process.err

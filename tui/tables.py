@@ -35,11 +35,12 @@ STYLES = {
             "DRAINING",
             "DRAINED",
             "stale",
+            "warning",
             "foreign",
         ],
         "yellow",
     ),
-    **dict.fromkeys(["FAILED", "LOST", "DEAD", "unhealthy"], "red"),
+    **dict.fromkeys(["FAILED", "LOST", "DEAD", "unhealthy", "problem"], "red"),
     **dict.fromkeys(["KILLED", "revoked"], "magenta"),
 }
 
@@ -158,7 +159,7 @@ def service(view: ServiceView, last_lines: list[str]) -> None:
             (
                 (
                     *(r.container, r.worker, f"{r.host}:{r.port}" if r.port else "-"),
-                    _state("ready" if r.ready else "not ready"),
+                    _state(("ready" if r.ready else "not ready") if r.confirmed else "UNKNOWN"),
                     *(r.version, ",".join(r.resources.get(GPU, ()))),
                 )
                 for r in view.replicas
@@ -272,6 +273,14 @@ def gpus(rows: list[GpuView]) -> None:
         ),
         "no GPUs; `gpuyard workers` shows what each worker found",
     )
+
+
+def findings(rows: list[tuple[str, str, str, str | None]]) -> None:
+    said = (
+        (topic, _state(result), f"{detail}. To fix: {fix}" if fix else detail)
+        for topic, result, detail, fix in rows
+    )
+    print_table("CHECK RESULT DETAIL", said)
 
 
 def tokens(rows: list[TokenView]) -> None:

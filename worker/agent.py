@@ -9,7 +9,9 @@ import random
 import re
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import assert_never
 
@@ -24,20 +26,35 @@ from gpuyard.wire.codec import Decoder, Message
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
-from gpuyard.wire.requests import Ping, ReadHistory, ReadLog, Refusal
+from gpuyard.wire.requests import (
+    CloseChannel,
+    ClusterInfo,
+    Hello,
+    OpenChannel,
+    Ping,
+    ReadChannel,
+    ReadHistory,
+    ReadLog,
+    Refusal,
+    WriteChannel,
+)
 from gpuyard.wire.session import explain
 from gpuyard.worker.cache import Cache
 from gpuyard.worker.command import free_port
 from gpuyard.worker.folder import WorkFolder
 from gpuyard.worker.inventory import Inventory
+from gpuyard.worker.janitor import Janitor
 from gpuyard.worker.keeper import now
+from gpuyard.worker.keepers import Keepers
 from gpuyard.worker.log_service import LogService
+from gpuyard.worker.outfitter import Outfitter
 from gpuyard.worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
 WELCOME_TIMEOUT_S = 30.0
 MAX_REDIAL_S = 2.0
+STANDBY_BEAT_S = 2.0
 
 _decode = Decoder[control.ToWorker](control.ToWorker)
 
@@ -60,6 +77,7 @@ class Agent:
         name = options.name or re.sub(r"^\W|[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         self.folder = WorkFolder(options.work_dir, name, not options.name, contact.token.cluster_id)
         self._link: Link[control.ToWorker] | None = None
+        self._scouts: list[Link[control.ToWorker]] = []
         self._offer: Offer | None = None
         self._welcomed = self._ever_welcomed = self._quitting = False
         self._dials = self._failures = 0
@@ -70,18 +88,22 @@ class Agent:
         self._readings_sent: dict[str, Reading] = {}
 
         cache = Cache(self.folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
+        env = {"GPUYARD_MASTER": contact.url} | (
+            {"GPUYARD_HOST": options.host} if options.host else {}
+        )
+        self._outfitter = Outfitter(self.folder, settings, env, self.folder.name)
         self._runner = Runner(
             loop,
             self.folder,
             cache,
-            {"GPUYARD_MASTER": contact.url}
-            | ({"GPUYARD_HOST": options.host} if options.host else {}),
-            settings[keys.LOG_LIMIT],
+            Keepers(loop, self.folder.path / "keepers"),
+            self._outfitter,
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
+            on_reply=self._send,
             on_refusing=lambda: loop.soon(self._dial) if self._offer else None,
-            name=self.folder.name,
         )
+        self._janitor = Janitor(loop, self.folder, settings, self._runner.known)
         self._logs = LogService(loop, self._runner, self._send)
         self._runner.adopt()
         self._inventory = Inventory(
@@ -108,6 +130,7 @@ class Agent:
             self._link.close(linger_s=1 if self._welcomed else 0)
         self._inventory.close()
         self._runner.keepers.close()
+        self.folder.close()
         if not running:
             self._runner.keepers.reap(patience_s=1)
 
@@ -131,6 +154,7 @@ class Agent:
         if self._link:
             self._link.close()
         self._link, self._welcomed = None, False
+        self._scout(False)
         self._logs.forget_readers()
 
     def _dial(self) -> None:
@@ -142,14 +166,14 @@ class Agent:
         except LinkDown as down:
             self._down(down)
             return
-        self._link, self._heard_at, self._runner.master_ip = link, now(), link.peer.host
+        self._link, self._heard_at, self._outfitter.master_ip = link, now(), link.peer.host
         link.serve(self._loop, self._receive, self._down)
         try:
             host = options.host or route_to(link.peer)
         except OSError:
             self._down(LinkDown(Cause.NO_ANSWER))
             return
-        self._runner.host = host
+        self._outfitter.host = host
         self._offer = Offer(
             self.folder.name,
             self.folder.instance,
@@ -184,19 +208,45 @@ class Agent:
         if not self._failures:
             log.warning("%s. Trying again until it answers; containers run on", why)
         self._failures += 1
-        delay_s = min(0.05 * 1.5 ** min(self._failures, 20), MAX_REDIAL_S)
+        delay_s = min(
+            0.05 * 1.5 ** min(self._failures, 20), MAX_REDIAL_S / len(self._contact.addresses)
+        )
         self._redial = self._loop.later(delay_s * random.uniform(0.5, 1), self._dial)
 
     def _heartbeat(self) -> None:
         if self._beat:
             self._beat.cancel()
-        self._beat = self._loop.later(min(self._timeout_s / 4, control.MAX_BEAT_S), self._heartbeat)
+        standbys = len(self._contact.addresses) > 1
+        every_s = min(self._timeout_s / 4, STANDBY_BEAT_S if standbys else control.MAX_BEAT_S)
+        self._beat = self._loop.later(every_s, self._heartbeat)
         self._runner.keepers.tidy()
+        if not self._runner.check_space():
+            self._janitor.sweep(short_of_space=True)
+        self._scout(standbys and self._link is not None and now() - self._heard_at > 1.5 * every_s)
         patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
         if self._link and now() - self._heard_at > patience_s + 1:
             self._down(LinkDown(Cause.SILENT))
         elif self._welcomed and not self._send_new_readings():
             self._send(control.Heartbeat(now()))
+
+    def _scout(self, worth_it: bool) -> None:
+        """A leader that is frozen says nothing and closes nothing, so the others are asked."""
+        while self._scouts:
+            self._scouts.pop().close()
+        addresses = self._contact.addresses
+
+        def heard(number: int, packet: Packet[control.ToWorker]) -> None:
+            if isinstance(packet.message, ClusterInfo):
+                self._dials = number
+                self._dial()
+
+        for number in range(self._dials + 1, self._dials + len(addresses)) if worth_it else ():
+            with suppress(LinkDown):
+                self._scouts.append(
+                    link := Link(addresses[number % len(addresses)], self._contact.token, _decode)
+                )
+                link.serve(self._loop, partial(heard, number), lambda _: None)
+                link.send(Hello(), 1)
 
     def _send_new_readings(self) -> bool:
         readings = self._inventory.readings()
@@ -208,7 +258,7 @@ class Agent:
     def _receive(self, packet: Packet[control.ToWorker]) -> None:
         self._heard_at, runner = now(), self._runner
         match message := packet.message:
-            case control.Launch() if self._quitting:
+            case control.Launch() if self._quitting or runner.knows(message.id):
                 pass
             case control.Launch():
                 if clash := runner.clash(message, self._inventory.devices):
@@ -223,6 +273,8 @@ class Agent:
                 runner.forget(container_id)
             case ReadLog():
                 self._logs.read(message, packet.ref)
+            case OpenChannel() | WriteChannel() | ReadChannel() | CloseChannel():
+                runner.talk(message, packet.ref)
             case ReadHistory():
                 self._send(self._inventory.history.read(message), packet.ref)
             case control.Pardon(gpus):
@@ -233,16 +285,18 @@ class Agent:
                 self._welcome(message)
             case control.Resync():
                 self._retry("the master has lost track of this worker")
+            case Refusal(text, "standby"):
+                self._down(LinkDown(Cause.STANDBY, text))
             case Refusal():
                 raise message.error()
-            case Ping():
+            case Ping() | ClusterInfo():
                 pass
             case _:
                 assert_never(message)
 
     def _welcome(self, welcome: control.Welcome) -> None:
         assert self._offer
-        self._runner.name, self._timeout_s = welcome.name, welcome.timeout_s
+        self._outfitter.name, self._timeout_s = welcome.name, welcome.timeout_s
         self._runner.renew(welcome.sent_at)
         self._welcomed, self._failures = True, 0
         if self._ever_welcomed:

@@ -88,6 +88,7 @@ class Cache:
                     os.fsync(out.fileno())  # the cache is trusted from now on, power cuts included
                 if digest.hexdigest() != file.digest:
                     raise GpuyardError("the master's copy of it is damaged")
+        os.utime(path)  # for the janitor
         return path
 
     def _chunks(self, file: Shipped, app: int, cancelled: threading.Event) -> Iterator[bytes]:

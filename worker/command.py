@@ -21,7 +21,7 @@ from gpuyard.model.devices import (
     resources_file,
     visibility,
 )
-from gpuyard.model.spec import Entry, Program
+from gpuyard.model.spec import Program
 from gpuyard.model.states import Place
 from gpuyard.model.units import CORE, ratio
 from gpuyard.wire.address import is_loopback
@@ -34,11 +34,17 @@ _BASICS = re.compile(
 _PLACEHOLDER = re.compile(rb"\{\{(gpus|local_gpus|resources_file|rank|index|port)\}\}")
 
 
+_NO_PYTHON = (
+    b"gpuyard: warning: %s is not on this worker, so this runs under the worker's own Python. "
+    b"Set spark.pyspark.python to choose another.\n"
+)
+
+
 class Command(NamedTuple):
     argv: list[bytes]
     env: dict[bytes, bytes]
     cwd: bytes
-    note: str  # for the top of its stderr
+    fallback: tuple[bytes, bytes] | None  # an interpreter to use if that is missing, and a warning
     port: int | None
 
 
@@ -47,12 +53,20 @@ def needs_own_folder(program: Program) -> bool:
 
 
 def build(
-    program: Program, devices: Devices, millicores: int, folder: Path, identity: dict[str, str]
+    program: Program,
+    devices: Devices,
+    millicores: int,
+    folder: Path,
+    identity: dict[str, str],
+    login: dict[bytes, bytes] | None = None,
 ) -> Command:
+    """`login` has the variables of the account that it runs as, if that is not this process's."""
     work = bytes(folder / "work")
     cwd = os.path.join(work, program.cwd) if program.cwd else work
     ours = visibility(devices) | {"GPUYARD_RANK": "0"} | identity
     env = {name: value for name, value in os.environb.items() if _BASICS.fullmatch(name)}
+    if login:
+        env = {name: env[name] for name in env.keys() - {b"TMPDIR", b"XDG_RUNTIME_DIR"}} | login
     env[b"PYTHONUNBUFFERED"] = b"1"  # stdout is a pipe, and people expect to see their prints
     env |= program.env
     for name in VISIBILITY_VARIABLES:
@@ -90,9 +104,10 @@ def build(
         return os.fsencode(text)
 
     argv = [arg if program.raw else _PLACEHOLDER.sub(fill, arg) for arg in program.argv]
-    note = ""
+    fallback = None
     if entry := program.entry:
-        python, note = _interpreter(entry, cwd)
+        python = os.path.join(cwd, entry.python) if b"/" in entry.python else entry.python
+        fallback = None if entry.required else (os.fsencode(sys.executable), _NO_PYTHON % python)
         flags = [boot.__file__, entry.role, *resource_flags(write_resources(entry.role), devices)]
         flags += ["--cores", str(ratio(millicores, CORE))]
         flags += ["--complaintFile", str(folder / COMPLAINT_FILE), "--"]
@@ -102,17 +117,7 @@ def build(
             ours[DRIVER_VARIABLE] = identity["GPUYARD_APP_ID"]
     env |= {name.encode(): os.fsencode(value) for name, value in ours.items()}
     port = ours.get("GPUYARD_PORT")
-    return Command(argv, env, cwd, note, int(port) if port else None)
-
-
-def _interpreter(entry: Entry, cwd: bytes) -> tuple[bytes, str]:
-    python = os.path.join(cwd, entry.python) if b"/" in entry.python else entry.python
-    if entry.required or os.access(python, os.X_OK):
-        return python, ""
-    return os.fsencode(sys.executable), (
-        f"gpuyard: warning: {entry.python.decode(errors='replace')} is not on this worker, so "
-        "this runs under the worker's own Python. Set spark.pyspark.python to choose another.\n"
-    )
+    return Command(argv, env, cwd, fallback, int(port) if port else None)
 
 
 def place_variables(place: Place, devices: Devices, master_ip: str) -> dict[str, str]:

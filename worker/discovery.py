@@ -79,7 +79,10 @@ def declared(settings: Settings, component: Component, skip: set[str]) -> Device
 
 
 def simulated(count: int) -> tuple[Device, ...]:
-    return tuple(Device(str(n), model="Simulated GPU", simulated=True) for n in range(count))
+    return tuple(
+        Device(str(n), model="Simulated GPU", simulated=True, files=(f"/dev/nvidia{n}",))
+        for n in range(count)
+    )
 
 
 def _devices(listing: _Listing) -> tuple[Device, ...]:
@@ -95,6 +98,8 @@ def _devices(listing: _Listing) -> tuple[Device, ...]:
         device = facts.get(address, Device(address))
         if re.fullmatch(r"(GPU|MIG)-[0-9a-f-]{36}", address):
             device = replace(device, uuid=address, solo=address.startswith("MIG"))
+        if device.simulated and not device.files:
+            device = replace(device, files=(f"/dev/nvidia{address}",))
         if device.uuid is not None and not re.fullmatch(r"[!-~]{1,64}", device.uuid):
             raise ValueError(f"{device.uuid[:200]!r} is not a UUID")
         devices[address] = device

@@ -8,15 +8,21 @@
         apps/42/files/      those files, copied or unpacked for one application
         apps/42/3/          stdout, stderr, exit.json, resources.json and work/
 
+A container that runs as another account gets its last two, and its files, in a folder that it can
+reach: NAME@HOST.jobs/CLUSTER/, or one in /var/tmp if that is out of its reach too.
+
 Records are not flushed. They must survive the daemon, not the machine: after a reboot the master
 treats whatever goes unreported as lost.
 """
 
 import fcntl
+import hashlib
 import itertools
 import logging
 import os
+import shutil
 import socket
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,6 +37,7 @@ from gpuyard.wire.home import private_folder
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+LEAST_FREE_BYTES = 256 << 20  # or a twentieth of a small volume
 
 
 class Record(Struct, frozen=True):
@@ -45,6 +52,23 @@ class Record(Struct, frozen=True):
     lease_s: float | None = None
     serving: Serving | None = None
     port: int | None = None
+    uid: int | None = None  # if not the worker's
+    cpus: tuple[int, ...] = ()
+
+
+def open_to_all(path: Path) -> bool:
+    """Whether any account could follow this path."""
+    real = path.resolve()
+    return all(
+        each.stat().st_mode & stat.S_IXOTH for each in (real, *real.parents) if each.is_dir()
+    )
+
+
+def _ours(folder: Path) -> bool:
+    with suppress(OSError):
+        found = folder.lstat()
+        return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
+    return False
 
 
 class WorkFolder:
@@ -55,7 +79,9 @@ class WorkFolder:
             self.top = base.absolute() / f"{self.name}@{socket.gethostname()}"
             self.path = private_folder(self.top) / cluster_id
             self._records = private_folder(self.path / "records")
-            identity = os.open(self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600)
+            self._identity = identity = os.open(
+                self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600
+            )
             try:
                 fcntl.flock(identity, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends
                 break
@@ -71,15 +97,44 @@ class WorkFolder:
             self.instance = os.urandom(16).hex()
             os.write(identity, self.instance.encode())
             os.fsync(identity)
+        self._apps = self.path / "apps"
+        self._lent = Path(
+            f"/var/tmp/gpuyard-jobs-{hashlib.sha256(self.instance.encode()).hexdigest()[:16]}"
+        )
+        if open_to_all(self.top.parent):
+            self._lent = self.top.with_name(f"{self.top.name}.jobs") / cluster_id
 
-    def app(self, container_id: str) -> Path:
-        return self.path / "apps" / container_id.partition("-")[0]
+    def close(self) -> None:
+        os.close(self._identity)
 
-    def container(self, container_id: str) -> Path:
-        return self.app(container_id) / container_id.partition("-")[2]
+    def container(self, container_id: str, lent: bool = False) -> Path:
+        return (self._lent if lent else self._apps).joinpath(*container_id.split("-"))
+
+    def lend(self, container_id: str) -> None:
+        """Makes a folder that only root can enter as yet, on a path that anyone can follow."""
+        own = self.container(container_id, lent=True)
+        above = [self._lent.parent] if self._lent.name == self.path.name else []
+        for folder in (*above, self._lent, own.parent):
+            folder.mkdir(0o700, exist_ok=True)
+            if not _ours(folder):
+                raise GpuyardError(f"{folder} is not a folder of root's; remove it")
+            folder.chmod(0o711)
+        (own.parent / "files").mkdir(0o700, exist_ok=True)
+        own.mkdir(0o700)
+
+    def app_folders(self) -> list[Path]:
+        return [folder for folder in (self._lent, self._apps) if _ours(folder)]
+
+    def shortage(self) -> str | None:
+        disk = shutil.disk_usage(self.path)
+        if disk.free < min(LEAST_FREE_BYTES, disk.total // 20):
+            return "its work folder is short of space"
+        return None
 
     def fault(self) -> str | None:
         """Why nothing can be written here, if that is so."""
+        if short := self.shortage():
+            return short
         trial = self.path / "trial"
         try:
             trial.write_bytes(bytes(1 << 20))

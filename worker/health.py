@@ -57,10 +57,10 @@ class _Saved(Struct):
 
 
 class Examiner:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self._path, self._saved = path, _Saved(1, boot_id())
         with suppress(OSError, msgspec.DecodeError):
-            saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+            saved = msgspec.json.decode(path.read_bytes() if path else b"", type=_Saved)
             if saved.boot_id == self._saved.boot_id:
                 self._saved = saved
         self._last: dict[str, Vitals] = {}
@@ -127,6 +127,8 @@ class Examiner:
         return replace(process, container=next(owners, None))
 
     def _save(self) -> None:
+        if self._path is None:
+            return
         with suppress(OSError):  # it is still remembered for as long as this daemon runs
             scratch = self._path.with_suffix(".new")
             scratch.write_bytes(msgspec.json.encode(self._saved))

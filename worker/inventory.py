@@ -13,7 +13,7 @@ from gpuyard.model.devices import GPU, Device, Devices, Health, Reading, reading
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.wire.loop import Loop
-from gpuyard.worker import discovery, locks
+from gpuyard.worker import discovery, isolation, locks
 from gpuyard.worker.folder import WorkFolder
 from gpuyard.worker.health import Examiner, Tenant
 from gpuyard.worker.health_script import HealthScript
@@ -72,6 +72,8 @@ class Inventory:
             if self._from_nvml:
                 self._await_nvml(loop, timeout_s if minimums.get(GPU) else FIRST_SAMPLE_S)
         self._require(minimums)
+        if settings[keys.ISOLATION]:
+            isolation.require(self.devices)
 
     @property
     def problem(self) -> str | None:

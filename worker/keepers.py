@@ -1,18 +1,17 @@
 """The daemon's side of its keepers: starting, reusing and finding them again."""
 
-import json
 import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
-from msgspec.json import decode
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
 
 from gpuyard.model.states import Outcome
 from gpuyard.wire.loop import Loop
@@ -29,6 +28,8 @@ class News(Struct):
     outcome: Outcome | None = None
     lingering: bool = False
     at: float | None = None  # of the outcome, on `keeper.now`
+    ref: int = 0
+    body: Raw = Raw()
 
 
 class Keeper:
@@ -47,9 +48,9 @@ class Keeper:
         return self._connection.fileno() < 0
 
     def tell(self, op: str, **fields: Any) -> None:
-        line = json.dumps({"op": op, **fields}).encode() + b"\n"
+        line = encode({"op": op, **fields}) + b"\n"
         with suppress(OSError):  # if it is gone, the next read says so
-            if op != "start":  # small; a stopped keeper must not stall the daemon
+            if op not in ("start", "talk"):  # small; a stopped keeper must not stall the daemon
                 os.write(self._connection.fileno(), line)
                 return
             try:
@@ -103,6 +104,19 @@ class Keepers:
             return Keeper(self._loop, name, self._connect(name), adopted=True)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
+
+    def others(self, known: set[str | None]) -> Iterator[bytes]:
+        """The records that are held by busy keepers which no file names."""
+        for name in {path.name for path in self._folder.iterdir() if path.is_socket()} - known:
+            try:
+                with self._connect(name) as connection, connection.makefile("rb") as lines:
+                    connection.settimeout(SEND_TIMEOUT_S)
+                    if line := lines.readline():
+                        yield bytes(decode(line, type=News).body)
+            except ConnectionRefusedError:
+                self.discard(name)
+            except OSError:
+                continue
 
     def discard(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Answers reads of containers' logs. One that finds nothing new waits for the next print."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -49,8 +50,10 @@ class LogService:
             read(folder, stream, offset, min(request.tail or CHUNK_BYTES, CHUNK_BYTES))
             for stream, offset in zip(logs.STREAMS, request.offsets, strict=True)
         )
-        ended = not self._runner.is_live(request.container)
-        return LogData((out, err), (out_at, err_at), out_all and err_all, ended)
+        known = self._runner.knows(request.container)
+        ended = not (self._runner.is_live(request.container) if known else request.live)
+        gone = ended and not os.path.exists(folder)
+        return LogData((out, err), (out_at, err_at), out_all and err_all, ended, gone=gone)
 
 
 def _nothing_new(data: LogData) -> bool:

@@ -18,7 +18,9 @@ def _segment(folder: str, stream: str, start: int) -> str:
 class LogWriter:
     def __init__(self, folder: str, stream: str, limit_bytes: int) -> None:
         self._folder, self._stream = folder, stream
-        self._segment_bytes = limit_bytes // SEGMENTS
+        disk = os.statvfs(folder)
+        room = max(disk.f_bavail * disk.f_frsize // 4, 1 << 20)  # one job must not fill the disk
+        self._segment_bytes = min(limit_bytes, room) // SEGMENTS
         self._starts = [0]
         self._offset = 0
         self._file: int | None = self._open(0)

@@ -65,9 +65,11 @@ def _describe(handle: Handle, address: str) -> Device:
 def _place(handle: Handle) -> dict[str, Any]:
     pci = _ask(nvml.nvmlDeviceGetPciInfo, handle)
     nodes = _bits(_ask(nvml.nvmlDeviceGetMemoryAffinity, handle, 4, nvml.NVML_AFFINITY_SCOPE_NODE))
+    minor = _ask(nvml.nvmlDeviceGetMinorNumber, handle)
     return {
         "pci": pci and pci.busId.lower(),
         "numa_node": nodes[0] if nodes else None,
+        "files": () if minor is None else (f"/dev/nvidia{minor}",),
         "cpus": _bits(_ask(nvml.nvmlDeviceGetCpuAffinity, handle, 16)),
     }
 
@@ -263,6 +265,12 @@ def main(interval_s: float | None) -> None:
     if interval_s:
         watch(handles, interval_s, incomplete=sample.problem is not None)
         os.execv(sys.executable, sys.orig_argv)
+    elif interval_s == 0:  # just one reading
+        _emit(
+            Sample(
+                vitals={uuid: vitals(each, _card_of(each), ()) for uuid, each in handles.items()}
+            )
+        )
 
 
 if __name__ == "__main__":

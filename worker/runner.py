@@ -1,38 +1,46 @@
 """The containers on this worker, from the master's order to the proof that their processes died."""
 
 import logging
+import os
 import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from gpuyard.driver import processes
 from gpuyard.model.devices import GPU, Devices
+from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Program
 from gpuyard.model.states import Cause, ContainerState, Outcome, Report
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
 from gpuyard.wire.control import Launch
 from gpuyard.wire.loop import Loop
+from gpuyard.wire.requests import Refusal, RelayedReply, Talk
 from gpuyard.worker import command, readiness
+from gpuyard.worker.accounts import Account, account_for
 from gpuyard.worker.cache import Cache, Cancelled
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
 from gpuyard.worker.health import Tenant
 from gpuyard.worker.keeper import EXIT_FILE, now
 from gpuyard.worker.keepers import Keeper, Keepers, News
 from gpuyard.worker.logs import STREAMS
+from gpuyard.worker.outfitter import Outfitter
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 5.0
 MAX_REASON = 2000
+
+_REPLY: msgspec.json.Decoder[RelayedReply | Refusal] = msgspec.json.Decoder(RelayedReply | Refusal)
 
 
 @dataclass(eq=False)
@@ -45,6 +53,7 @@ class _Run:
     ended_at: float | None = None
     kill_at: float | None = None  # while its processes are hunted by their tag
     checking: threading.Event | None = None  # a replica; set to end that
+    talks: set[int] = field(default_factory=set)  # requests that its keeper has yet to answer
 
 
 @dataclass
@@ -52,22 +61,29 @@ class Runner:
     loop: Loop
     folder: WorkFolder
     cache: Cache
-    shared_env: dict[str, str]
-    log_limit_mib: int
+    keepers: Keepers
+    outfitter: Outfitter
     on_report: Callable[[Report], object]
     on_output: Callable[[str], object]
+    on_reply: Callable[[RelayedReply | Refusal, int], object]
     on_refusing: Callable[[], object]
-    name: str
-    master_ip: str = ""
-    host: str = "localhost"
     heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
     refusing: str | None = None  # why nothing can start here for now
     _runs: dict[str, _Run] = field(default_factory=dict)
     _gone: deque[tuple[float, _Run]] = field(default_factory=lambda: deque(maxlen=1000))
 
     def __post_init__(self) -> None:
-        self.keepers = Keepers(self.loop, self.folder.path / "keepers")
         self._boot_id = boot_id()
+
+    @property
+    def name(self) -> str:
+        return self.outfitter.name
+
+    def known(self) -> set[str]:
+        return set(self._runs)
+
+    def knows(self, container_id: str) -> bool:
+        return container_id in self._runs
 
     def reports(self) -> list[Report]:
         def aged(run: _Run) -> Report:
@@ -93,7 +109,14 @@ class Runner:
 
     def adopt(self) -> None:
         """Picks up what an earlier daemon left."""
-        for record in self.folder.records():
+        records = self.folder.records()
+        for saved in self.keepers.others({record.keeper for record in records}):
+            records.append(msgspec.json.decode(saved, type=Record))
+            log.warning(
+                "the record of container %s was gone, but its keeper had it", records[-1].id
+            )
+            self.folder.write(records[-1])
+        for record in records:
             run = self._runs[record.id] = _Run(record, Report(record.id, record.allocation))
             end, rebooted = self._saved_end(run), record.boot_id != self._boot_id
             if rebooted or (end and not end.lingering):
@@ -124,13 +147,33 @@ class Runner:
             FORMAT, launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
         )
         run = self._runs[launch.id] = _Run(record, Report(launch.id, launch.allocation))
-        start = partial(self._start, run, launch, launch.allocation.among(offered))
-        if launch.program and launch.program.files:
-            run.staging = threading.Event()
-            arguments = run, launch.program, run.staging, start
-            threading.Thread(target=self._stage, args=arguments, daemon=True).start()
-        else:
-            start(None)
+        with self._failing(run):
+            if (program := launch.program) is None:
+                self.folder.write(record)
+                self._update(run, News("state", started=True))
+                return
+            if account := account_for(launch, self.outfitter.settings):
+                run.record = replace(record, uid=account.entry.pw_uid)
+                self.folder.lend(launch.id)
+            start = partial(self._start, run, launch, program, offered, account)
+            if program.files:
+                run.staging = threading.Event()
+                arguments = run, program, run.staging, start
+                threading.Thread(target=self._stage, args=arguments, daemon=True).start()
+            else:
+                start(None)
+
+    @contextmanager
+    def _failing(self, run: _Run) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, GpuyardError) as error:
+            problem = f"cannot start on worker {self.name}: {error}"
+            text = problem[:MAX_REASON].encode(errors="replace").decode()
+            self._conclude(run, News("state", outcome=Outcome(ContainerState.FAILED, 125, text)))
+
+    def _own_folder(self, run: _Run) -> Path:
+        return self.folder.container(run.record.id, lent=run.record.uid is not None)
 
     def _stage(
         self,
@@ -139,20 +182,27 @@ class Runner:
         cancelled: threading.Event,
         start: Callable[[str | None], None],
     ) -> None:
-        work, problem = self.folder.container(run.record.id) / "work", None
+        own, problem = self._own_folder(run), None
         for file in program.files:
             try:
-                work.mkdir(parents=True, exist_ok=True)
-                self.cache.provide(file, self.folder.app(run.record.id), work, cancelled)
+                (own / "work").mkdir(parents=True, exist_ok=True)
+                self.cache.provide(file, own.parent, own / "work", cancelled)
             except Cancelled:
                 return
             except Exception as error:  # whatever it is, the container must not wait for ever
-                name = file.name.decode(errors="replace")
-                problem = f"cannot set up {name} on worker {self.name}: {error}"
+                problem = f"cannot set up {file.name.decode(errors='replace')}: {error}"
                 break
         self.loop.soon(partial(start, problem))
 
-    def _start(self, run: _Run, launch: Launch, devices: Devices, problem: str | None) -> None:
+    def _start(
+        self,
+        run: _Run,
+        launch: Launch,
+        program: Program,
+        offered: Devices,
+        account: Account | None,
+        problem: str | None,
+    ) -> None:
         run.staging = None
         if run.report.outcome:
             return
@@ -161,56 +211,30 @@ class Runner:
             outcome = Outcome(ContainerState.WITHDRAWN, reason=stray, cause=Cause.PORT_TAKEN)
             self._conclude(run, News("state", outcome=outcome))
             return
-        try:
-            if problem is None and launch.program:
-                self._hand_to_keeper(run, launch, launch.program, devices)
-            elif problem is None:
-                self.folder.write(run.record)
-                self._update(run, News("state", started=True))
-        except OSError as error:
-            problem = f"cannot start on worker {self.name}: {error}"
-        if problem:
-            text = problem[:MAX_REASON].encode(errors="replace").decode()
-            self._conclude(run, News("state", outcome=Outcome(ContainerState.FAILED, 125, text)))
+        with self._failing(run):
+            if problem:
+                raise GpuyardError(problem)
+            own = self._own_folder(run)
+            order, built = self.outfitter.order(launch, program, offered, account, own)
+            if built.cwd.startswith(bytes(own)):
+                run.report = replace(run.report, folder=built.cwd.decode(errors="replace"))
+            taken = (cpu for r in self._runs.values() if r.report.holding for cpu in r.record.cpus)
+            cpus = self.outfitter.cpus(launch, launch.allocation.among(offered), taken)
+            self._attach(run, keeper := self.keepers.take())
+            run.record = replace(
+                run.record, keeper=keeper.name, serving=launch.serving, port=built.port, cpus=cpus
+            )
+            self.folder.write(run.record)
+            lease_until = None if launch.lease_s is None else self.heard_at + launch.lease_s
+            keeper.tell("start", **order, cpus=cpus, lease_until=lease_until, record=run.record)
 
-    def _hand_to_keeper(
-        self, run: _Run, launch: Launch, program: Program, devices: Devices
-    ) -> None:
-        folder = self.folder.container(launch.id)
-        innermost = folder / "work" if command.needs_own_folder(program) else folder
-        innermost.mkdir(parents=True, exist_ok=True)
-        identity = self.shared_env | command.place_variables(launch.place, devices, self.master_ip)
-        identity |= {
-            "GPUYARD_APP_ID": launch.id.partition("-")[0],
-            "GPUYARD_CONTAINER_ID": launch.id,
-            "GPUYARD_WORKER": self.name,
-            "GPUYARD_TOKEN": launch.token,
-        }
-        if launch.serving:
-            identity["GPUYARD_PORT"] = str(launch.serving.port or command.free_port())
-        built = command.build(program, devices, launch.allocation.millicores, folder, identity)
-        if built.cwd.startswith(bytes(folder)):
-            run.report = replace(run.report, folder=built.cwd.decode(errors="replace"))
-        self._attach(run, keeper := self.keepers.take())
-        run.record = replace(
-            run.record, keeper=keeper.name, serving=launch.serving, port=built.port
-        )
-        self.folder.write(run.record)
-        keeper.tell(
-            "start",
-            argv=[arg.decode("latin-1") for arg in built.argv],
-            env={k.decode("latin-1"): v.decode("latin-1") for k, v in built.env.items()},
-            cwd=built.cwd.decode("latin-1"),
-            note=built.note,
-            folder=str(folder),
-            worker=self.name,
-            instance=self.folder.instance,
-            uuids=[device.uuid for held in devices.values() for device in held if device.uuid],
-            tag=launch.tag,
-            **msgspec.structs.asdict(launch.stopping),
-            lease_until=None if launch.lease_s is None else self.heard_at + launch.lease_s,
-            log_limit=self.log_limit_mib << 20,
-        )
+    def talk(self, request: Talk, ref: int) -> None:
+        run = self._runs.get(request.container)
+        if run and run.keeper:
+            run.talks.add(ref)
+            run.keeper.tell("talk", ref=ref, request=request)
+        else:
+            self.on_reply(Refusal(f"container {request.container} is not running"), ref)
 
     def stop(self, container_id: str, grace_s: float) -> None:
         run = self._runs.get(container_id)
@@ -253,6 +277,11 @@ class Runner:
                 self._keeper_gone(run, keeper.adopted)
             elif news.op == "output":
                 self.on_output(run.record.id)
+            elif news.op == "reply":
+                run.talks.discard(news.ref)
+                self.on_reply(_REPLY.decode(news.body), news.ref)
+            elif news.op != "state":
+                pass
             elif news.outcome and not news.lingering:
                 self._conclude(run, news)
             else:
@@ -302,6 +331,11 @@ class Runner:
             self.on_refusing()
         return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {why}")
 
+    def check_space(self) -> bool:
+        if why := self.folder.shortage():
+            self._refuse(why)
+        return why is None
+
     def _try_again(self) -> None:
         self.refusing = self.folder.fault()
         self.loop.later(RETRY_S, self._try_again) if self.refusing else self.on_refusing()
@@ -318,17 +352,23 @@ class Runner:
             run.keeper.on_news = lambda _: None
             run.spent, run.keeper = run.keeper, None
         self._gone.append((now(), run))
+        while run.talks:
+            self.on_reply(Refusal(f"container {run.record.id} has ended"), run.talks.pop())
         outcome = end.outcome
         if outcome and outcome.state is ContainerState.FAILED and (fault := self.folder.fault()):
             outcome = self._refuse(fault)
-        if outcome and outcome.state is ContainerState.EXITED and outcome.exit_code:
-            with suppress(OSError):  # how gpuyard's own programs say that this worker will not do
-                path = self.folder.container(run.record.id) / command.COMPLAINT_FILE
-                with open(path, errors="replace") as file:
-                    outcome = Outcome(
-                        ContainerState.FAILED, outcome.exit_code, file.read(MAX_REASON)
-                    )
+        failed = outcome and outcome.state is ContainerState.EXITED and outcome.exit_code
+        if outcome and failed and (complaint := self._complaint(run)):
+            outcome = Outcome(ContainerState.FAILED, outcome.exit_code, complaint)
         self._update(run, replace(end, outcome=outcome, lingering=False))
+
+    def _complaint(self, run: _Run) -> str | None:
+        """How our own programs say that this worker will not do. A job can put anything there."""
+        path, flags = self._own_folder(run) / command.COMPLAINT_FILE, os.O_NOFOLLOW | os.O_NONBLOCK
+        with suppress(OSError), open(os.open(path, flags), "rb", buffering=0) as file:
+            if run.record.uid in (None, os.fstat(file.fileno()).st_uid):
+                return (file.read(MAX_REASON) or b"").decode(errors="replace")
+        return None
 
     def _update(self, run: _Run, news: News) -> None:
         run.ended_at = news.at
@@ -347,7 +387,9 @@ class Runner:
             run.checking.set()
         elif not (run.checking or news.outcome) and run.record.serving and run.record.port:
             heard = lambda ready: self.loop.soon(partial(self._heard, run, ready))  # noqa: E731
-            run.checking = readiness.watch(run.record.serving, self.host, run.record.port, heard)
+            run.checking = readiness.watch(
+                run.record.serving, self.outfitter.host, run.record.port, heard
+            )
         if news.lingering and news.outcome:
             log.warning("container %s: %s", run.record.id, news.outcome.reason)
         self.on_report(run.report)

@@ -16,10 +16,12 @@ SECTIONS = {
         ["apps", "status", "logs", "wait", "kill", "workers", "gpus"], "watch"
     )
     | {"top": "top"},
+    "Reach into it": dict.fromkeys(["exec", "forward"], "inside"),
     "Share it": dict.fromkeys(["why", "queues", "usage", "priority"], "sharing")
     | {"simulate": "simulate"},
     "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons")
-    | dict.fromkeys(["drain", "resume"], "upkeep"),
+    | dict.fromkeys(["drain", "resume"], "upkeep")
+    | {"doctor": "doctor", "backup": "backup"},
     "Let people in": dict.fromkeys(["token", "login", "audit"], "access"),
 }
 MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}

@@ -17,7 +17,7 @@ from gpuyard.cli.options import Checked
 from gpuyard.driver.notices import notify, printable
 from gpuyard.model import keys
 from gpuyard.model.devices import any_simulated
-from gpuyard.model.errors import BadInput, GpuyardError, Unavailable
+from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.model.settings import Settings, parse_pairs
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import Offer
@@ -76,9 +76,13 @@ def _hold_lifeline(loop: Loop, on_cut: Callable[[], None]) -> None:
     default=WEB_PORT,
     help=f"Of the status page. Default: {WEB_PORT}, or the next that is free.",
 )
+@click.option("--rest-port", type=_PORT, help="For Spark's REST clients, which expect 6066.")
 @click.option("--webui-host", default=LOOPBACK, metavar="HOST", help="Default: loopback only.")
 @click.option(
-    "--state", metavar="DIR", help="Its database and shipped files. Default: in GPUYARD_HOME."
+    "--state",
+    metavar="DIR|URL",
+    envvar="GPUYARD_STATE",
+    help="A folder, or postgresql://… to share with standbys. Default: in GPUYARD_HOME.",
 )
 @_daemon_options
 def master(
@@ -86,6 +90,7 @@ def master(
     port: int,
     webui_port: int,
     webui_host: str,
+    rest_port: int | None,
     state: str | None,
     conf: tuple[str, ...],
     properties_file: str | None,
@@ -97,14 +102,13 @@ def master(
 
     loop, _ = _begin("master", log_level, conf, properties_file)
     read_settings = partial(options.load_settings, conf, properties_file)
-    if state and "://" in state:
-        raise BadInput(f"--state {state.partition(':')[0]}://…: this release takes a folder only")
-    folder = Path(state) if state else home.local_disk() / f"master@{socket.gethostname()}"
     address, web = Address(host or EVERYWHERE, port), Address(webui_host, webui_port)
-    with closing(Master(loop, address, folder, read_settings, web)) as server:
+    where = state or home.master_folder()
+    with closing(Master(loop, address, where, read_settings, web, rest_port)) as server:
         loop.on_signal(server.reload_queues, signal.SIGHUP)
-        page = f"; status page at {server.web_url}" if server.web_url else ""
-        print(f"master listening at {server.url}, with its state in {folder}{page}", flush=True)
+        line = f"master listening at {server.url}, with its state in {server.state_name}"
+        line += f"; status page at {server.web_url}" if server.web_url else ""
+        print(line + (f" and REST at {server.rest_url}" if server.rest_url else ""), flush=True)
         if lifeline:
             _hold_lifeline(loop, loop.stop)
         server.serve()

@@ -1,15 +1,16 @@
 """`gpuyard run`."""
 
 import signal
-from typing import Any
+from typing import Any, cast
 
 import click
 
-from gpuyard.cli import job_flags, options
+from gpuyard.cli import job_flags, options, terminal
 from gpuyard.cli.job_flags import switch, typed
 from gpuyard.cli.options import Checked
 from gpuyard.cli.stream import attend
 from gpuyard.driver.client import is_private, open_client
+from gpuyard.driver.job import JobOptions, job_spec
 from gpuyard.driver.notices import notify
 from gpuyard.model import keys
 from gpuyard.model.arrays import parse_array
@@ -25,6 +26,8 @@ from gpuyard.model.settings import Settings
 @typed("--name", str, "Default: the script's or program's.")
 @job_flags.program
 @job_flags.application
+@switch("--pty", "Give it a terminal, joined to yours.")
+@switch("-n/--no-stdin", "Leave piped input unread.")
 @switch("-d/--detach", "Print the id and return.")
 @options.cluster
 @options.simulate_gpus
@@ -32,6 +35,8 @@ from gpuyard.model.settings import Settings
 def run(
     command: tuple[str, ...],
     detach: bool,
+    pty: bool,
+    no_stdin: bool,
     master: str | None,
     token_file: str | None,
     simulate_gpus: int | None,
@@ -47,12 +52,20 @@ def run(
     if (job["array"] or "").isdecimal():
         notify(f"warning: --array {job['array']} is one element; write a range, such as 0-99")
     job = job_flags.given(job)
+    once = not (detach or any(map(job.get, ("nodes", "array", "retries", "preemptible"))))
+    if pty and not once:
+        raise BadInput("--pty is for one run on one node, so not -d, --nodes, --array or reruns")
+    stdin = pty or (once and not no_stdin and terminal.stdin_has_data())
+    if pty:
+        job["env"] = {"TERM": terminal.term()} | job.get("env", {})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which retracts the submission
     settings = Settings({keys.SIMULATE_GPUS.name: simulate_gpus})
     with open_client(master, token_file, settings) as client:
-        app = client.run(command, **job)
+        key, given = job.pop("key", None), cast(JobOptions, job)
+        spec = job_spec(command, given, client.ship, stdin, terminal.window() if pty else None)
+        app = client.submit_spec(spec, key)
         if not detach:
-            return attend(app)
+            return attend(app, stdin=stdin, pty=pty)
         print(app.id)
         if app.view.reason:
             notify(f"application {app.id}: {app.view.reason}")

@@ -1,5 +1,6 @@
 """`gpuyard service`."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -7,6 +8,7 @@ import click
 
 from gpuyard.cli import job_flags, options
 from gpuyard.cli.job_flags import TIME, switch, typed
+from gpuyard.cli.options import Checked
 from gpuyard.driver.notices import notify
 from gpuyard.driver.service import Service
 from gpuyard.model.errors import GpuyardError
@@ -20,6 +22,7 @@ _serving = options.together(
     click.option("--ready-path", metavar="/PATH", help="Or once a GET of this succeeds."),
     typed("--ready-timeout", TIME, "Replace one that is not ready by then. Default: 10m."),
     typed("--unready-timeout", TIME, "Replace one that stops answering. Default: 15s."),
+    typed("--min-ready", Checked("TIME", parse_duration), "Before an update goes on. Default: 3s."),
     typed("--port", click.IntRange(1, 65535), "The same for all. Default: a free one each."),
     switch("--one-per-worker", "Never two replicas on one worker."),
     switch("--avoid-failing", "Keep off a worker on which replicas keep failing."),
@@ -56,10 +59,10 @@ def _see_through(found: Service, how: dict[str, Any], stopping: bool = False) ->
         new = sum(replica.ready and replica.version == view.version for replica in view.replicas)
         words = f"{view.ready} of {view.target} ready" + f", {new} updated" * view.updating
         words = "stopped" if view.state.ended else "stopping" if stopping else words
-        gist = words, view.failures, (view.reason or "")[:20]
-        if gist != said:
-            said = gist
-            notify("; ".join(filter(None, [f"service {view.name}: {words}", view.reason])))
+        line = f"service {view.name}: {words}"
+        reason = "" if stopping or not view.reason else f"; {view.reason}"
+        if said != (said := line + re.sub(r"\d+", "", reason.partition(". ")[0])):
+            notify(line + reason)
 
     try:
         if not how["detach"]:

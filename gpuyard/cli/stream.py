@@ -1,20 +1,23 @@
 """Shows an application as it runs: its stdout on ours, its stderr on ours, and why it waits."""
 
+import itertools
 import re
 import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import msgspec
 
+from gpuyard.cli import terminal
+from gpuyard.driver.channel import STDIN, Channel
 from gpuyard.driver.client import App
 from gpuyard.driver.follow import Event, Missing, Output
 from gpuyard.driver.notices import notify
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import EXECUTOR
-from gpuyard.model.states import AppState
+from gpuyard.model.states import AppState, ContainerState
 from gpuyard.model.views import AppView, ContainerView, exit_status
 from gpuyard.wire.requests import AppStatus, Kill
 from gpuyard.wire.session import FOREVER
@@ -80,21 +83,37 @@ def conclusion(view: AppView, unseen: bool = False) -> int:
     return exit_status(view)
 
 
-def attend(app: App, group: str | None = None) -> int:
-    """Streams the application until it ends. Ctrl-C kills it; a lost terminal does not."""
-    with killed_on_interrupt(app):
-        printer = Printer(app.view)
+def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = False) -> int:
+    """Streams the application until it ends. Ctrl-C kills it; a lost terminal does not.
+
+    But nobody could get back to a job with a terminal of its own, so that one goes with ours.
+    """
+    with killed_on_interrupt(app, [signal.SIGHUP] * pty), ExitStack() as joined:
+
+        def events() -> Iterator[Event]:
+            waiting = stdin
+            for event in itertools.chain([app.view], app.events(to_the_end=True, container=group)):
+                running = [c for c in app.view.containers if c.state is ContainerState.RUNNING]
+                if waiting and running:
+                    waiting, channel = False, Channel(app.client, running[0].id, STDIN)
+                    if pty:
+                        joined.enter_context(terminal.raw(channel))
+                    terminal.feed(channel)
+                yield event
+
         try:
-            printer.show([app.view])
-            printer.show(app.events(to_the_end=True, container=group))
+            Printer(app.view).show(events())
         except OSError:  # our stdout has gone, or is full
-            notify(f"application {app.id} runs on; `gpuyard kill {app.id}` ends it")
+            if pty:
+                app.kill()
+            else:
+                notify(f"application {app.id} runs on; `gpuyard kill {app.id}` ends it")
             raise
     return conclusion(app.view)
 
 
 @contextmanager
-def killed_on_interrupt(app: App) -> Iterator[threading.Event]:
+def killed_on_interrupt(app: App, also: Iterable[signal.Signals] = ()) -> Iterator[threading.Event]:
     """The first signal kills with a grace period, the second without, and the third just leaves."""
     interrupted, delivered, count = threading.Event(), threading.Event(), 0
 
@@ -118,7 +137,8 @@ def killed_on_interrupt(app: App) -> Iterator[threading.Event]:
         threading.Thread(target=kill, args=order, daemon=True).start()
 
     before = {
-        number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)
+        number: signal.signal(number, on_signal)
+        for number in (signal.SIGINT, signal.SIGTERM, *also)
     }
     try:
         yield interrupted

@@ -27,6 +27,8 @@ class Device(Struct, frozen=True, omit_defaults=True):
     exclusive: bool = False  # one process at a time, so it cannot be shared
     contiguous: bool = False  # several must have consecutive addresses (Neuron cores)
     by_uuid: bool = False  # the vendor's runtime may number it differently, so name it by UUID
+    inside: str | None = None  # its number in an isolated container
+    files: tuple[str, ...] = ()  # that give access to it, and to no other card
     pci: str | None = None
     numa_node: int | None = None
     cpus: tuple[int, ...] = ()
@@ -139,7 +141,7 @@ def visibility(devices: Mapping[str, Sequence[Device]]) -> dict[str, str]:
         if not held:
             continue
         by_uuid = any(device.by_uuid for device in held)  # CUDA does not take a mixed list
-        ids = ",".join(d.uuid if by_uuid and d.uuid else d.address for d in held)
+        ids = ",".join(d.uuid if by_uuid and d.uuid else d.inside or d.address for d in held)
         match held[0].vendor:
             case "amd":
                 # ROCR filters first. HIP, which also obeys CUDA's variable, indexes what is left.

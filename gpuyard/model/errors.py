@@ -17,6 +17,10 @@ class Unavailable(GpuyardError):
     """A master or worker is out of reach. The same request may work later."""
 
 
+class NotLeading(Unavailable):
+    """This master stands by, or has lost its database. Another may lead."""
+
+
 class Denied(GpuyardError):
     """The token is not, or is no longer, one of this cluster's."""
 

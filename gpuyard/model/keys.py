@@ -64,7 +64,7 @@ def choice(*options: str) -> Callable[[str], str]:
 
 
 def boolean(text: str) -> bool:
-    return choice("true", "false")(text) == "true"
+    return choice("true", "false", "on", "off")(text) in ("true", "on")
 
 
 def paths(text: str) -> list[str]:
@@ -103,6 +103,12 @@ def names(text: str) -> frozenset[str]:
     if odd := [name for name in listed if name != "*" and not re.match(NAME, name)]:
         raise BadInput(f"{odd[0]!r} is not a user's name")
     return frozenset(listed)
+
+
+def user_name(text: str) -> str:
+    if not re.match(NAME, text):
+        raise BadInput(f"{text!r} is not a user's name")
+    return text
 
 
 def signal_name(text: str) -> str:
@@ -145,12 +151,19 @@ CORES_PER_GPU = Key("gpuyard.master.coresPerGpu", parse_cores, parse_cores(1))
 MEMORY_PER_GPU = Key("gpuyard.master.memoryPerGpu", parse_size, 0)
 MAX_PREEMPTION_GRACE = Key("gpuyard.master.maxPreemptionGrace", parse_duration, 600.0)
 USAGE_HALF_LIFE = Key("gpuyard.master.usageHalfLife", _time, 86400.0)
+SUBMITS_PER_MINUTE = Key("gpuyard.master.submitsPerMinute", _number, 100_000)
+KEEP_HISTORY = Key("gpuyard.master.keepHistory", _time, 90 * 86400.0)
+KEEP_APPS = Key("spark.deploy.retainedApplications", _number, 1_000_000)
+KEEP_ACCOUNTING = Key("gpuyard.master.keepAccounting", _time, 400 * 86400.0)
+KEEP_FILES = Key("gpuyard.master.keepFiles", _time, 7 * 86400.0)
+SWEEP_INTERVAL = Key("gpuyard.master.cleanupInterval", _time, 600.0)
 GRANT_TIMEOUT = Key("gpuyard.master.grantTimeout", _time, 120.0)
 IDLE_AFTER = Key("gpuyard.master.idleAfter", _time, 300.0)
 
 # Its status page
 WEB_ENABLED = Key("gpuyard.web.enabled", boolean, True)
 WEB_CERTIFICATE = Key("gpuyard.web.certificate", str, None)
+WEB_STOCK_USER = Key("gpuyard.web.stockClientsActAs", user_name, None)
 WEB_KEY = Key("gpuyard.web.key", str, None)
 
 # Its queues
@@ -173,6 +186,14 @@ HEALTH_SCRIPT = Key("gpuyard.worker.healthScript", str, None)
 HEALTH_INTERVAL = Key("gpuyard.worker.healthInterval", _time, 60.0)
 DEVICE_PART = Key("gpuyard.worker.devicePart", part_of, (1, 1))
 LOG_LIMIT = Key("gpuyard.worker.logLimit", _size, 1024)
+CLEANUP = Key("spark.worker.cleanup.enabled", boolean, True)
+CLEANUP_INTERVAL = Key("spark.worker.cleanup.interval", _time, 1800.0)
+KEEP_FOLDERS = Key("spark.worker.cleanup.appDataTtl", _time, 7 * 86400.0)
+CACHE_SIZE = Key("gpuyard.worker.cacheSize", parse_size, 50 * 1024)
+ISOLATION = Key("gpuyard.worker.isolation", boolean, False)
+PIN_CORES = Key("gpuyard.worker.pinCores", boolean, False)
+ALLOW_ROOT = Key("gpuyard.worker.allowRoot", boolean, False)
+FALLBACK_ACCOUNT = Key("gpuyard.worker.fallbackAccount", user_name, None)
 MAX_UNPACKED_SIZE = Key("gpuyard.worker.maxUnpackedSize", _size, 256 * 1024)
 
 # An application

@@ -21,6 +21,9 @@ Positive = Annotated[int, Meta(gt=0, le=1 << 48)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Text = Annotated[str, Meta(max_length=200)]
 Priority = Annotated[int, Meta(ge=-(10**9), le=10**9)]
+Amounts = frozenset[Literal["cores", "memory"]]
+_Side = Annotated[int, Meta(gt=0, lt=1 << 16)]
+Window = tuple[_Side, _Side]  # rows, columns
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 JOB, DRIVER, EXECUTOR, REPLICA = "job", "driver", "executor", "replica"
@@ -111,6 +114,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     files: tuple[Shipped, ...] = ()
     entry: Entry | None = None
     raw: bool = False  # leave {{placeholders}} alone
+    stdin: bool = False  # its submitter will write to it
+    terminal: Window | None = None
 
     def __post_init__(self) -> None:
         if not self.argv and self.entry is None:
@@ -139,6 +144,7 @@ class Serving(Struct, frozen=True, omit_defaults=True):
     port: Annotated[int, Meta(gt=0, lt=65536)] | None = None  # None: a free one each
     ready_timeout_s: Seconds = 600
     unready_timeout_s: Seconds = 15
+    min_ready_s: Seconds = 3  # before an update relies on a new one
     one_per_worker: bool = False
     avoid_failing: bool = False
     edition: Text = ""  # tells an update that changes nothing from a message sent twice
@@ -152,7 +158,8 @@ class GroupSpec(Struct, frozen=True, omit_defaults=True):
     count: Count | None = 1  # None: as many as fit
     max_millicores: Count | None = None  # over all of its containers
     grows: bool = False  # a container takes a worker's free cores, in steps of the ask
-    unstated: frozenset[Literal["cores", "memory"]] = frozenset()  # left to the master's defaults
+    unstated: Amounts = frozenset()  # left to the master's defaults
+    firm: Amounts = frozenset()  # stated by the user, and so a limit as well as a reservation
     retries: Count | None = 0  # reruns after a failure; None: no limit
     gang: bool = False  # all start together or none does, each on a worker of its own
     array: Indices | None = None  # for Policy.EACH, whose count is how many run at once

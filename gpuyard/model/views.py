@@ -60,6 +60,7 @@ class AppSummary(Struct, frozen=True, kw_only=True):
     elements: dict[str, int] | None  # of an array: how many are in each state
     gpus: int | float  # held now
     simulated: bool
+    workers: list[str]  # the first few that it runs on
     progress: float | None  # 0 to 1, where that is known
     submitted_at: float
     started_at: float | None
@@ -95,6 +96,7 @@ class ReplicaView(Struct, frozen=True, kw_only=True):
     host: str
     port: int | None  # None until it has started
     ready: bool
+    confirmed: bool  # its worker is connected, so that is known to be so now
     version: int
     resources: dict[str, list[str]]
 

@@ -5,10 +5,10 @@ with the previous connection needs no retry of its own.
 """
 
 from gpuyard.model.devices import Reading
-from gpuyard.model.spec import Program, Serving, Stopping
+from gpuyard.model.spec import Amounts, Program, Serving, Stopping
 from gpuyard.model.states import Allocation, ContainerId, Offer, Place, Report
 from gpuyard.wire.codec import Message
-from gpuyard.wire.requests import Ping, Refusal, Relayed, RelayedReply
+from gpuyard.wire.requests import ClusterInfo, Ping, Refusal, Relayed, RelayedReply
 
 MAX_BEAT_S = 5.0
 
@@ -38,7 +38,7 @@ class Goodbye(Message, frozen=True):
     pass
 
 
-FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | RelayedReply
+FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | RelayedReply | Refusal
 
 
 class Welcome(Message, frozen=True):
@@ -73,6 +73,9 @@ class Launch(Message, frozen=True):
     stopping: Stopping
     lease_s: float | None = None
     serving: Serving | None = None
+    owner: str = ""
+    may_be_root: bool = False
+    firm: Amounts = frozenset()
 
 
 class Stop(Message, frozen=True):
@@ -93,4 +96,4 @@ class Pardon(Message, frozen=True):
 
 
 _Order = Prepare | Launch | Stop | Forget | Pardon
-ToWorker = Welcome | Heard | Resync | _Order | Relayed | Ping | Refusal
+ToWorker = Welcome | Heard | Resync | _Order | Relayed | Ping | ClusterInfo | Refusal

@@ -48,7 +48,7 @@ class Saved(Struct, omit_defaults=True):
     def addresses(self) -> tuple[Address, ...]:
         found = parse_url(self.url)
         if self.loopback_on == socket.gethostname():
-            return (Address(LOOPBACK, found[0].port),)
+            return (Address(LOOPBACK, found[0].port), *found[1:])
         return found
 
 
@@ -91,6 +91,10 @@ def local_disk() -> Path:
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
         raise GpuyardError(f"{path} is not a folder of yours; give --state or --work-dir")
     return path
+
+
+def master_folder() -> Path:
+    return local_disk() / f"master@{socket.gethostname()}"
 
 
 def save(name: str, saved: Saved) -> None:

@@ -40,11 +40,12 @@ class Cause(Enum):
     STRANGER = "what answers there does not hold the key that the token names"
     CLOSED = "the connection was closed"
     SILENT = "it does not reply"
+    STANDBY = "it does not lead"
 
 
 class LinkDown(Unavailable):
-    def __init__(self, cause: Cause) -> None:
-        super().__init__(cause.value)
+    def __init__(self, cause: Cause, detail: str | None = None) -> None:
+        super().__init__(detail or cause.value)
         self.cause = cause
 
 

@@ -10,7 +10,15 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
+from gpuyard.model.errors import (
+    BadInput,
+    Denied,
+    Forbidden,
+    GpuyardError,
+    NotFound,
+    NotLeading,
+    Unavailable,
+)
 from gpuyard.model.spec import (
     AppSpec,
     Count,
@@ -21,6 +29,7 @@ from gpuyard.model.spec import (
     Program,
     Seconds,
     Text,
+    Window,
 )
 from gpuyard.model.states import AppState, ContainerId, Role
 from gpuyard.model.views import (
@@ -147,6 +156,12 @@ class Resize(Message, frozen=True):
     release: tuple[ContainerId, ...] | Literal["all"] = ()
 
 
+class ResizeService(Message, frozen=True):
+    app: Count
+    count: Annotated[int, Meta(ge=-(10**9), le=10**9)]
+    key: Text | None = None  # set if `count` is a change, so that it is made once
+
+
 class StopService(Message, frozen=True):
     app: Count
 
@@ -225,6 +240,44 @@ class ReadLog(Message, frozen=True):
     offsets: tuple[Count, Count] = (0, 0)  # stdout, stderr
     wait_s: Wait = 0
     tail: Count | None = None  # skip to this many bytes before the end
+    live: bool = False  # set by the master, since the worker may not have heard of it yet
+
+
+class OpenChannel(Message, frozen=True):
+    """Runs a command in a live container, or connects to a port; see worker/keeper/channels.py."""
+
+    container: ContainerId
+    channel: Name
+    argv: tuple[bytes, ...] = ()
+    port: Annotated[int, Meta(gt=0, lt=65536)] | None = None
+    size: Window | None = None  # of its terminal, if it is to have one
+    term: Name | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.argv) == bool(self.port):
+            raise ValueError("a channel has either a command or a port")
+
+
+class WriteChannel(Message, frozen=True):
+    container: ContainerId
+    channel: Name
+    offset: Count
+    data: Annotated[bytes, Meta(max_length=CHUNK_BYTES)] = b""
+    eof: bool = False
+    size: Window | None = None
+    wait_s: Wait = 0
+
+
+class ReadChannel(Message, frozen=True):
+    container: ContainerId
+    channel: Name
+    offsets: tuple[Count, Count]
+    wait_s: Wait = 0
+
+
+class CloseChannel(Message, frozen=True):
+    container: ContainerId
+    channel: Name
 
 
 class ReadHistory(Message, frozen=True):
@@ -305,7 +358,9 @@ class ListAudit(Message, frozen=True):
 
 
 FromAppMaster = Announce | Demand | StartContainer | StopContainer | Conclude
-Steering = Kill | Finish | SetGroup | Resize | SetPriority | StopService | FromAppMaster
+Steering = (
+    Kill | Finish | SetGroup | Resize | SetPriority | ResizeService | StopService | FromAppMaster
+)
 Change = (
     Steering
     | Submit
@@ -317,7 +372,8 @@ Change = (
     | Drain
     | Resume
 )
-Relayed = ReadLog | ReadHistory
+Talk = OpenChannel | WriteChannel | ReadChannel | CloseChannel
+Relayed = ReadLog | ReadHistory | Talk
 """What the master passes on to a worker."""
 Query = (
     Hello
@@ -353,10 +409,12 @@ class ClusterInfo(Message, frozen=True):
     loopback_only: bool
     spark_placement: bool
     web_url: str | None = None
+    at: float = 0
 
 
 class AppStatus(Message, frozen=True):
     app: AppView
+    granted: int = 0  # in answer to a `Demand`: of that group, so far
 
 
 class DriverSetup(Message, frozen=True):
@@ -424,6 +482,13 @@ class LogData(Message, frozen=True):
     offsets: tuple[int, int]
     caught_up: bool
     ended: bool  # no more will be written
+    gone: bool = False
+    exit_code: int | None = None  # of a channel's command
+
+
+class Written(Message, frozen=True):
+    offset: int
+    closed: bool = False  # it takes no more
 
 
 class History(Message, frozen=True):
@@ -468,6 +533,7 @@ class Ping(Message, frozen=True):
 
 _ERRORS = {
     "input": BadInput,
+    "standby": NotLeading,
     "unavailable": Unavailable,
     "denied": Denied,
     "forbidden": Forbidden,
@@ -488,7 +554,7 @@ class Refusal(Message, frozen=True):
         return _ERRORS.get(self.kind, GpuyardError)(self.text)
 
 
-RelayedReply = LogData | History
+RelayedReply = LogData | History | Written
 Reply = (
     ClusterInfo
     | AppStatus

@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 FIRST_CONTACT_S = 2.0
 PATIENCE_S = 5.0
+FAILOVER_S = 12.0
 FOREVER = math.inf
 REPLY_TIMEOUT_S = 10.0
 
@@ -34,6 +35,8 @@ def explain(down: LinkDown, address: Address) -> GpuyardError:
             f"the token is not for the master at {address}: it belongs to another cluster, or "
             "that port is not a gpuyard master. Check the address, or run `gpuyard login`"
         )
+    if down.cause is Cause.STANDBY:
+        return Unavailable(f"the master at {address} does not lead: {down}. Running work goes on")
     return Unavailable(
         f"cannot reach the master at {address}: {down}. "
         "Check that `gpuyard master` is running, and that this is its address"
@@ -59,7 +62,7 @@ class Session:
         self._open: dict[int, Request] = {}
         self._heard_at = 0.0
         self._failing_since: float | None = None
-        self._notified = False
+        self._notified = self._standby = False
 
     def call(self, request: Request, expected: type[R]) -> R:
         ref = self.post(request)
@@ -113,9 +116,12 @@ class Session:
                 self._link.send(request, ref)
         held_s = max((getattr(r, "wait_s", 0) for r in self._open.values()), default=0)
         was_up = self._link.up
-        silent_at = self._heard_at + (held_s + REPLY_TIMEOUT_S if was_up else CONNECT_TIMEOUT_S)
+        reply_s = held_s + REPLY_TIMEOUT_S / (2 if self.contact.addresses[1:] else 1)
+        silent_at = self._heard_at + (reply_s if was_up else CONNECT_TIMEOUT_S)
         packet = self._link.receive(min(deadline, silent_at) - time.monotonic())
-        if self._link.up:
+        if packet and isinstance(refusal := packet.message, Refusal) and refusal.kind == "standby":
+            raise LinkDown(Cause.STANDBY, refusal.text)
+        if self._link.up and (packet or not self._standby):
             self.peer, self.known_good = self._link.peer, True
             self._reached()
         if packet is None:
@@ -142,13 +148,18 @@ class Session:
         failing_s = now - self._failing_since
         all_tried = self._dials >= len(self.contact.addresses)
         patience_s = self.patience_s if self.known_good else FIRST_CONTACT_S
+        self._standby |= down.cause is Cause.STANDBY
+        if self._standby or self.contact.addresses[1:]:
+            patience_s = max(patience_s, FAILOVER_S)
         if down.cause is Cause.TOKEN_REFUSED or (all_tried and failing_s >= patience_s):
             self.abandon()
             raise error from None
         if self.known_good and failing_s > 1 and self.notify and not self._notified:
             self._notified = True
             self.notify("the master is out of reach; waiting for it (running work is not affected)")
-        time.sleep(max(0, min(0.02 + failing_s / 4, 1, deadline - now)))
+        time.sleep(
+            max(0, min(0.02 + failing_s / 4, 1 / len(self.contact.addresses) ** 2, deadline - now))
+        )
 
 
 def expect(reply: Reply, expected: type[R]) -> R:

@@ -6,7 +6,7 @@ every process die, or is itself given up. So a device never has two owners.
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import sharing
+from gpuyard.master.core import demand, sharing
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import App, Cluster, Group, Stop
@@ -109,6 +109,8 @@ def started(
     container.port, container.program = port, None
     set_deadlines(cluster, cluster.group_of(container), container)
     cluster.changed(app, container)
+    if app.record.service:
+        demand.reconsider(cluster, app)
     if app.record.state is AppState.ACCEPTED:
         mark_running(cluster, app)
 

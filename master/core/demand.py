@@ -5,6 +5,7 @@ import sys
 
 from msgspec.structs import replace
 
+from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import App, Cluster, Group, Line
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.spec import DRIVER, Policy
@@ -51,13 +52,16 @@ def back_off(cluster: Cluster, group: Group, doublings: int) -> None:
     cluster.timers.set(Alarm.BACKOFF_OVER, group.key, cluster.now + delay_s)
 
 
-def barred(cluster: Cluster, group: Group) -> dict[str, str]:
+def barred(cluster: Cluster, group: Group, without: Container | None = None) -> dict[str, str]:
     """The workers that a pool keeps off, each with the reason."""
     found = dict.fromkeys(group.progress.unfit, "its program cannot start there")
     found |= dict.fromkeys(group.spec.avoid, "it asked to avoid that one")
     if serving := group.spec.serving:
-        if serving.one_per_worker or serving.port:
-            found |= {c.worker or "": "it has a replica there" for c in group.live.values()}
+        for each in group.live.values() if serving.one_per_worker or serving.port else ():
+            if each is not without and (
+                serving.one_per_worker or each.port in (None, serving.port)
+            ):
+                found[each.worker or ""] = "it has a replica there"
         skipped = group.rollout.skipped.items()
         found |= {worker: skip.why for worker, skip in skipped if skip.until > cluster.wall}
     return found

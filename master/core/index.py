@@ -50,7 +50,8 @@ class Index:
 
     def hardware(self, offer: Offer) -> Hardware:
         slots = [
-            (r, replace(device, uuid=None, pci=None, cpus=())) for r, device in slots_of(offer)
+            (r, replace(device, uuid=None, pci=None, cpus=(), files=()))
+            for r, device in slots_of(offer)
         ]
         facts = offer.millicores, offer.memory_mib, offer.labels, slots
         if (key := encode(facts, order="deterministic")) not in self._interned:

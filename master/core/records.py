@@ -60,7 +60,7 @@ class Container(Struct, omit_defaults=True):
     # A replica's
     version: int = 0
     ready: bool = False
-    was_ready: bool = False
+    ready_at: float | None = None  # the first time
 
     @property
     def id(self) -> str:
@@ -118,6 +118,7 @@ class Rollout(Struct, omit_defaults=True):
     updating: bool = False
     halted: str | None = None
     last_failed: str | None = None
+    resizes: tuple[str, ...] = ()  # the keys of the last few
     failures_on: dict[str, int] = field(default_factory=dict)  # these two are by worker
     skipped: dict[str, Skip] = field(default_factory=dict)
 
@@ -149,6 +150,7 @@ class AppRecord(Struct, omit_defaults=True):
     queue: str
     history: list[Transition]
     priority: int = 0
+    root: bool = False  # it came from the master's own root identity, so it may run as root
     parent: int | None = None  # the application whose container submitted it
     waits_for: frozenset[int] = frozenset()
     groups: dict[str, Progress] = field(default_factory=dict)

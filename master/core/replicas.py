@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import admission, demand
+from gpuyard.master.core import admission, claims, demand
 from gpuyard.master.core.records import Container, Skip
 from gpuyard.master.core.state import Cluster, Group
 from gpuyard.model.states import Cause, ContainerState, Outcome
@@ -27,20 +27,12 @@ def ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome
 
 def failed(cluster: Cluster, group: Group, container: Container, how: str) -> None:
     app, progress, rollout = group.app, group.progress, group.rollout
+    cluster.changed(app)
     progress.last_failure, rollout.last_failed = f"replica {container.id} {how}", container.id
-    if rollout.updating and container.version == rollout.version and not container.was_ready:
-        assert app.spec.fallback
-        rollout.updating, rollout.halted = False, progress.last_failure
-        rollout.version, group.surge = rollout.previous, False
-        group.spec, app.spec = app.spec.fallback, replace(app.spec, fallback=None)
-        group.shape, app.spec = (
-            replace(group.shape, ask=group.spec.ask),
-            replace(app.spec, groups=(group.spec,)),
-        )
-        cluster.effects.specs.add(app.id)
-        cluster.note(f"the update of service {app.record.name} halted: {rollout.halted}", True)
+    if rollout.updating and container.version == rollout.version:
+        end_update(cluster, group, progress.last_failure)
         return
-    lasted = container.was_ready and cluster.wall - (container.started_at or 0) > STEADY_S
+    lasted = container.ready_at and cluster.wall - container.ready_at > STEADY_S
     if lasted or cluster.wall - progress.failed_at > AVOID_S + _ready_timeout_s(group):
         progress.failures, rollout.failures_on = 0, {}
     progress.failures, progress.failed_at = progress.failures + 1, cluster.wall
@@ -55,6 +47,20 @@ def failed(cluster: Cluster, group: Group, container: Container, how: str) -> No
         elsewhere = replace(group.shape, unfit=frozenset({*demand.barred(cluster, group), worker}))
         if admission.could_hold(cluster, elsewhere, alive=True):
             _skip(cluster, group, container, f"{count} replicas in a row failed there", AVOID_S)
+
+
+def end_update(cluster: Cluster, group: Group, halted: str | None = None) -> None:
+    app, rollout = group.app, group.rollout
+    assert app.spec.fallback
+    rollout.updating, rollout.halted, group.surge = False, halted, False
+    if halted:
+        rollout.version, group.spec = rollout.previous, app.spec.fallback
+        group.shape = replace(group.shape, ask=group.spec.ask)
+        claims.drop(cluster, group)
+        cluster.note(f"the update of service {app.record.name} halted: {halted}", warning=True)
+    app.spec = replace(app.spec, groups=(group.spec,), fallback=None)
+    cluster.effects.specs.add(app.id)
+    cluster.changed(app)
 
 
 def _ready_timeout_s(group: Group) -> float:

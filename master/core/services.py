@@ -1,28 +1,45 @@
 """A service: replicas that are replaced when they end, or do not answer.
 
-An update starts one new replica beside the old, and stops an old one once the new is ready. Where
-there is no room for the extra one, an old one makes way, but never the last that answers. If a
-new one never gets ready the update halts, and replacements are again of the version before.
+An update starts one new replica beside the old, and stops an old one once the new has been ready
+for a while. Where there is no room for the extra one, an old one makes way, but never the last
+that answers. If a new one fails the update halts, and replacements are of the version before.
 """
 
 import math
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import admission, apps, demand, policy, replicas
+from gpuyard.master.core import admission, apps, claims, demand, policy, replicas, sharing
 from gpuyard.master.core.records import Container, Verdict
 from gpuyard.master.core.state import App, Cluster, Group
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.spec import REPLICA, GroupSpec
+from gpuyard.model.spec import MAX_REPLICAS, REPLICA, GroupSpec
 from gpuyard.model.states import AppState, Cause, WorkerState
 
 AWAIT_ROOM_S = 2.0
 
 
-def stop(cluster: Cluster, app: App, by: str) -> None:
+def _replicas_of(app: App) -> Group:
     if not app.record.service:
-        raise GpuyardError(f"application {app.id} is not a service; `gpuyard kill` ends it")
+        raise GpuyardError(f"application {app.id} is not a service")
+    return app.groups[REPLICA]
+
+
+def resize(cluster: Cluster, app: App, count: int, key: str | None) -> None:
+    group = _replicas_of(app)
+    rollout, target = group.rollout, count + (group.progress.target or 0) * (key is not None)
+    if key in rollout.resizes:
+        return
+    if not 0 <= target <= MAX_REPLICAS:
+        raise BadInput(f"that would make {target:,} replicas; a service has 0 to {MAX_REPLICAS:,}")
+    rollout.resizes = (*rollout.resizes[-31:], key) if key else rollout.resizes
+    apps.resize(cluster, app, REPLICA, target, ())
+    rollout.halted = None
+
+
+def stop(cluster: Cluster, app: App, by: str) -> None:
+    _replicas_of(app)
     if app.record.verdict is None:
         cluster.audit(by, "stop", app.id, app.record.name)
     policy.conclude(cluster, app, Verdict(AppState.FINISHED, 0, f"stopped by {by}"))
@@ -41,6 +58,7 @@ def update(cluster: Cluster, app: App, by: str, spec: GroupSpec) -> None:
     rollout.latest += 1
     rollout.version, rollout.updating, rollout.halted = rollout.latest, True, None
     progress.failures, rollout.failures_on, rollout.skipped = 0, {}, {}
+    rollout.last_failed, group.surge_since = None, math.inf
     cluster.audit(by, "update", app.id, f"{app.record.name}, to version {rollout.version}")
     policy.stop(cluster, [c for c in group.active.values() if not c.ready], reason="updated")
     demand.reconsider(cluster, app)
@@ -52,7 +70,7 @@ def heard(cluster: Cluster, container: Container, ready: bool) -> None:
         return
     container.ready = ready
     if ready:
-        container.was_ready = True
+        container.ready_at = container.ready_at or cluster.wall
         cluster.timers.cancel(Alarm.NOT_READY, container.id)
         group.rollout.skipped.pop(container.worker or "", None)
     else:
@@ -67,7 +85,7 @@ def not_ready(cluster: Cluster, container: Container) -> None:
     if cluster.nodes[container.worker or ""].state is not WorkerState.ALIVE:  # so nobody knows
         cluster.timers.set(Alarm.NOT_READY, container.id, cluster.now + AWAIT_ROOM_S)
     elif not container.stopping:
-        how = "stopped answering" if container.was_ready else "was not ready in time"
+        how = "stopped answering" if container.ready_at else "was not ready in time"
         replicas.failed(cluster, group, container, f"{how} on {container.worker}")
         policy.stop(cluster, [container], reason=f"it {how}", cause=Cause.UNREADY)
         demand.reconsider(cluster, group.app)
@@ -83,37 +101,61 @@ def steer_all(cluster: Cluster) -> None:
 
 
 def _steer(cluster: Cluster, group: Group) -> None:
-    rollout, target = group.rollout, group.progress.target or 0
-    version = rollout.version
+    rollout, target, serving = group.rollout, group.progress.target or 0, group.spec.serving
+    assert serving
+    version, wake_at = rollout.version, replicas.next_retry(cluster, group)
 
     def old() -> list[Container]:
-        return [c for c in group.active.values() if rollout.updating and c.version != version]
+        return [c for c in _least_needed(group) if rollout.updating and c.version != version]
 
-    def starting() -> bool:
-        return any(not c.ready and c.version == version for c in group.active.values())
+    def unproven_s() -> float:
+        """How much longer the new ones must stay ready before they are relied on."""
+        new = (c for c in group.active.values() if rollout.updating and c.version == version)
+        since = max(((c.ready and c.ready_at) or math.inf for c in new), default=-math.inf)
+        return max(0, since + serving.min_ready_s - cluster.wall)
 
-    if rollout.halted:
-        halted = [c for c in group.active.values() if c.version > version and not c.was_ready]
-        policy.stop(cluster, halted, reason="its update was halted")
-    while (excess := len(group.active) - target - bool(old() and starting())) > 0:
+    while (excess := len(group.active) - target - bool(old() and unproven_s())) > 0:
         policy.stop(cluster, _least_needed(group)[:excess], reason="it is not needed any more")
 
-    group.surge = bool(old()) and not starting() and len(group.active) >= target
-    wake_at = replicas.next_retry(cluster, group)
-    if not group.surge or len(group.live) > len(group.active):
-        group.make_room_at = math.inf
-    elif cluster.now < group.make_room_at:
-        group.make_room_at = min(group.make_room_at, cluster.now + AWAIT_ROOM_S)
-        wake_at = min(wake_at, group.make_room_at)
-    elif any(c.ready for c in _least_needed(group)[1:]):
-        policy.stop(cluster, _least_needed(group)[:1], reason="it makes room for an update")
-        group.surge, group.make_room_at = False, math.inf
+    group.surge = bool(old()) and not unproven_s() and len(group.active) >= target
+    waits = group.surge and len(group.live) == len(group.active)
+    group.surge_since = min(group.surge_since, cluster.now) if waits else math.inf
+    if unproven_s():
+        wake_at = min(wake_at, cluster.now + unproven_s() + 0.001)
+    elif waits:
+        wake_at = min(wake_at, cluster.now + AWAIT_ROOM_S)
+        _make_room(cluster, group, old(), cluster.now - group.surge_since, serving.ready_timeout_s)
+    elif rollout.updating and not old() and len(group.active) >= target:
+        replicas.end_update(cluster, group)
+    if rollout.halted:
+        halted = [
+            c for c in group.active.values() if c.version > rollout.version and not c.ready_at
+        ]
+        policy.stop(cluster, halted, reason="its update was halted")
     cluster.timers.set(Alarm.SERVICE_DUE, group.app.id, wake_at)
 
-    if rollout.updating and not (old() or starting()) and len(group.active) >= target:
-        rollout.updating, group.app.spec = False, replace(group.app.spec, fallback=None)
-        cluster.effects.specs.add(group.app.id)
-        cluster.changed(group.app)
+
+def _make_room(
+    cluster: Cluster, group: Group, old: list[Container], waited_s: float, limit_s: float
+) -> None:
+    def in_the_way(replica: Container) -> bool:
+        node = cluster.nodes[replica.worker or ""]
+        room = node.room_beside(
+            held for holder, held in node.holdings.items() if holder != replica.id
+        )
+        shape = replace(group.shape, unfit=frozenset(demand.barred(cluster, group, replica)))
+        fits = node.state is WorkerState.ALIVE and node.pick(room, shape) is not None
+        more = max(0, sharing.least_gpus(cluster, group) - replica.allocation.gpus)
+        return fits and not claims.over_limit(cluster, group, more)
+
+    ready = sum(replica.ready for replica in group.active.values())
+    spare = (replica for replica in old if ready > replica.ready and in_the_way(replica))
+    if waited_s >= AWAIT_ROOM_S and (replica := next(spare, None)):
+        policy.stop(cluster, [replica], reason="it makes room for an update")
+        group.surge = False
+    elif waited_s >= limit_s:
+        hint = "; to replace a lone one, resize to 0, update, and resize back" * (len(old) == 1)
+        replicas.end_update(cluster, group, f"there was no room for a new replica{hint}")
 
 
 def _least_needed(group: Group) -> list[Container]:

@@ -46,7 +46,7 @@ class Group:
     overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
     prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
     surge: bool = False  # a service wants one replica more than its target; see services.py
-    make_room_at: float = math.inf
+    surge_since: float = math.inf
 
     @property
     def rollout(self) -> Rollout:

@@ -10,11 +10,13 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 from msgspec import Struct
 
+from gpuyard.master.keyring import Keyring
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, Unavailable
 from gpuyard.model.settings import Settings
@@ -33,6 +35,7 @@ class Brief(Struct):
     sockets: list[int]
     master: str
     server_key: bytes
+    stock_token: str | None
     certificate: str | None
     key: str | None
 
@@ -58,8 +61,13 @@ class Launcher:
             log.warning("port %d is taken, so HTTP is on %d", address.port, shown.port)
         return f"{'https' if self._tls[0] else 'http'}://{shown}"
 
-    def serve(self, master: str, server_key: bytes) -> None:
-        self._brief = Brief([s.fileno() for s in self._sockets], master, server_key, *self._tls)
+    def serve(self, masters: Callable[[], str], keyring: Keyring) -> None:
+        self._masters, stock = (
+            masters,
+            keyring.stock_token.reveal() if keyring.stock_token else None,
+        )
+        sockets = [each.fileno() for each in self._sockets]
+        self._brief = Brief(sockets, masters(), keyring.server.public, stock, *self._tls)
         self._await_visitor()
 
     def close(self) -> None:
@@ -89,6 +97,7 @@ class Launcher:
             self._failed(f"cannot be started: {error}")
             return
         assert child.stdin and child.stdout
+        self._brief.master = self._masters()
         with suppress(OSError):
             child.stdin.write(msgspec.json.encode(self._brief) + b"\n")
         self._loop.watch(child.stdout.fileno(), self._read)

@@ -19,7 +19,7 @@ from gpuyard.wire.codec import encode
 from gpuyard.wire.session import Session
 from gpuyard.wire.tokens import KeyPair, Token
 from tests.core.sim import ask, executors
-from tests.harness import until
+from tests.harness import NO_ACCOUNTS, until
 
 
 def token_for(yard, *flags):
@@ -40,7 +40,7 @@ def test_one_pasted_line_sets_up_another_machine(master):
     for token in (made, master.cli("token", "create", "--worker")):
         with open(token.out_path) as pasted:
             master.cli("login", master.url, stdin=pasted, env=other)
-    master.start("worker", "--simulate-gpus", 1, env=other).says("registered")
+    master.start("worker", "--simulate-gpus", 1, *NO_ACCOUNTS, env=other).says("registered")
     assert master.cli("run", "--gpus", 1, "echo", "hi", env=other).out == "hi\n"
     assert master.client.status(1).user == "ana"
     for folder in (master.home, other["GPUYARD_HOME"]):

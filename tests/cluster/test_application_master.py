@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import gpuyard
+from gpuyard.wire import requests as rq
 from tests.harness import ROOT, conf, until
 
 
@@ -68,6 +69,26 @@ def test_release_cancel_stop_and_a_command_that_cannot_run(yard):
         running.stop()
         assert (next_event(am, "completed").exit_code, running.cause) == (143, "stopped")
     assert yard.client.status(am.app_id).state == "FINISHED"
+
+
+def test_a_grant_that_was_on_its_way_is_not_taken_for_a_later_ask(yard):
+    with gpuyard.ApplicationMaster() as am:
+        am.ask(1, gpus=1)
+        am.cancel()
+        am.ask(1, gpus=2)
+        sizes = []
+        for kind, container in am.events():
+            if kind == "granted":
+                sizes.append(len(container.resources["gpu"]))
+                container.release()
+    assert sizes == [1, 2]
+
+
+def test_output_is_followed_from_before_a_worker_has_heard_of_its_container(yard):
+    with gpuyard.ApplicationMaster() as am:
+        am.ask()
+        container = next_event(am, "granted")
+        assert not yard.client.call(rq.ReadLog(container.id), rq.LogData).ended
 
 
 def test_notice_of_preemption_expiry_and_a_restart_of_the_master(bare):

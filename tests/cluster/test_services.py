@@ -32,7 +32,18 @@ def test_the_model_server_from_start_to_stop(bare):
     def status():
         return bare.json("service", "status", "model")
 
-    flags = ["--replicas", 3, "--gpus", 1, "--ready-path", "/health", "--files", "site"]
+    flags = [
+        "--replicas",
+        3,
+        "--gpus",
+        1,
+        "--ready-path",
+        "/health",
+        "--min-ready",
+        "0.5",
+        "--files",
+        "site",
+    ]
     flags += ["--archives", f"{software}#app", "--", sys.executable, "app/server.py", "{{port}}"]
     endpoints = bare.cli("service", "start", "model", *flags).out.split()
     assert [predict(endpoint)["y"] for endpoint in endpoints] == [7.0] * 3

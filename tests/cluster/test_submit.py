@@ -317,6 +317,8 @@ def test_a_hostile_archive_fails_its_job_and_nothing_else(yard):
     with zipfile.ZipFile(yard.folder / "bad.zip", "w") as zipped:
         zipped.writestr("../" * 20 + str(yard.folder / "escaped").lstrip("/"), "x")
     done = yard.cli("run", "--gpus", 1, "--archives", "bad.zip", "true", code=125)
-    assert "bad.zip on worker w1" in done.err and not (yard.folder / "escaped").exists()
+    assert (
+        "on worker w1: cannot set up bad.zip" in done.err and not (yard.folder / "escaped").exists()
+    )
     yard.assert_all_free()
     assert alive(yard.workers["w1"].pid)

@@ -48,7 +48,7 @@ class Screen:
             return functools.reduce(lambda text, rule: re.sub(*rule, text), CHANGING, self.text)
 
         if os.environ.get("UPDATE_SCREENS"):
-            await self.pilot.pause(2)
+            await self.pilot.pause(1.5)
             path.write_text(steady() + "\n")
         await self.until(lambda: steady() + "\n" == path.read_text())
         assert steady() + "\n" == path.read_text()
@@ -185,6 +185,7 @@ def test_logs_follow_pause_and_are_searched_and_never_obeyed(yard):
         await top.press("n")
         await top.shows(r"match 1 of 10(.|\n)*▌line 99000")
         yard.open_gate()
+        await asyncio.to_thread(yard.client.app(1).wait)
         await top.shows("is FINISHED")
         assert "line 99000" in top.text
         await top.press("end")

@@ -18,7 +18,7 @@ from gpuyard.master.core import (
     workers,
 )
 from gpuyard.master.core.config import Config, queues_of
-from gpuyard.master.store import Store
+from gpuyard.master.storage.store import Store
 from gpuyard.model.devices import Device
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Ask, Attachment, GroupSpec, Policy, Program, Serving
@@ -63,7 +63,7 @@ class Sim:
         self.config = Config.of(Settings(settings or {}))
         self.queues = queues_of(Settings(settings or {}))
         self.store = Store(folder)
-        self.store._db.execute("PRAGMA synchronous=OFF")
+        self.store.db.rows("PRAGMA synchronous=OFF")
         self.cluster = state.Cluster(self.config, self.queues, wall=1e9)
         self.workers = {}
         self.refusals = {}  # by worker: how each launch there ends

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
@@ -259,7 +261,10 @@ class TestReconciling:
 def test_an_ended_applications_environment_is_erased_from_disk(sim):
     def on_disk():
         sim.store.scrub()
-        return any(b"aHVudGVyMg" in path.read_bytes() for path in sim.store.path.parent.iterdir())
+        return any(
+            b"aHVudGVyMg" in path.read_bytes()
+            for path in Path(sim.store.db.name).parent.glob("state.db*")
+        )
 
     sim.join("a")
     job = sim.run()

@@ -141,6 +141,7 @@ def test_an_update_replaces_one_at_a_time(sim, gpus, fewest_ready):
     app, ready = start(sim, 3), []
     update(sim, app)
     for turn in range(3):
+        sim.advance(4)
         sim.advance(3)
         assert versions(sim, app).count((2, False)) == 1
         ready.append(view(sim, app).ready)
@@ -148,6 +149,7 @@ def test_an_update_replaces_one_at_a_time(sim, gpus, fewest_ready):
             sim.restart_master()
             sim.reconnect("a")
         sim.all_ready(app)
+    sim.advance(4)
     assert (versions(sim, app), min(ready)) == ([(2, True)] * 3, fewest_ready)
     assert not view(sim, app).updating and sim.store.spec(app).fallback is None
 
@@ -156,9 +158,38 @@ def test_an_update_never_stops_the_last_that_answers(sim):
     sim.join("a", gpus=1)
     app = start(sim, 1)
     update(sim, app)
-    sim.advance(1000)
-    assert versions(sim, app) == [(1, True)]
+    sim.advance(500)
     assert "no room for another replica" in sim.status(app).reason
+    sim.advance(120)
+    assert versions(sim, app) == [(1, True)] and "resize to 0" in view(sim, app).halted
+
+
+def test_no_old_replica_is_stopped_unless_that_makes_room(sim):
+    sim.join("a", gpus=4)
+    app = start(sim, 3)
+    update(sim, app, gpu=3)
+    sim.advance(100)
+    assert versions(sim, app) == [(1, True)] * 3
+
+
+def test_a_new_replica_that_dies_soon_after_it_is_ready_halts_the_update(sim):
+    sim.join("a", gpus=4)
+    app = start(sim, 3)
+    update(sim, app)
+    sim.all_ready(app)
+    sim.advance(2)
+    sim.exit("1-4", 1)
+    assert view(sim, app).halted and [c.id for c in sim.live(app)] == ["1-1", "1-2", "1-3"]
+
+
+def test_changes_of_size_add_up_and_each_is_made_once(sim):
+    sim.join("a", gpus=8)
+    app = start(sim, 1)
+    for key in "abab":
+        sim.do(services.resize, app, 2, key)
+    assert view(sim, app).target == 5
+    with pytest.raises(GpuyardError, match="would make -1 replicas"):
+        sim.do(services.resize, app, -6, "c")
 
 
 @pytest.mark.parametrize("how", ["exits", "is silent"])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuyard.master.store import MIGRATIONS, Store
+from gpuyard.master.storage.store import MIGRATIONS, Store
 from gpuyard.model.errors import BadInput, Denied, GpuyardError
 from gpuyard.wire import home, requests
 from gpuyard.wire.address import parse_url
@@ -94,7 +94,7 @@ def test_a_shared_home_leads_other_hosts_to_the_master_and_its_own_to_loopback()
 
 def test_a_store_from_a_newer_release_or_a_damaged_one_is_refused_and_kept(tmp_path):
     store = Store(tmp_path / "new")
-    store._db.execute(f"PRAGMA user_version={len(MIGRATIONS) + 1}")
+    store.db.rows(f"PRAGMA user_version={len(MIGRATIONS) + 1}")
     store.close()
     with pytest.raises(GpuyardError, match="Upgrade gpuyard"):
         Store(tmp_path / "new")

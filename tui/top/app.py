@@ -309,10 +309,10 @@ class Top(App[None]):
         self.page.reload()
 
     def action_help(self) -> None:
-        keys: dict[str, list[str]] = {}
+        keys: dict[str, dict[str, None]] = {}
         pages = Page.BINDINGS, Grid.BINDINGS, self.BINDINGS, Table.BINDINGS, Logs.BINDINGS
         for binding in Binding.make_bindings(each for page in pages for each in page):
             if not (self._read_only and binding.action in ("kill", "drain")):
                 does = binding.tooltip or binding.description
-                keys.setdefault(does, []).append(self.get_key_display(binding))
+                keys.setdefault(does, {})[self.get_key_display(binding)] = None
         self.push_screen(Help(keys))

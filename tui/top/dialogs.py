@@ -1,5 +1,7 @@
 """What opens over a page."""
 
+from collections.abc import Iterable, Mapping
+
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.binding import Binding
@@ -13,7 +15,7 @@ FILTERS = """\
 Filters
   user:ana state:running   every word must match; a field matches from its start
   !idle   worker:dgx-1$    ! reverses a word, and $ ends it
-  Fields: id name user queue state worker gpu model host label
+  Fields, where a view has them: id name user queue state worker gpu model
 
 The map
   IDLE      held, and doing nothing for a long while
@@ -51,11 +53,13 @@ class Confirm(ModalScreen[bool]):
 class Help(ModalScreen[None]):
     BINDINGS = [Binding("escape,q,question_mark", "dismiss")]  # noqa: RUF012
 
-    def __init__(self, keys: dict[str, list[str]]) -> None:
+    def __init__(self, keys: Mapping[str, Iterable[str]]) -> None:
         """`keys`: by what they do."""
         super().__init__()
         rows = [f"  {' '.join(names):<24} {does}" for does, names in keys.items()]
-        self._text = Text("\n".join(["Keys", *rows, "", FILTERS]))
+        self._text = Text(
+            "\n".join(["Keys (scroll down for filters and the map)", *rows, "", FILTERS])
+        )
         self._text.highlight_regex(r"(?m)^\S.*", "bold")
 
     def compose(self) -> ComposeResult:

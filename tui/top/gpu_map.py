@@ -136,7 +136,7 @@ class GpuMap(Grid[Tile]):
         if not gpu.apps:
             return [(gpu.memory_text if roomy and card.use is Use.FREE else "", "faint")]
         if gpu.utilization is None:
-            return [(f"{1 - gpu.free:.0%} held" if gpu.free else "held", "faint")]
+            return [(f"{1 - gpu.free:.2g}x" if gpu.free else "held", "faint")]
         tone, load = "busy" if gpu.utilization >= 10 else "warn", f"{gpu.utilization}%"
         if (spare := width - 6 - max(6, len(memory))) >= 3:
             return [

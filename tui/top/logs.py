@@ -26,6 +26,7 @@ class _Row(NamedTuple):
 
 class Logs(Page):
     BINDINGS = [  # noqa: RUF012
+        Binding("slash", "app.filter", "Search", tooltip="Filter; in logs, search"),
         Binding("n", "find(1)", "Next", tooltip="In logs: next, previous match"),
         Binding("N", "find(-1)", "In logs: next, previous match", show=False),
         Binding("w", "wrap", "Wrap", tooltip="In logs: wrap long lines"),
@@ -38,6 +39,7 @@ class Logs(Page):
         self._news = self._left = self._several = False
         self._ending = ""
         self._rows: list[_Row] = []
+        self._taken: tuple[list[Line], int, int] = [], 0, 0
         self._laid_out: object = None
         self._finished = 0
         self._wrap = self._following = True
@@ -46,7 +48,11 @@ class Logs(Page):
 
     def on_mount(self) -> None:
         threading.Thread(target=self._read, daemon=True).start()
-        self.set_interval(REDRAW_S, lambda: self.reload() if self._news else None)
+        self.set_interval(REDRAW_S, self._redraw)
+
+    def _redraw(self) -> None:
+        if self._news and self._following:
+            self.reload()
 
     def on_unmount(self) -> None:
         self._left = True
@@ -71,10 +77,15 @@ class Logs(Page):
         return Target(str(self._app_id), (self._app_id,))
 
     def reload(self) -> None:
-        self._news = False
-        with self._lock:
-            transcript = self._transcript
-            lines, first, finished = transcript.lines(), transcript.dropped, transcript.finished
+        if self._following:  # what is paused holds still, however fast the job prints
+            self._news = False
+            with self._lock:
+                self._taken = (
+                    self._transcript.lines(),
+                    self._transcript.dropped,
+                    self._transcript.finished,
+                )
+        lines, first, finished = self._taken
         top = self._rows[min(self.scroll_offset.y, len(self._rows) - 1)] if self._rows else None
         if self._laid_out != (layout := (self.width, self._wrap, self._several)):
             self._laid_out, self._rows, self._finished = layout, [], 0
@@ -90,19 +101,8 @@ class Logs(Page):
             self.action_find(-1)
         elif self._following:
             self._go(len(self._rows))
-        elif top:
-            self._go(
-                next(
-                    (
-                        at
-                        for at, r in enumerate(self._rows)
-                        if r is top
-                        or r.number > top.number
-                        or (r.number == top.number and not kept)
-                    ),
-                    0,
-                )
-            )
+        elif top and not kept:
+            self._go(next((at for at, row in enumerate(self._rows) if row.number >= top.number), 0))
         self.refresh()
         self.post_message(self.Changed())
 
@@ -136,8 +136,7 @@ class Logs(Page):
 
     def _matches(self) -> list[int]:
         wanted = self.filter.lower()
-        with self._lock:
-            lines = enumerate(self._transcript.lines() if wanted else (), self._transcript.dropped)
+        lines = enumerate(self._taken[0] if wanted else (), self._taken[1])
         return [number for number, line in lines if wanted in line.text.lower()]
 
     def action_find(self, step: int) -> None:

@@ -156,7 +156,9 @@ class Table(Grid[T]):
     def _sort(self, column: Column[T] | None, reverse: bool) -> None:
         self._sorted_by, self._reversed = column, reverse
         self.reload()
-        self.select(self.band, 0)
+        self._scroll(0)
+        if self.band >= self.size.height - 1:  # what was chosen is now far down
+            self.select(0, 0)
 
     def action_sort(self) -> None:
         choices = [None, *self._widths, None]

@@ -79,7 +79,9 @@ WORKERS = View[WorkerView](
     "Workers",
     Mirror.workers_by_name,
     lambda worker: worker.name,
-    lambda _, w: facts(
+    lambda mirror, w: facts(
+        user=[app.user for gpu, _ in mirror.cards[w.name] for app in mirror.owners(gpu)],
+        model=[gpu.model for gpu, _ in mirror.cards[w.name]],
         worker=w.name,
         state=w.condition,
         host=w.host,
@@ -119,7 +121,7 @@ def card_facts(mirror: Mirror, card: Card) -> str:
         worker=gpu.worker,
         gpu=gpu.address,
         model=gpu.model,
-        state=card.use,
+        state=[card.use, "sick" * (card.use is Use.UNHEALTHY)],
         user=[app.user for app in owners],
         name=[app.name for app in owners],
         queue=[app.queue for app in owners],
@@ -239,7 +241,10 @@ EVENTS = View[Event](
     "Events",
     lambda mirror: list(reversed(mirror.events)),
     lambda event: event,
-    lambda _, event: facts(text=event.text, state="warning" * event.warning),
+    lambda mirror, event: (
+        facts(text=event.text, state="warning" * event.warning)
+        + (app_facts(mirror.apps[event.app]) if event.app in mirror.apps else "")
+    ),
     lambda event: Target(event.text, (event.app,) if event.app else ()),
     "Nothing has happened since the master started.",
     [

@@ -22,6 +22,7 @@ async function refresh() {
     stale.hidden = false;
   }
 }
+if (document.querySelector("pre.log")) scrollTo(0, document.body.scrollHeight);
 (function again() {
   setTimeout(async () => { if (!document.hidden) await refresh(); again(); }, 3000);
 })();

@@ -1,0 +1,56 @@
+"""Which role may send which message, and how fast anyone may submit."""
+
+from typing import get_args
+
+from gpuyard.model import keys
+from gpuyard.model.errors import Forbidden, GpuyardError
+from gpuyard.model.states import Role
+from gpuyard.wire import control
+from gpuyard.wire import requests as rq
+from gpuyard.wire.codec import Message
+
+_FROM_WORKER = frozenset(get_args(control.FromWorker))
+_ADMIN_ONLY = {
+    rq.CreateToken,
+    rq.ListTokens,
+    rq.RevokeToken,
+    rq.ListAudit,
+    rq.ReloadQueues,
+    rq.Drain,
+    rq.Resume,
+}
+_FROM_USER = frozenset(get_args(rq.Request)) - _ADMIN_ONLY - {rq.GetFile}
+MAY_SEND = {
+    Role.ADMIN: _FROM_WORKER | frozenset(get_args(rq.Request)),
+    Role.USER: _FROM_USER,
+    Role.CONTAINER: _FROM_USER,
+    Role.WORKER: _FROM_WORKER | {rq.Hello, rq.GetFile},
+}
+_HOW_TO_GET = {
+    Role.ADMIN: "an admin's token",
+    Role.WORKER: "a worker's token (`gpuyard token create --worker`)",
+}
+
+
+def check(role: Role, message: Message) -> None:
+    if type(message) not in MAY_SEND[role]:
+        needed = next(each for each in reversed(Role) if type(message) in MAY_SEND[each])
+        wanted = _HOW_TO_GET.get(needed, "a user's token (`gpuyard token create --user NAME`)")
+        raise Forbidden(f"that takes {wanted}, and this token's role is {role}")
+
+
+class SubmitRate:
+    """A minute's worth may come at once."""
+
+    def __init__(self, per_minute: int) -> None:
+        self._per_minute = per_minute
+        self._paid_until: dict[str, float] = {}
+
+    def charge(self, user: str, now: float) -> None:
+        until = max(now, self._paid_until.get(user, now)) + 60 / self._per_minute
+        if until > now + 60.001:
+            raise GpuyardError(
+                f"{user} is over the limit of {self._per_minute:,} submissions a minute "
+                f"({keys.SUBMITS_PER_MINUTE.name}). Wait a moment, or submit an --array"
+            )
+        self._paid_until[user] = until

@@ -1,0 +1,1 @@
+"""What outlasts the master: its records and shipped files, in a folder or in PostgreSQL."""

@@ -1,0 +1,57 @@
+"""Copies a store, as of one moment, to an empty one of either kind."""
+
+import time
+from contextlib import closing
+
+from gpuyard.master.storage.store import Store
+from gpuyard.model.errors import GpuyardError
+from gpuyard.wire.requests import CHUNK_BYTES
+
+PAGE_ROWS = 5000
+SKIPPED_IDS = 1_000_000
+"""A running master goes on giving out ids, which one started from the copy must not repeat."""
+
+_KEYS = {
+    "apps": "id",
+    "specs": "app",
+    "containers": "app, serial",
+    "reserved": "id",
+    "accounts": "owner",
+    "usage": "id",
+    "workers": "name",
+    "tokens": "public_key",
+    "audit": "id",
+    "meta": "name",
+}
+
+
+def copy(source: str, target: str) -> tuple[int, bool]:
+    """Returns the number of applications, and whether a master was using the source."""
+    with closing(Store(source, read_only=True)) as old, closing(Store(target)) as new:
+        if new.db.in_use or any(new.db.rows(f"SELECT 1 FROM {table} LIMIT 1") for table in _KEYS):
+            raise GpuyardError(f"{new.db.name} is not empty; a backup overwrites nothing")
+        mark = "INSERT INTO meta VALUES ('unfinished', ?)"
+        new.db.write([(mark, [(b"",)])])
+        running = old.db.in_use
+        with old.db.snapshot():
+            for table, key in _KEYS.items():
+                _copy_table(old, new, table, key)
+            count, last_id = old.db.rows("SELECT count(*) FROM apps")[0][0], old.last_id()
+            for user, digest, size, _ in list(old.db.shelf.listing()):
+                for at in () if size is None else range(0, max(1, size), CHUNK_BYTES):
+                    data = old.db.shelf.read(user, digest, at)
+                    new.db.shelf.write(user, digest, at, data, at + len(data) == size)
+        gap = [(last_id + SKIPPED_IDS, "", time.time())] * running
+        unmark = "DELETE FROM meta WHERE name = ?"
+        new.db.write([("INSERT INTO reserved VALUES (?, ?, ?)", gap), (unmark, [("unfinished",)])])
+    return int(count), running
+
+
+def _copy_table(old: Store, new: Store, table: str, key: str) -> None:
+    """A table's key is its first columns."""
+    marks, order = ", ".join("?" * len(key.split())), f"ORDER BY {key} LIMIT {PAGE_ROWS}"
+    page = old.db.rows(f"SELECT * FROM {table} {order}")
+    while page:
+        new.db.write([(f"INSERT INTO {table} VALUES ({', '.join('?' * len(page[0]))})", page)])
+        after = page[-1][: len(key.split())]
+        page = old.db.rows(f"SELECT * FROM {table} WHERE ({key}) > ({marks}) {order}", *after)

@@ -1,0 +1,127 @@
+"""Which master leads. PostgreSQL's row locks decide; there is no protocol between masters.
+
+One row names the leader's term and counts its beats. A standby that sees the count stand still for
+`TAKEOVER_S` replaces the term. The leader stops answering `TRUSTED_S` after its last beat began,
+which is sooner, so two never lead at once. Each measures on its own steady clock.
+
+Every write locks that row against a change of term first (`FENCE`). So a leader that was frozen
+and wakes up commits nothing, whatever it believes.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import psycopg
+
+from gpuyard.master.storage.database import Row
+
+BEAT_S = 0.25
+TRUSTED_S = 3.0
+TAKEOVER_S = 4.0
+WEDGED_S = 120.0
+"""A thread beats, so that a long recovery loses no term. It stops for a loop that hangs."""
+
+FENCE = "SELECT FROM leader WHERE term = %s FOR KEY SHARE"
+_RESIGNED = -1
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+Connection = psycopg.Connection[Row]
+
+
+def _now() -> float:
+    return time.clock_gettime(_CLOCK)
+
+
+class Election:
+    def __init__(self, connect: Callable[[str], Connection], url: str) -> None:
+        self.standing, self.masters = "it is starting", [url]
+        self._connect, self._url = connect, url
+        self._term: str | None = None  # that the row may hold
+        self._trusted_until = 0.0
+        self._resigned: str | None = None
+        self._asked_at = self._still_since = _now()
+        self._seen: Row = ()
+        self._leaving, self._begun = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+        self._begun.wait(TRUSTED_S)
+
+    def term(self) -> str | None:
+        """This master's, while it can be sure of it."""
+        self._asked_at, term = _now(), self._term
+        return term if term != self._resigned and _now() < self._trusted_until else None
+
+    def resign(self) -> None:
+        self._resigned = self._term
+
+    def leave(self) -> None:
+        self.resign()
+        self._leaving.set()
+        self._thread.join(TRUSTED_S)
+
+    def _run(self) -> None:
+        while not self._leaving.is_set():
+            try:
+                with self._connect("gpuyard election") as db:
+                    db.execute(f"SET statement_timeout = {round(TRUSTED_S * 1000)}")
+                    self._take_part(db)
+            except psycopg.Error as error:
+                self.standing = f"it cannot use its database: {str(error).partition(chr(10))[0]}"
+                self._leaving.wait(BEAT_S)
+
+    def _take_part(self, db: Connection) -> None:
+        listed_at, leaving = -1e9, False
+        while not leaving:
+            leaving = self._leaving.is_set()
+            if _now() > listed_at + 10 * BEAT_S:
+                self._list_masters(db)
+                listed_at = _now()
+            if self._term:
+                self._beat(db)
+            if not (self._term or leaving or _now() > self._asked_at + WEDGED_S):
+                self._watch(db)
+            self._begun.set()
+            self._leaving.wait(BEAT_S)
+
+    def _list_masters(self, db: Connection) -> None:
+        here = "INSERT INTO masters VALUES (%s, now()) ON CONFLICT (url) DO UPDATE SET seen = now()"
+        db.execute(here, [self._url])
+        db.execute("DELETE FROM masters WHERE seen < now() - interval '1 day'")
+        live = "seen > now() - interval '1 minute'"
+        self.masters = [
+            url for (url,) in db.execute(f"SELECT url FROM masters ORDER BY {live} DESC, url")
+        ]
+
+    def _beat(self, db: Connection) -> None:
+        began, term = _now(), self._term
+        over = term == self._resigned or began > min(self._trusted_until, self._asked_at + WEDGED_S)
+        if over:
+            self._resigned = term
+        beat = _RESIGNED if over else "beat + 1"
+        if (
+            db.execute(f"UPDATE leader SET beat = {beat} WHERE term = %s", [term]).rowcount
+            and not over
+        ):
+            self._trusted_until = began + TRUSTED_S
+        else:
+            self._term = None
+
+    def _watch(self, db: Connection) -> None:
+        term, url, beat = row = db.execute("SELECT term, url, beat FROM leader").fetchall()[0]
+        self.standing = f"it stands by, and {url} leads" if beat != _RESIGNED else "it is starting"
+        if row != self._seen:
+            self._seen, self._still_since = row, _now()
+        if beat != _RESIGNED and _now() < self._still_since + TAKEOVER_S:
+            return
+        with suppress(psycopg.errors.InsufficientPrivilege):  # it may be frozen with the row locked
+            end = (
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
+            )
+            db.execute(end, [term or None])
+        mine, began = f"gpuyard {os.urandom(8).hex()}", _now()
+        take = "UPDATE leader SET term = %s, url = %s, beat = 0 WHERE term = %s AND beat = %s"
+        if db.execute(take, [mine, self._url, term, beat]).rowcount:
+            self._trusted_until, self._term = began + TRUSTED_S, mine

@@ -1,0 +1,70 @@
+"""Shipped files, by content hash. Each user's are apart, so knowing a hash reveals nothing."""
+
+import hashlib
+from contextlib import suppress
+
+from gpuyard.master.storage.database import Shelf, StoreError
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import Shipped
+from gpuyard.model.units import format_size
+from gpuyard.wire.requests import CHUNK_BYTES, FileStatus, PutFile
+
+RESERVE_BYTES = 256 << 20
+"""Uploads stop short of the space that the store needs."""
+MAX_UNDER_WAY = 1000
+
+
+class Files:
+    def __init__(self, shelf: Shelf, limit_mib: int) -> None:
+        self.shelf, self._limit_mib = shelf, limit_mib
+        self._partial: dict[tuple[str, str], tuple[int, hashlib._Hash]] = {}
+
+    def put(self, user: str, piece: PutFile) -> FileStatus:
+        """Takes the piece if it is the next one. Either way, says how much is here."""
+        name = user, piece.digest
+        received, digest = self._partial.get(name) or (0, hashlib.sha256())
+        if not received:
+            if self.shelf.size(*name) is not None:
+                return FileStatus(piece.size, complete=True)
+            self._check_room(piece.size)
+        if piece.offset != received or (piece.size and not piece.data):
+            return FileStatus(received, complete=False)
+        if len(piece.data) != min(CHUNK_BYTES, piece.size - received):
+            raise BadInput(f"a file is sent in pieces of {CHUNK_BYTES} bytes")
+        self._partial.pop(name, None)
+        digest.update(piece.data)
+        total = received + len(piece.data)
+        try:
+            if total == piece.size and digest.hexdigest() != piece.digest:
+                raise GpuyardError("it changed while it was being sent; submit again")
+            self.shelf.write(*name, received, piece.data, total == piece.size)
+        except GpuyardError:
+            with suppress(StoreError):
+                self.shelf.remove(*name)
+            raise
+        if total < piece.size:
+            self._partial[name] = total, digest
+            if len(self._partial) > MAX_UNDER_WAY:  # the one that has been still the longest
+                self.remove(*next(iter(self._partial)))
+        return FileStatus(total, total == piece.size)
+
+    def remove(self, user: str, digest: str) -> None:
+        self._partial.pop((user, digest), None)
+        self.shelf.remove(user, digest)
+
+    def _check_room(self, size: int) -> None:
+        if size > self._limit_mib << 20:
+            raise GpuyardError(
+                f"it is over the master's limit of {format_size(self._limit_mib)} "
+                f"({keys.MAX_FILE_SIZE.name}); put it on a file system that the workers share"
+            )
+        free = self.shelf.free_bytes()
+        if free is not None and size > CHUNK_BYTES and size + RESERVE_BYTES > free:
+            raise GpuyardError(f"the master's disk has only {format_size(free >> 20)} free")
+
+    def require(self, user: str, files: list[Shipped]) -> None:
+        for file in files:
+            if self.shelf.size(user, file.digest) != file.size:
+                name = file.name.decode(errors="replace")
+                raise GpuyardError(f"{name} has not been uploaded by {user}; submit again")

@@ -1,0 +1,171 @@
+"""The store in PostgreSQL, which several masters share. `election` says which of them may write."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from gpuyard.master.storage import election
+from gpuyard.master.storage.database import Batch, Row, Shelf, StoreError, upsert
+from gpuyard.model.errors import BadInput, NotLeading
+
+_TYPES = {"INTEGER": "BIGINT", "REAL": "DOUBLE PRECISION", "BLOB": "BYTEA", "WITHOUT ROWID": ""}
+_OWN_TABLES = """
+    SELECT pg_advisory_xact_lock(hashtext('gpuyard'));
+    CREATE TABLE IF NOT EXISTS format (version BIGINT NOT NULL);
+    INSERT INTO format SELECT 0 WHERE NOT EXISTS (SELECT FROM format);
+    CREATE TABLE IF NOT EXISTS leader (
+        term TEXT PRIMARY KEY, url TEXT NOT NULL, beat BIGINT NOT NULL);
+    INSERT INTO leader SELECT '', '', -1 WHERE NOT EXISTS (SELECT FROM leader);
+    CREATE TABLE IF NOT EXISTS masters (url TEXT PRIMARY KEY, seen TIMESTAMPTZ NOT NULL);
+    CREATE TABLE IF NOT EXISTS files (
+        owner TEXT, digest TEXT, size BIGINT, used DOUBLE PRECISION, PRIMARY KEY (owner, digest));
+    CREATE TABLE IF NOT EXISTS chunks (
+        owner TEXT, digest TEXT, start BIGINT, data BYTEA, PRIMARY KEY (owner, digest, start));
+"""
+_CONNECTION: dict[str, Any] = {
+    "connect_timeout": 3,
+    "tcp_user_timeout": 10_000,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+}
+
+
+class _Broken(StoreError, NotLeading):
+    """Nobody can tell whether a commit went through, so whoever asked must ask again."""
+
+
+class Postgres:
+    def __init__(self, url: str) -> None:
+        try:
+            stated = conninfo_to_dict(url)
+        except psycopg.Error:  # its message would repeat the password
+            raise BadInput("that is not a URL such as postgresql://USER@HOST/DATABASE") from None
+        self.name = f"the database {stated.get('dbname', '')} at {stated.get('host', 'localhost')}"
+        self._options: dict[str, Any] = _CONNECTION | stated
+        self._election: election.Election | None = None
+        self._term: str | None = None
+        self.shelf: Shelf = _Tables(self)
+        with self._failures():
+            self._db = self._connect("gpuyard")
+            with self._db.transaction():
+                if not self._db.execute("SELECT to_regclass('chunks')").fetchall()[0][0]:
+                    self._db.execute(_OWN_TABLES)
+
+    def _connect(self, label: str) -> psycopg.Connection[Row]:
+        options: dict[str, Any] = {**self._options, "application_name": label}
+        return psycopg.connect(autocommit=True, **options)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            why = f"cannot use {self.name}: {str(error).partition(chr(10))[0]}"
+            if self._election and self._db.closed:
+                self._election.resign()
+                raise _Broken(why) from None
+            raise StoreError(why) from None
+
+    def rows(self, query: str, *values: object) -> list[Row]:
+        with self._failures():
+            return self._db.execute(query.replace("?", "%s"), values).fetchall()
+
+    def write(self, batch: Batch) -> None:
+        with self._failures(), self._db.transaction(), self._db.cursor() as cursor:
+            if self._election and not cursor.execute(election.FENCE, [self._term]).fetchall():
+                self._election.resign()
+                raise _Broken("another master has taken over")
+            with self._db.pipeline():
+                for statement, rows in batch:
+                    cursor.executemany(statement.replace("?", "%s"), rows)
+
+    def version(self) -> int:
+        return int(self.rows("SELECT version FROM format")[0][0])
+
+    def migrate(self, script: str, version: int) -> None:
+        script = re.sub("|".join(_TYPES), lambda found: _TYPES[found[0]], script)
+        claim = "UPDATE format SET version = %s WHERE version < %s"
+        with self._failures(), self._db.transaction():
+            if self._db.execute(claim, (version, version)).rowcount:  # else another master has
+                self._db.execute(script)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        with self._failures(), self._db.transaction():
+            self._db.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            yield
+
+    def scrub(self) -> bool:
+        return True  # that is for its own vacuum
+
+    def lead(self, url: str) -> bool:
+        if self._election is None:
+            self._election = election.Election(self._connect, url)
+        term, before = self._election.term(), self._term
+        if before is not None:  # between two terms the master must be seen to have stopped
+            self._term = term if term == before else None
+        elif term is not None:
+            try:
+                self._db.close()
+                self._db, self._term = self._connect(term), term
+            except psycopg.Error:
+                self._election.resign()
+        return self._term is not None
+
+    def standing(self) -> str:
+        return self._election.standing if self._election else "it is starting"
+
+    def masters(self) -> list[str]:
+        return self._election.masters if self._election else []
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.rows("SELECT FROM leader WHERE beat >= 0"))
+
+    def close(self) -> None:
+        if self._election:
+            self._election.leave()
+        self._db.close()
+
+
+class _Tables:
+    def __init__(self, db: Postgres) -> None:
+        self._db = db
+
+    def size(self, user: str, digest: str) -> int | None:
+        query = "SELECT size, used FROM files WHERE owner = ? AND digest = ?"
+        for size, used in self._db.rows(query, user, digest):
+            if used < time.time() - 1:
+                touch = "UPDATE files SET used = ? WHERE owner = ? AND digest = ?"
+                self._db.write([(touch, [(time.time(), user, digest)])])
+            return None if size is None else int(size)
+        return None
+
+    def write(self, user: str, digest: str, offset: int, data: bytes, last: bool) -> None:
+        file = upsert("files", "owner, digest", "size, used")
+        chunk = upsert("chunks", "owner, digest, start", "data")
+        size = offset + len(data) if last else None
+        self._db.write(
+            [(file, [(user, digest, size, time.time())]), (chunk, [(user, digest, offset, data)])]
+        )
+
+    def read(self, user: str, digest: str, offset: int) -> bytes:
+        query = "SELECT data FROM chunks WHERE owner = ? AND digest = ? AND start = ?"
+        for (data,) in self._db.rows(query, user, digest, offset):
+            return bytes(data)
+        raise StoreError("the master does not have that part of the file")
+
+    def remove(self, user: str, digest: str) -> None:
+        where, rows = "WHERE owner = ? AND digest = ?", [(user, digest)]
+        self._db.write([(f"DELETE FROM {table} {where}", rows) for table in ("files", "chunks")])
+
+    def listing(self) -> Iterator[tuple[str, str, int | None, float]]:
+        return ((row[0], row[1], row[2], row[3]) for row in self._db.rows("SELECT * FROM files"))
+
+    def free_bytes(self) -> None:
+        return None

@@ -1,0 +1,66 @@
+"""Deletes old history and files, a little at each step so that nothing waits for it.
+
+The newest application and the newest reserved id are always kept, since ids must never repeat.
+"""
+
+from collections.abc import Iterator
+
+from gpuyard.master.core.state import Cluster
+from gpuyard.master.storage.files import Files
+from gpuyard.master.storage.store import RESERVED_S, Store
+from gpuyard.model import keys
+from gpuyard.model.settings import Settings
+
+AT_ONCE = 500
+
+
+def sweep(cluster: Cluster, store: Store, files: Files, settings: Settings) -> Iterator[None]:
+    yield from _applications(
+        store, cluster.wall - settings[keys.KEEP_HISTORY], settings[keys.KEEP_APPS]
+    )
+    before = cluster.wall - settings[keys.KEEP_ACCOUNTING]
+    for table, column, oldest in (
+        ("usage", "until", before),
+        ("audit", "at", before),
+        ("reserved", "at", cluster.wall - RESERVED_S),
+    ):
+        page = f"SELECT id, {column} FROM {table} ORDER BY id LIMIT {AT_ONCE}"
+        while old := [(at,) for at, when in store.db.rows(page)[:-1] if when < oldest]:
+            store.db.write([(f"DELETE FROM {table} WHERE id = ?", old)])
+            yield
+    yield from _files(cluster, files, cluster.wall - settings[keys.KEEP_FILES])
+
+
+def _applications(store: Store, before: float, count: int) -> Iterator[None]:
+    db = store.db
+    newest = db.rows("SELECT coalesce(max(id), 0) FROM apps")[0][0]
+    for where, values in (
+        ("ended_at < ? AND id + 0 < ?", (before, newest)),
+        ("id <= ? AND ended_at + 0 IS NOT NULL", (newest - count,)),  # + 0: by the other's index
+    ):
+        while old := db.rows(f"SELECT id FROM apps WHERE {where} LIMIT {AT_ONCE}", *values):
+            owned = f"SELECT app, serial FROM containers WHERE app IN ({', '.join('?' * len(old))})"
+            while runs := db.rows(f"{owned} LIMIT {4 * AT_ONCE}", *(app for (app,) in old)):
+                db.write([("DELETE FROM containers WHERE app = ? AND serial = ?", runs)])
+                yield
+            used = "UPDATE reserved SET owner = '' WHERE id = ?"
+            db.write(
+                [
+                    ("DELETE FROM specs WHERE app = ?", old),
+                    ("DELETE FROM apps WHERE id = ?", old),
+                    (used, old),
+                ]
+            )
+            yield
+
+
+def _files(cluster: Cluster, files: Files, before: float) -> Iterator[None]:
+    unused = {(user, digest) for user, digest, _, at in files.shelf.listing() if at < before}
+    for number, app in enumerate(list(cluster.apps.values()) if unused else ()):
+        unused -= {(app.record.user, file.digest) for file in app.files()}
+        if number % (10 * AT_ONCE) == 0:
+            yield
+    # Asked again, since a submission in the meantime counts as a use.
+    for user, digest, _, at in list(files.shelf.listing()) if unused else ():
+        if at < before and (user, digest) in unused:
+            files.remove(user, digest)

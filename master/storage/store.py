@@ -1,0 +1,254 @@
+"""The master's memory: written once per batch, and flushed before any reply.
+
+Records are JSON, with columns only for what is looked up. A new field with a default needs no
+migration; anything else appends a step to `MIGRATIONS`, whose length is the format's version.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from msgspec.json import encode
+
+from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRecord
+from gpuyard.master.core.recovery import Stored
+from gpuyard.master.core.state import Effects
+from gpuyard.master.storage.database import Batch, StoreError, open_database, upsert
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import AppSpec
+from gpuyard.model.states import AppState, ContainerState
+from gpuyard.model.views import AuditEntry, TokenView
+
+T = TypeVar("T")
+RESERVED_S = 86400
+LOADED_AT_ONCE = 2000
+
+MIGRATIONS = [
+    """
+    CREATE TABLE meta (name TEXT PRIMARY KEY, value BLOB NOT NULL);
+    CREATE TABLE apps (
+        id INTEGER PRIMARY KEY, owner TEXT NOT NULL, submit_key BLOB NOT NULL, ended_at REAL,
+        record BLOB NOT NULL, UNIQUE (owner, submit_key));
+    CREATE INDEX live_apps ON apps (id) WHERE ended_at IS NULL;
+    CREATE INDEX ended_apps ON apps (ended_at) WHERE ended_at IS NOT NULL;
+    CREATE TABLE specs (app INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE containers (
+        app INTEGER, serial INTEGER, element INTEGER, verdict TEXT, ended_at REAL, news INTEGER,
+        record BLOB NOT NULL, PRIMARY KEY (app, serial)) WITHOUT ROWID;
+    CREATE INDEX by_end ON containers (app, ended_at);
+    CREATE INDEX by_element ON containers (app, element, verdict) WHERE element IS NOT NULL;
+    CREATE INDEX by_news ON containers (app, news) WHERE news IS NOT NULL;
+    CREATE TABLE reserved (id INTEGER PRIMARY KEY, owner TEXT NOT NULL, at REAL NOT NULL);
+    CREATE TABLE accounts (owner TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE usage (
+        id INTEGER PRIMARY KEY, owner TEXT, queue TEXT, shares INTEGER, since REAL, until REAL);
+    CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE tokens (public_key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE audit (id INTEGER PRIMARY KEY, at REAL NOT NULL, record BLOB NOT NULL);
+    """
+]
+
+_APP = upsert("apps", "id", "owner, submit_key, ended_at, record").replace(
+    "owner = excluded.owner, submit_key = excluded.submit_key, ", ""
+)
+_SPEC = upsert("specs", "app", "record")
+_CONTAINER = upsert("containers", "app, serial", "element, verdict, ended_at, news, record")
+_WORKER = upsert("workers", "name", "record")
+_ACCOUNT = upsert("accounts", "owner", "record")
+_TOKEN = upsert("tokens", "public_key", "record")
+_NEXT_ID = "(SELECT coalesce(max(id), 0) + 1 FROM {})".format
+
+
+class Store:
+    def __init__(self, where: str | Path, read_only: bool = False) -> None:
+        self.db = db = open_database(where, read_only)
+        self._secrets_in_log = True
+        try:
+            if (version := db.version()) > len(MIGRATIONS):
+                raise GpuyardError(
+                    f"{db.name} has format {version}, and this gpuyard reads up to "
+                    f"{len(MIGRATIONS)}. Upgrade gpuyard"
+                )
+            if read_only and version < len(MIGRATIONS):
+                raise GpuyardError(f"start a master of this release on {db.name} first")
+            for number, step in enumerate(MIGRATIONS[version:], version + 1):
+                db.migrate(step, number)
+        except BaseException:
+            db.close()
+            raise
+
+    def close(self) -> None:
+        self.db.close()
+
+    def save(self, effects: Effects, tokens: dict[str, TokenView] | None = None) -> None:
+        """All of a batch or none of it. On return it is on disk."""
+        if effects.apps or effects.workers or effects.audit or effects.reserved or tokens:
+            self.db.write([step for step in self._batch(effects, tokens or {}) if step[1]])
+
+    def _batch(self, effects: Effects, tokens: dict[str, TokenView]) -> Batch:
+        apps, specs, containers, withdrawn = [], [], [], []
+        for app in effects.apps.values():
+            record = app.record
+            ended_at = record.history[-1].at if record.state.ended else None
+            apps.append((app.id, record.user, record.key.encode(), ended_at, encode(record)))
+            if app.id in effects.specs:
+                specs.append((app.id, encode(app.spec)))
+                self._secrets_in_log |= ended_at is not None
+        for c in effects.containers.values():
+            if c.state is ContainerState.WITHDRAWN:
+                withdrawn.append((c.app, c.serial))
+            else:
+                verdict = c.verdict and str(c.verdict.state)
+                containers.append(
+                    (c.app, c.serial, c.index, verdict, c.ended_at, c.news, encode(c))
+                )
+        workers = [
+            (name, encode(WorkerRecord(node.offer, node.state, node.drain)))
+            for name, node in effects.workers.items()
+            if node
+        ]
+        forgotten = [(name,) for name, node in effects.workers.items() if node is None]
+        reserved = [(app_id, user, time.time()) for app_id, user in effects.reserved.items()]
+        audit = [(entry.at, encode(entry)) for entry in effects.audit]
+        return [
+            (_APP, apps),
+            (_SPEC, specs),
+            (_CONTAINER, containers),
+            ("DELETE FROM containers WHERE app = ? AND serial = ?", withdrawn),
+            (_WORKER, workers),
+            ("DELETE FROM workers WHERE name = ?", forgotten),
+            (_ACCOUNT, [(user, encode(account)) for user, account in effects.accounts.items()]),
+            ("INSERT INTO reserved VALUES (?, ?, ?)", reserved),
+            (f"INSERT INTO usage VALUES ({_NEXT_ID('usage')}, ?, ?, ?, ?, ?)", effects.usage),
+            (f"INSERT INTO audit VALUES ({_NEXT_ID('audit')}, ?, ?)", audit),
+            (_TOKEN, [(key, encode(token)) for key, token in tokens.items()]),
+        ]
+
+    def scrub(self) -> None:
+        """Empties the write-ahead log, which holds the environments of applications now ended."""
+        self._secrets_in_log = self._secrets_in_log and not self.db.scrub()
+
+    def secret(self) -> bytes:
+        """Made on first use. Every key of the cluster's own derives from it."""
+        if self.db.rows("SELECT 1 FROM meta WHERE name = 'unfinished'"):
+            raise GpuyardError(f"{self.db.name} is a backup that did not finish; make it again")
+        while not (found := self.db.rows("SELECT value FROM meta WHERE name = 'secret'")):
+            first = "INSERT INTO meta VALUES ('secret', ?) ON CONFLICT (name) DO NOTHING"
+            self.db.write([(first, [(os.urandom(32),)])])
+        return bytes(found[0][0])
+
+    def _decode(self, data: bytes, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(data, type=kind)
+        except (ValueError, TypeError) as error:
+            raise StoreError(
+                f"a record in {self.db.name} is damaged ({error}). It was left as it is. "
+                "Start from a backup, or give another --state to start an empty cluster"
+            ) from None
+
+    def _rows(self, kind: type[T], query: str, *values: object) -> list[T]:
+        return [self._decode(row[0], kind) for row in self.db.rows(query, *values)]
+
+    def last_id(self) -> int:
+        highest = "SELECT coalesce(max(id), 0) FROM {}".format
+        return max(int(self.db.rows(highest(table))[0][0]) for table in ("apps", "reserved"))
+
+    def load(self) -> Stored:
+        """All that is live."""
+        live = "app IN (SELECT id FROM apps WHERE ended_at IS NULL) AND ended_at IS NULL"
+        accounts = self.db.rows("SELECT owner, record FROM accounts")
+        return Stored(
+            self.last_id(),
+            self._rows(WorkerRecord, "SELECT record FROM workers ORDER BY name"),
+            {user: self._decode(record, Account) for user, record in accounts},
+            self._live_apps(),
+            self._rows(
+                Container, f"SELECT record FROM containers WHERE {live} ORDER BY app, serial"
+            ),
+        )
+
+    def _live_apps(self) -> Iterator[tuple[AppRecord, AppSpec]]:
+        query = "SELECT id, apps.record, specs.record FROM apps JOIN specs ON app = id"
+        query, after = f"{query} WHERE ended_at IS NULL AND id > ? ORDER BY id LIMIT ?", 0
+        while page := self.db.rows(query, after, LOADED_AT_ONCE):
+            after = page[-1][0]
+            for _, record, spec in page:
+                yield self._decode(record, AppRecord), self._decode(spec, AppSpec)
+
+    def spec(self, app_id: int) -> AppSpec:
+        return self._rows(AppSpec, "SELECT record FROM specs WHERE app = ?", app_id)[0]
+
+    def tokens(self) -> dict[str, TokenView]:
+        rows = self.db.rows("SELECT public_key, record FROM tokens")
+        return {key: self._decode(record, TokenView) for key, record in rows}
+
+    def submitted(self, user: str, key: str) -> int | None:
+        query = "SELECT id FROM apps WHERE owner = ? AND submit_key = ?"
+        return next((app_id for (app_id,) in self.db.rows(query, user, key.encode())), None)
+
+    def reserved_for(self, app_id: int) -> str | None:
+        query = "SELECT owner FROM reserved WHERE id = ? AND at > ?"
+        return next(
+            (user for (user,) in self.db.rows(query, app_id, time.time() - RESERVED_S)), None
+        )
+
+    def app(self, app_id: int) -> AppRecord | None:
+        found = self._rows(AppRecord, "SELECT record FROM apps WHERE id = ?", app_id)
+        return found[0] if found else None
+
+    def apps(self, ended_too: bool, after: int, limit: int) -> list[AppRecord]:
+        where = "id > ?" if ended_too else "ended_at IS NULL AND id > ?"
+        query = f"SELECT record FROM apps WHERE {where} ORDER BY id LIMIT ?"
+        return self._rows(AppRecord, query, after, limit)
+
+    def latest_ended(self, limit: int) -> list[AppRecord]:
+        query = "SELECT record FROM apps WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?"
+        return self._rows(AppRecord, query, limit)[::-1]
+
+    def container(self, app_id: int, serial: int) -> Container | None:
+        query = "SELECT record FROM containers WHERE app = ? AND serial = ?"
+        return next(iter(self._rows(Container, query, app_id, serial)), None)
+
+    def news(self, app_id: int, seen: int, limit: int) -> list[Container]:
+        query = "SELECT record FROM containers WHERE app = ? AND news > ? ORDER BY news LIMIT ?"
+        return self._rows(Container, query, app_id, seen, limit)
+
+    def last_ended(self, app_id: int, limit: int) -> list[Container]:
+        query = "SELECT record FROM containers WHERE app = ? AND ended_at IS NOT NULL"
+        return self._rows(Container, f"{query} ORDER BY ended_at DESC LIMIT ?", app_id, limit)
+
+    def containers(self, app_id: int, after: int, limit: int, index: int | None) -> list[Container]:
+        """By serial number; with `index`, only that element's."""
+        query, order = "SELECT record FROM containers WHERE app = ?", "ORDER BY serial LIMIT ?"
+        if index is None:
+            return self._rows(Container, f"{query} AND serial > ? {order}", app_id, after, limit)
+        return [each for each in self.runs_of(app_id, index) if each.serial > after][:limit]
+
+    def runs_of(self, app_id: int, index: int) -> list[Container]:
+        query = "SELECT record FROM containers WHERE app = ? AND element = ?"
+        return sorted(self._rows(Container, query, app_id, index), key=lambda run: run.serial)
+
+    def elements_that_ended(
+        self, app_id: int, state: AppState, start: int, limit: int
+    ) -> list[int]:
+        query = "SELECT element FROM containers WHERE app = ? AND element >= ? AND verdict = ?"
+        rows = self.db.rows(f"{query} ORDER BY element LIMIT ?", app_id, start, str(state), limit)
+        return [index for (index,) in rows]
+
+    def usage(self, since: float, until: float) -> list[tuple[str, str, float]]:
+        """Share-seconds by user and queue, of containers that have ended."""
+        end, start = (
+            "CASE WHEN until < ? THEN until ELSE ? END",
+            "CASE WHEN since > ? THEN since ELSE ? END",
+        )
+        query = f"SELECT owner, queue, sum(shares * ({end} - {start})) FROM usage"
+        query += " WHERE until > ? AND since < ? GROUP BY owner, queue"
+        rows = self.db.rows(query, until, until, since, since, since, until)
+        return [(user, queue, used) for user, queue, used in rows]
+
+    def audit(self, limit: int) -> list[AuditEntry]:
+        query = "SELECT record FROM audit ORDER BY id DESC LIMIT ?"
+        return self._rows(AuditEntry, query, limit)[::-1]

@@ -1,0 +1,84 @@
+import copy
+
+import pytest
+
+from gpuyard.master import fleet, term
+from gpuyard.master.core import containers, workers
+from gpuyard.worker import runner
+from tests.faults.scenario import play
+
+
+@pytest.mark.parametrize("first", range(0, 60, 10))
+def test_the_promises_hold_and_everything_settles(first):
+    assert all(play(seed).trace for seed in range(first, first + 10))
+
+
+def test_a_seed_replays():
+    assert play(7).trace == play(7).trace != play(9).trace
+
+
+def rerun_before_the_lease_is_out(patch):
+    patch(workers, "LEASE_MARGIN_S", -12)
+
+
+def a_restarted_worker_forgets(patch):
+    patch(runner.Runner, "adopt", lambda self: None)
+
+
+def a_repeated_launch_is_obeyed(patch):
+    patch(runner.Runner, "knows", lambda *_: False)
+
+
+def a_late_registration_is_believed(patch):
+    register = fleet.Fleet._register
+    patch(
+        fleet.Fleet,
+        "_register",
+        lambda self, *rest: (self._registered.clear(), register(self, *rest)),
+    )
+
+
+def gpus_are_freed_at_the_signal(patch):
+    def stop(cluster, container, *rest, real=containers.stop):
+        real(cluster, container, *rest)
+        cluster.nodes[container.worker].release(container.id)
+
+    patch(containers, "stop", stop)
+    patch(runner.Runner, "clash", lambda *_: None)
+
+
+def answers_go_out_before_the_commit(patch):
+    def settle(self, real=term.Term.settle):
+        self._outbox.flush(self._wire)
+        real(self)
+
+    patch(term.Term, "settle", settle)
+
+
+def a_missed_end_counts_as_success(patch):
+    def saved_end(self, run, real=runner.Runner._saved_end):
+        end = copy.copy(real(self, run))
+        if end:
+            end.outcome = runner.Outcome(runner.ContainerState.EXITED, 0)
+        return end
+
+    patch(runner.Runner, "_saved_end", saved_end)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (rerun_before_the_lease_is_out, "two copies"),
+        (a_restarted_worker_forgets, "two owners|twice|two copies|no record"),
+        (a_repeated_launch_is_obeyed, "two copies|twice"),
+        (a_late_registration_is_believed, "two copies|twice|never settles"),
+        (gpus_are_freed_at_the_signal, "two owners"),
+        (answers_go_out_before_the_commit, "not on disk|given twice|lost or doubled"),
+        (a_missed_end_counts_as_success, "a false end"),
+    ],
+)
+def test_it_catches_a_planted_bug(monkeypatch, plant, symptom):
+    plant(monkeypatch.setattr)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(300):
+            play(seed)

@@ -1,0 +1,66 @@
+"""Which device files a container may not open, and what its own devices are then called."""
+
+import glob
+import os
+import subprocess
+import sys
+
+from msgspec.structs import replace
+
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU, Device, Devices
+from gpuyard.model.errors import GpuyardError
+
+_TRIAL = """
+import sys
+from gpuyard.worker.keeper.landlock import forbid
+try:
+    forbid(["/dev/zero"])
+except OSError as error:
+    sys.exit(error.strerror)
+open("/dev/null")
+try:
+    open("/dev/zero")
+except PermissionError:
+    sys.exit()
+sys.exit("Landlock did not keep a file from being opened")
+"""
+
+
+def obstacle() -> str | None:
+    """Found by trying it."""
+    trial = subprocess.run([sys.executable, "-Pc", _TRIAL], capture_output=True, text=True)
+    return trial.stderr.strip().rpartition("\n")[2] if trial.returncode else None
+
+
+def require(devices: Devices) -> None:
+    unknown = [device.address for device in devices.get(GPU, ()) if not device.files]
+    if unknown:
+        why = f"the device files of GPU {', '.join(unknown)} are not known. Let NVML find the "
+        why += 'GPUs, or list each one\'s "files" in the discovery script'
+    elif problem := obstacle():
+        why = f"{problem}. It needs Linux 5.19 or later, with landlock among its security modules"
+    else:
+        return
+    raise GpuyardError(f"{keys.ISOLATION.name} is on, but {why}")
+
+
+def forbidden(offered: Devices, given: Devices) -> list[str]:
+    """NVIDIA's cards too that this worker does not offer, since they are another's."""
+
+    def files(devices: Devices) -> set[str]:
+        listed = (file for found in devices.values() for device in found for file in device.files)
+        return set(map(os.path.realpath, listed))
+
+    return sorted((files(offered) | set(glob.glob("/dev/nvidia[0-9]*"))) - files(given))
+
+
+def as_seen_inside(given: Devices) -> Devices:
+    """A runtime counts only the cards that it can open. NVIDIA's takes UUIDs, which are safer."""
+
+    def renamed(at: int, device: Device) -> Device:
+        if device.uuid and device.vendor in (None, "nvidia"):
+            return replace(device, by_uuid=True)
+        return replace(device, inside=str(at)) if device.files else device
+
+    return {name: tuple(map(renamed, range(len(held)), held)) for name, held in given.items()}

@@ -1,0 +1,127 @@
+import ctypes
+import json
+import os
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any
+
+from gpuyard.worker.keeper import now
+from gpuyard.worker.keeper.job import Job
+
+PR_SET_CHILD_SUBREAPER = 36
+
+
+class Keeper:
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        self._daemon: socket.socket | None = listener.accept()[0]
+        self._inbox = self._outbox = b""
+        self._job: Job | None = None
+        self._watched = self._terminated = False
+        self._signals, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def run(self) -> None:
+        while self._job or (self._daemon and not self._terminated):
+            self._wait()
+            if job := self._job:
+                was_lingering = job.lingering
+                if job.advance():
+                    self._job = None
+                for ref, body in job.channels.replies():
+                    self._tell({"op": "reply", "ref": ref, "body": body})
+                if self._job is None or job.lingering != was_lingering:
+                    self._tell(job.state())
+                elif self._watched and job.unread:
+                    self._watched = job.unread = False
+                    self._tell({"op": "output"})
+
+    def _wait(self) -> None:
+        job, peer = self._job, self._daemon or self._listener
+        sources = job.sources() if job else {}
+        poll = select.poll()
+        poll.register(self._signals, select.POLLIN)
+        poll.register(peer, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+        for source, (events, _) in sources.items():
+            poll.register(source, events)
+        deadline = job.deadline() if job else None
+        # Capped, because poll's own clock stops during a suspend.
+        timeout_ms = None if deadline is None else min(max(0, deadline - now()), 1) * 1000
+        ready = dict(poll.poll(timeout_ms))
+        for source in ready.keys() & sources.keys():  # first, since an order may close any of them
+            sources[source][1]()
+        if self._signals in ready and set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
+            self._terminate()
+        if (events := ready.get(peer.fileno(), 0)) & select.POLLOUT:
+            self._flush()
+        if events & ~select.POLLOUT:
+            self._listen(self._daemon) if self._daemon else self._adopted()
+
+    def _adopted(self) -> None:
+        self._daemon, self._inbox = self._listener.accept()[0], b""
+        if job := self._job:
+            job.unread = True
+            job.channels.forget_requests()
+            self._tell({"op": "record", "body": job.order["record"]})
+            self._tell(job.state())
+
+    def _terminate(self) -> None:
+        self._terminated = True
+        if job := self._job:
+            reason = f"was stopped because its keeper on {job.order['worker']} was told to exit"
+            job.stop(job.order["grace_s"], "LOST", reason)
+
+    def _listen(self, daemon: socket.socket) -> None:
+        data = b""
+        with suppress(OSError):
+            data = daemon.recv(1 << 18)
+        if not data:
+            daemon.close()
+            self._daemon, self._outbox = None, b""
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        for line in lines:
+            self._obey(json.loads(line))
+
+    def _obey(self, order: dict[str, Any]) -> None:
+        match order["op"], self._job:
+            case "start", None:
+                self._job, self._watched = Job(order), False
+                if self._job.pid is not None:
+                    self._tell(self._job.state())
+            case "stop", Job() as job:
+                job.stop(order["grace_s"])
+            case "renew", Job() as job:
+                job.lease_until = order["until"]
+            case "watch", Job():
+                self._watched = True
+            case "talk", Job() as job:
+                job.channels.handle(order["ref"], order["request"])
+
+    def _tell(self, news: dict[str, Any]) -> None:
+        if self._daemon:
+            self._outbox += json.dumps(news).encode() + b"\n"
+            self._flush()
+
+    def _flush(self) -> None:
+        """Never blocks: a daemon that is stopped must not keep a lease from running out."""
+        with suppress(OSError):
+            if self._daemon:
+                self._outbox = self._outbox[self._daemon.send(self._outbox, socket.MSG_DONTWAIT) :]
+
+
+def main() -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        sys.exit(f"cannot become a subreaper: {os.strerror(ctypes.get_errno())}")
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    listener.set_inheritable(False)
+    Keeper(listener).run()
+    with suppress(OSError):
+        os.unlink(sys.argv[2])
+
+
+main()

@@ -1,0 +1,245 @@
+"""Bytes to and from a live container: its stdin, a command run beside it, or one of its ports.
+
+Both directions count bytes from the start, and output is kept until a read asks for what follows
+it. So a request may be repeated, and a restart of the master or the daemon loses nothing.
+"""
+
+import fcntl
+import os
+import select
+import signal
+import socket
+import struct
+import termios
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from gpuyard.worker.keeper import now, spawn
+
+STDIN = "stdin"
+BUFFER_BYTES = 256 << 10
+MAX_CHANNELS = 128
+ABANDONED_S = 120.0
+
+Request = dict[str, Any]
+Sources = dict[int, tuple[int, Callable[[], object]]]
+"""By descriptor: what to poll it for, and what to call then."""
+
+
+def resize(terminal: int, size: list[int]) -> None:
+    with suppress(OSError):
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+
+
+def start(
+    order: spawn.Order, size: list[int] | None, stdin: bool
+) -> tuple[int, int | None, list[int]]:
+    """A process, where its input goes, and where its output comes from."""
+    streams: spawn.Streams
+    writer: int | None
+    if size:
+        terminal, inner = os.openpty()
+        resize(terminal, size)
+        streams, theirs, writer, readers = os.ttyname(inner), [inner], os.dup(terminal), [terminal]
+    else:
+        source, writer = os.pipe() if stdin else (None, None)
+        (out, to_out), (err, to_err) = os.pipe(), os.pipe()
+        streams, readers = (source, to_out, to_err), [out, err]
+        theirs = list(filter(None, streams))
+    ours = list(filter(None, [writer, *readers]))
+    try:
+        for descriptor in ours:
+            os.set_blocking(descriptor, False)
+        return spawn.start(order, streams), writer, readers
+    except (spawn.CannotStart, OSError):
+        theirs += ours
+        raise
+    finally:
+        for descriptor in theirs:
+            os.close(descriptor)
+
+
+def read(descriptor: int) -> bytes | None:
+    """None if there is nothing yet. A terminal's end is an error, and a pipe's is not."""
+    try:
+        return os.read(descriptor, 1 << 16)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+class Channel:
+    def __init__(self, writer: int | None, readers: list[int], pid: int | None = None) -> None:
+        self.pid, self.exit_code, self.asked_at = pid, None if pid else 0, now()
+        self._writer, self._readers = writer, dict(enumerate(readers))
+        self._taken, self._unwritten, self._eof = 0, b"", False
+        self._output, self._offsets = [b"", b""], [0, 0]
+
+    def sources(self) -> Sources:
+        found: Sources = {
+            reader: (select.POLLIN, partial(self._read, stream))
+            for stream, reader in self._readers.items()
+            if len(self._output[stream]) < BUFFER_BYTES
+        }
+        if self._unwritten and self._writer is not None:
+            found[self._writer] = select.POLLOUT, self._write
+        return found
+
+    def take(self, request: Request) -> None:
+        if request.get("size") and self._writer is not None:
+            resize(self._writer, request["size"])
+        if request["offset"] == self._taken and not (self._unwritten and request.get("data")):
+            data, self._eof = a2b_base64(request.get("data", "")), request.get("eof", False)
+            self._unwritten, self._taken = self._unwritten + data, self._taken + len(data)
+            self._write()
+
+    def _write(self) -> None:
+        if self._writer is None:
+            self._unwritten = b""
+            return
+        try:
+            self._unwritten = self._unwritten[os.write(self._writer, self._unwritten) :]
+        except BlockingIOError:
+            return
+        except OSError:  # it reads no more
+            self._unwritten, self._eof = b"", True
+        if self._eof and not self._unwritten:
+            self._end_input(self._writer)
+
+    def _end_input(self, writer: int) -> None:
+        self._eof = False
+        with suppress(OSError):
+            if os.isatty(writer):  # which stays open, to be resized
+                os.write(writer, b"\4")
+                return
+            if not self.pid and self._readers:
+                with socket.socket(fileno=os.dup(writer)) as connection:
+                    connection.shutdown(socket.SHUT_WR)
+        os.close(writer)
+        self._writer = None
+
+    def _read(self, stream: int) -> bool:
+        if data := read(self._readers[stream]):
+            self._output[stream] += data
+        elif data is not None:
+            os.close(self._readers.pop(stream))
+        return bool(data)
+
+    def written(self, request: Request, overdue: bool) -> Request | None:
+        if self._unwritten and not overdue:
+            return None
+        if request.get("data"):  # which had to wait for the last to be written
+            self.take(request)
+        return {"type": "Written", "offset": self._taken, "closed": self._writer is None}
+
+    def output(self, request: Request, overdue: bool) -> Request | None:
+        for stream, offset in enumerate(request["offsets"]):
+            if (seen := min(len(self._output[stream]), offset - self._offsets[stream])) > 0:
+                self._output[stream], self._offsets[stream] = self._output[stream][seen:], offset
+        exited = self.pid and self.exit_code is not None
+        if exited and not any(self._output):  # what it left running may hold its pipes open
+            for stream in list(self._readers):
+                self._read(stream)
+        ended = (
+            self.exit_code is not None and not any(self._output) and (exited or not self._readers)
+        )
+        if not (any(self._output) or ended or overdue):
+            return None
+        return {
+            "type": "LogData",
+            "streams": [b2a_base64(data, newline=False).decode() for data in self._output],
+            "offsets": [
+                at + len(data) for at, data in zip(self._offsets, self._output, strict=True)
+            ],
+            "caught_up": True,
+            "ended": bool(ended),
+            "exit_code": self.exit_code,
+        }
+
+    def close(self) -> None:
+        for descriptor in filter(None, [self._writer, *self._readers.values()]):
+            os.close(descriptor)
+        self._writer, self._readers = None, {}
+        if self.pid and self.exit_code is None:
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGHUP)
+
+
+class Channels:
+    def __init__(self, order: spawn.Order) -> None:
+        self.open: dict[str, Channel] = {}
+        self._order = order
+        self._held: dict[int, tuple[Request, float]] = {}
+        self._replies: list[tuple[int, Request]] = []
+
+    def handle(self, ref: int, request: Request) -> None:
+        name, reply = request["channel"], {"type": "Written", "offset": 0}
+        try:
+            if request["type"] == "OpenChannel":
+                self.open[name] = self.open.get(name) or self._open(request)
+            elif request["type"] == "CloseChannel":
+                self._close(name)
+            else:
+                if name in self.open and request["type"] == "WriteChannel":
+                    self.open[name].take(request)
+                self._held[ref] = request, now() + request.get("wait_s", 0)
+                return
+        except spawn.CannotStart as error:
+            reply = {"type": "Refusal", "text": error.reason}
+        except OSError as error:
+            what = f"port {request['port']}" if request.get("port") else "it"
+            reply = {"type": "Refusal", "text": f"cannot open {what}: {error.strerror or error}"}
+        self._replies.append((ref, reply))
+
+    def _open(self, request: Request) -> Channel:
+        if len(self.open) >= MAX_CHANNELS:
+            raise OSError(f"a container has at most {MAX_CHANNELS} commands and connections")
+        if port := request.get("port"):
+            connection = socket.create_connection(("localhost", port), timeout=2)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return Channel(os.dup(connection.fileno()), [connection.detach()])
+        argv = [a2b_base64(word).decode("latin-1") for word in request["argv"]]
+        env = self._order["env"] | ({"TERM": request["term"]} if request.get("term") else {})
+        order = self._order | {"argv": argv, "env": env, "fallback": None}
+        pid, writer, readers = start(order, request.get("size"), stdin=True)
+        return Channel(writer, readers, pid)
+
+    def _close(self, name: str) -> None:
+        if channel := self.open.pop(name, None):
+            channel.close()
+
+    def exited(self, pid: int, exit_code: int) -> None:
+        for channel in self.open.values():
+            if channel.pid == pid and channel.exit_code is None:
+                channel.exit_code = exit_code
+
+    def deadline(self) -> float | None:
+        return now() + 1 if self._held or self.open.keys() - {STDIN} else None
+
+    def forget_requests(self) -> None:
+        self._held.clear()
+
+    def replies(self) -> Iterator[tuple[int, Request]]:
+        yield from self._replies
+        self._replies.clear()
+        for ref, (request, until) in list(self._held.items()):
+            reply: Request | None = {"type": "Refusal", "text": "it has been closed"}
+            if channel := self.open.get(request["channel"]):
+                answer = channel.written if request["type"] == "WriteChannel" else channel.output
+                reply, channel.asked_at = answer(request, now() >= until), now()
+            if reply:
+                del self._held[ref]
+                yield ref, reply
+        for name, channel in list(self.open.items()):
+            if name != STDIN and now() > channel.asked_at + ABANDONED_S:
+                self._close(name)
+
+    def close(self) -> None:
+        self._replies = list(self.replies())
+        self._held.clear()
+        for name in list(self.open):
+            self._close(name)

@@ -1,0 +1,49 @@
+"""Holds a process tree to its memory limit, with no cgroup.
+
+A page that several processes share counts once, so a data loader's forks are not its size times
+their number. Pages of files do not count, since the kernel can drop them.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+from gpuyard.driver import processes
+from gpuyard.worker.keeper import now
+
+EVERY_S = 0.25
+CPU_SHARE = 0.01
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def _resident(pid: int) -> int:
+    with suppress(OSError, IndexError), open(f"/proc/{pid}/statm", "rb") as file:
+        return int(file.read().split()[1]) * _PAGE
+    return 0
+
+
+def _own(pid: int) -> int:
+    with suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+        sizes = {row[0]: int(row[1]) << 10 for row in map(bytes.split, file) if row[-1] == b"kB"}
+        return sizes.get(b"Pss:", 0) - sizes.get(b"Pss_File:", 0) + sizes.get(b"SwapPss:", 0)
+    return 0
+
+
+class MemoryLimit:
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes, self.due = limit_bytes, now() + EVERY_S
+        self._was_over = False
+
+    def exceeded(self) -> int | None:
+        """The bytes in use. It takes two readings, since a fork during one counts pages twice."""
+        if now() < self.due:
+            return None
+        began, pids = time.process_time(), processes.descendants()
+        used = sum(map(_resident, pids))
+        if used > self.limit_bytes:  # only then is the slow, exact count worth making
+            used = sum(map(_own, pids))
+        twice = self._was_over and used > self.limit_bytes
+        self._was_over = used > self.limit_bytes
+        rest_s = min(10, max(EVERY_S, (time.process_time() - began) / CPU_SHARE))
+        self.due = now() + (0.05 if self._was_over else rest_s)
+        return used if twice else None
