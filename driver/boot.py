@@ -6,6 +6,7 @@ it needs only the standard library, and checks before it imports anything else.
 
 import argparse
 import os
+import runpy
 import sys
 import types
 from typing import List, NoReturn  # noqa: UP035  (this file must load on Python 3.6)
@@ -23,6 +24,10 @@ def complain(path: str, problem: str) -> NoReturn:
 
 def run_driver(argv: List[str]) -> None:  # noqa: UP006
     """In this process, so that its command line goes on showing what it holds."""
+    if argv[0] == "-m":  # an engine; see engines/
+        sys.argv = argv[1:]
+        runpy.run_module(argv[1], run_name="__main__")
+        return
     app = os.path.abspath(argv[0])
     if not app.endswith(".py") and os.access(app, os.X_OK):
         os.execv(app, argv)

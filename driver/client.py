@@ -24,6 +24,7 @@ from gpuyard.model.views import (
     ContainerView,
     GpuView,
     NewApplication,
+    Outline,
     QueueView,
     ServiceView,
     TokenView,
@@ -270,6 +271,9 @@ class Client:
     def call(self, request: rq.Request, expected: type[R], patience_s: float = PATIENCE_S) -> R:
         with self.session(patience_s) as session:
             return session.call(request, expected)
+
+    def outline(self, app_id: int | str) -> Outline:
+        return self.call(rq.GetOutline(parse_app_id(app_id)), rq.Outlined).outline
 
     def read_log(self, container_id: str, stream: str) -> bytes:
         which, offsets, chunks = _stream_number(stream), [1 << 48, 1 << 48], []

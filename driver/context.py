@@ -99,7 +99,11 @@ class Context(concurrent.futures.Executor):
             notify(f"warning: ignoring {', '.join(sorted(late))}: the driver is already running")
         spark.checked(settings)
         shipped = {
-            file.name: file for file in (*spec.shipped, *client.ship(spark.parcels_of(stated)))
+            file.name: file
+            for file in (
+                *spec.shipped,
+                *client.ship(spark.parcels_of(stated if spec.shipped else settings)),
+            )
         }
         watcher = Watcher(client, client.status(app_id), attach=False)
         cleanup.callback(watcher.stop)

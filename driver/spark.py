@@ -7,6 +7,7 @@ from typing import Any
 
 from gpuyard.driver import environment
 from gpuyard.driver.client import Client
+from gpuyard.driver.engines import LAUNCHER, needs_spark
 from gpuyard.driver.job import gpu_models, stopping
 from gpuyard.driver.notices import notify, printable
 from gpuyard.driver.shipping import Parcel, parcels
@@ -146,15 +147,11 @@ def named_driver_pythons(settings: Settings) -> list[str]:
 def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
     files = settings[keys.FILES]
     if app is not None:
-        if app.lower().endswith((".jar", ".r")):
-            raise BadInput(
-                f"{app}: gpuyard runs Python applications and other programs, not JVM or R ones"
-            )
         if not os.path.isfile(app):
             raise BadInput(f"there is no application file {app}")
         if app.endswith((".sh", ".bash")) and not os.access(app, os.X_OK):
             raise BadInput(f"{app} is not Python, so it must be executable; run chmod +x on it")
-        files = [app, *files]
+        files = [app, *files, *filter(os.path.isfile, settings[keys.JARS])]
     return parcels(files, settings[keys.ARCHIVES], settings[keys.PY_FILES])
 
 
@@ -188,6 +185,14 @@ def app_spec(
     )
 
 
+def driver_words(settings: Settings, app: str, name: str, args: Sequence[str]) -> list[str]:
+    """What `boot.py` is to run. `name` is what the file `app` is called where the driver starts."""
+    if (engine := settings[keys.ENGINE]) is None and needs_spark(app):
+        notify(f"{os.path.basename(app)} needs Spark, so it runs with --engine spark")
+        engine = "spark"
+    return [name, *args] if engine in (None, "none") else [*LAUNCHER, str(engine), name, *args]
+
+
 def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
     own = [*settings.by_name(keys.DRIVER_SCRIPT)]
     ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in own]
@@ -200,10 +205,24 @@ def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[st
     if env:  # where workers share the submitter's files, modules beside the application import
         beside = os.fsencode(os.path.dirname(os.path.realpath(app)))
         env[b"PYTHONPATH"] = b":".join(filter(None, [env.get(b"PYTHONPATH"), beside]))
+    name = os.path.basename(app)
+    return on_cluster(client, settings, name, driver_words(settings, app, name, args), env, shipped)
+
+
+def on_cluster(
+    client: Client,
+    settings: Settings,
+    name: str,
+    words: Sequence[str],
+    env: dict[bytes, bytes],
+    shipped: tuple[Shipped, ...],
+) -> AppSpec:
     named = named_driver_pythons(settings)
     entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
-    name = os.path.basename(app)
-    program = Program(tuple(map(os.fsencode, [name, *args])), env, None, shipped, entry)
+    try:
+        program = Program(tuple(map(os.fsencode, words)), env, None, shipped, entry)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
     amounts = settings.amounts(keys.DRIVER_AMOUNT)
     ask = ask_for(settings, settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
     attempts = settings[keys.MAX_ATTEMPTS]
@@ -211,5 +230,9 @@ def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[st
         attempts = 2  # as in YARN; with one there would be nobody to keep them for
     retries = attempts - 1 if attempts else None if settings[keys.SUPERVISE] else 0
     firm = _stated(settings, keys.DRIVER_CORES, keys.DRIVER_MEMORY)
+    if (
+        words[0] == LAUNCHER[0]
+    ):  # to an engine it is the size of a heap, beside which much else runs
+        firm -= {"memory"}
     driver = GroupSpec(DRIVER, ask, program, retries=retries, firm=firm)
     return app_spec(client, settings, name, driver, shipped)

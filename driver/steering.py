@@ -1,12 +1,13 @@
 """`gpuyard.ApplicationMaster`: ask for containers, start them, and hear what becomes of them."""
 
+import functools
 import math
 import os
 import re
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Literal, NamedTuple, Self, Unpack
 
 from msgspec.structs import replace
@@ -22,7 +23,7 @@ from gpuyard.model.spec import GroupSpec, Policy
 from gpuyard.model.states import AppState, Cause, ContainerState
 from gpuyard.model.views import Capacity, ContainerView
 from gpuyard.wire import requests as rq
-from gpuyard.wire.address import is_loopback
+from gpuyard.wire.address import Address, is_loopback, route_to
 from gpuyard.wire.home import find_contact
 from gpuyard.wire.session import FOREVER
 
@@ -45,8 +46,10 @@ class Container:
     @property
     def host(self) -> str:
         """Where other containers, and the application master, reach it."""
-        host, master = self.view.host or "", self._master.client.contact.addresses[0].host
-        return master if is_loopback(host) else host
+        host, master = self.view.host or "", self._master
+        if not is_loopback(host):
+            return host
+        return master.host if is_loopback(master._leader.host) else master._leader.host
 
     @property
     def exit_code(self) -> int | None:
@@ -63,8 +66,12 @@ class Container:
         if self._started:
             raise GpuyardError(f"container {self.id} has been started; ask for another")
         program = job.program_of(command, options, master.client.ship)
-        if master.on_cluster and options.get("cwd") is None:  # its own folder is on one worker
-            program = replace(program, cwd=None)
+        files = {file.name: file for file in (*master._shipped, *program.files)}
+        program = replace(program, files=tuple(files.values()))
+        if (master.on_cluster or master._shipped) and not os.path.isabs(
+            cwd := options.get("cwd") or ""
+        ):
+            program = replace(program, cwd=os.fsencode(cwd) or None)  # a folder of its own
         master._tell(rq.StartContainer(master.app_id, master.attempt, self.id, program))
         self._started = True
 
@@ -98,6 +105,8 @@ class ApplicationMaster:
 
     app_id: int
     attempt: int
+    conf: dict[str, str]
+    """The application's settings."""
     containers: dict[str, Container]
     """Those that have not completed. At first, those kept from earlier attempts."""
     completed_before: list[Container]
@@ -130,10 +139,16 @@ class ApplicationMaster:
                 script = os.path.basename(
                     getattr(sys.modules["__main__"], "__file__", "interactive")
                 )
-                self._attached = Attached(self.client, settings, script, ())
+                shipped = self.client.ship(spark.parcels_of(settings))
+                self._attached = Attached(self.client, settings, script, shipped)
                 cleanup.callback(self._attached.watcher.stop)
                 self.app_id, self.attempt = self._attached.watcher.app_id, 1
             self.report(tracking_url=tracking_url)
+            with self.client.session(FOREVER) as session:
+                spec = session.call(rq.GetDriverSetup(self.app_id), rq.DriverSetup).spec
+                assert session.peer
+                self._leader = session.peer
+            self.conf, self._shipped = spec.conf | settings.text, spec.shipped
             earlier, more = [], True
             while more:
                 events, more = self._read(0)
@@ -152,6 +167,24 @@ class ApplicationMaster:
             elif self._attached:
                 raised = f"the application master raised {type(error).__name__}: {error}"
                 self.finish("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED", raised)
+
+    def close(self) -> None:
+        """Without `finish`. Under `gpuyard submit`, the process's exit code then decides."""
+        with self._cleanup:
+            if self._attached:
+                self.finish()
+
+    @functools.cached_property
+    def host(self) -> str:
+        """This machine's address, as its containers can reach it."""
+        if stated := self.conf.get(keys.DRIVER_HOST.name) or os.environ.get("GPUYARD_HOST"):
+            return stated
+        if is_loopback(self._leader.host):  # then only a worker elsewhere can tell
+            for worker in self.client.workers():
+                with suppress(GpuyardError, OSError):
+                    if not is_loopback(own := route_to(Address(worker.host, 1).resolved())):
+                        return own
+        return route_to(self._leader)
 
     def capacity(self) -> Capacity:
         return self.client.capacity()

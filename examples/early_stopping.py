@@ -30,9 +30,7 @@ def search():
             for kind, container in am.poll(timeout=0.2):
                 if kind == "granted":
                     rates[container] = rate = todo.pop(0)
-                    container.start(
-                        [sys.executable, "trial.py", rate], files=[f"{__file__}#trial.py"]
-                    )
+                    container.start([sys.executable, "early_stopping.py", rate], files=[__file__])
                 elif kind == "completed":
                     if container.exit_code == 0:
                         final[rates[container]] = float(container.logs().split()[-1])

@@ -12,11 +12,12 @@ from gpuyard.master.core.explain import Explainer
 from gpuyard.master.core.records import AppRecord, Container, Elements, Verdict
 from gpuyard.master.core.state import App, Cluster
 from gpuyard.master.storage.store import Store
+from gpuyard.model import keys
 from gpuyard.model.arrays import Indices
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError, NotFound
 from gpuyard.model.settings import redact_arguments
-from gpuyard.model.spec import EXECUTOR, REPLICA
+from gpuyard.model.spec import DRIVER, EXECUTOR, REPLICA
 from gpuyard.model.states import AppState, Transition, WorkerState
 from gpuyard.model.units import CORE, WHOLE, plural, ratio
 from gpuyard.model.views import (
@@ -24,6 +25,7 @@ from gpuyard.model.views import (
     AppSummary,
     AppView,
     ContainerView,
+    Outline,
     ReplicaView,
     ServiceView,
     WhyView,
@@ -100,6 +102,15 @@ class AppViews:
         return AppDetails(
             redact_arguments(words) + ["…"] * (len(argv) > len(words)), spec.shown_conf
         )
+
+    def outline(self, record: AppRecord) -> Outline:
+        spec = (
+            app.spec if (app := self._cluster.apps.get(record.id)) else self._store.spec(record.id)
+        )
+        driven = any(group.name == DRIVER and group.program for group in spec.groups)
+        command = spec.shown_conf.get(keys.MAIN_CLASS.name, spec.name) if driven else None
+        asks = {group.name: group.ask for group in spec.groups}
+        return Outline(self.status(record, None, brief=True), asks, command, spec.kind, spec.tags)
 
     def _overuse(self, app: App | None) -> Iterable[str]:
         for container in app.containers.values() if app else ():

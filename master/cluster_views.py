@@ -101,10 +101,10 @@ def _by_name(cluster: Cluster) -> list[Node]:
 
 
 def workers(cluster: Cluster) -> list[WorkerView]:
-    return [worker(node) for node in _by_name(cluster)]
+    return [worker(cluster, node) for node in _by_name(cluster)]
 
 
-def worker(node: Node) -> WorkerView:
+def worker(cluster: Cluster, node: Node) -> WorkerView:
     offer, offered = node.offer, addresses(node.devices)
     sick = [f"{key}: {now.reason}" for key, now in node.readings.items() if "=" in key]
     return WorkerView(
@@ -128,6 +128,7 @@ def worker(node: Node) -> WorkerView:
         )
         or None,
         refusing=node.refusing is not None,
+        heard_at=round(cluster.wall - cluster.now + node.heard_at, 3),
         drained=node.drain is not None,
         drain_deadline=node.drain.deadline if node.drain else None,
     )

@@ -158,6 +158,8 @@ class Desk:
             case rq.GetDetails(app_id):
                 self._own(call, app_id, "see its command and settings")
                 return lambda: rq.Details(self._views().details(app_id))
+            case rq.GetOutline(app_id):
+                return lambda: rq.Outlined(self._views().outline(self._record(app_id)))
             case rq.GetReasons(app_ids):
                 return lambda: rq.Reasons(self._views().reasons(app_ids))
             case rq.GetChanges():
@@ -262,7 +264,7 @@ class Desk:
         return self.cluster.apps.get(app_id)
 
     def _worker(self, name: str) -> rq.Workers:
-        return rq.Workers([cluster_views.worker(upkeep.find(self.cluster, name))])
+        return rq.Workers([cluster_views.worker(self.cluster, upkeep.find(self.cluster, name))])
 
     def _views(self) -> AppViews:
         return AppViews(self.cluster, self.store)

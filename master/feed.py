@@ -116,7 +116,7 @@ class Feed:
             if isinstance(subject, str):
                 if node := cluster.nodes.get(subject):
                     gpus = cluster_views.gpus_of(cluster, node)
-                    workers.append((cluster_views.worker(node), gpus))
+                    workers.append((cluster_views.worker(cluster, node), gpus))
                     rows += 1 + len(gpus)
                 else:
                     gone.append(subject)

@@ -84,17 +84,17 @@ class Process(subprocess.Popen):
     def err(self):
         return self.err_path.read_text(errors="replace")
 
-    def says(self, text):
+    def says(self, text, timeout_s=PATIENCE_S):
         def said():
             ended = self.poll() is not None
             found = re.search(text, self.out + self.err)
             assert found or not ended, f"ended without {text!r}:\n{self.out}{self.err}"
             return found
 
-        return until(said, repr(text))
+        return until(said, repr(text), timeout_s)
 
-    def ends(self):
-        code = self.wait(PATIENCE_S)
+    def ends(self, timeout_s=PATIENCE_S):
+        code = self.wait(timeout_s)
         assert "gpuyard/cli" not in self.err, self.err  # no traceback of ours
         return code
 

@@ -9,9 +9,7 @@ import random
 import re
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import assert_never
 
@@ -24,12 +22,10 @@ from gpuyard.wire import control
 from gpuyard.wire.address import boot_id, host_id, route_to
 from gpuyard.wire.codec import Decoder, Message
 from gpuyard.wire.home import Contact
-from gpuyard.wire.link import Cause, Link, LinkDown, Packet
+from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.requests import (
     CloseChannel,
-    ClusterInfo,
-    Hello,
     OpenChannel,
     Ping,
     ReadChannel,
@@ -54,7 +50,6 @@ log = logging.getLogger(__name__)
 
 WELCOME_TIMEOUT_S = 30.0
 MAX_REDIAL_S = 2.0
-STANDBY_BEAT_S = 2.0
 
 _decode = Decoder[control.ToWorker](control.ToWorker)
 
@@ -77,7 +72,6 @@ class Agent:
         name = options.name or re.sub(r"^\W|[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
         self.folder = WorkFolder(options.work_dir, name, not options.name, contact.token.cluster_id)
         self._link: Link[control.ToWorker] | None = None
-        self._scouts: list[Link[control.ToWorker]] = []
         self._offer: Offer | None = None
         self._welcomed = self._ever_welcomed = self._quitting = False
         self._dials = self._failures = 0
@@ -101,7 +95,7 @@ class Agent:
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
             on_reply=self._send,
-            on_refusing=lambda: loop.soon(self._dial) if self._offer else None,
+            register_again=lambda: loop.soon(self._dial) if self._offer else None,
         )
         self._janitor = Janitor(loop, self.folder, settings, self._runner.known)
         self._logs = LogService(loop, self._runner, self._send)
@@ -154,20 +148,25 @@ class Agent:
         if self._link:
             self._link.close()
         self._link, self._welcomed = None, False
-        self._scout(False)
         self._logs.forget_readers()
 
     def _dial(self) -> None:
         """Always on a new connection, so that no older order can arrive after the report."""
         self._hang_up()
         options, addresses = self._options, self._contact.addresses
+        wary = len(addresses) > 1
         try:
-            link = Link(addresses[self._dials % len(addresses)], self._contact.token, _decode)
+            link = Link(addresses[self._dials % len(addresses)], self._contact.token, _decode, wary)
         except LinkDown as down:
             self._down(down)
             return
         self._link, self._heard_at, self._outfitter.master_ip = link, now(), link.peer.host
         link.serve(self._loop, self._receive, self._down)
+        if wary:  # a frozen master's kernel accepts the connection, and then nothing happens
+            silent = LinkDown(Cause.SILENT)
+            self._redial = self._loop.later(
+                CONNECT_TIMEOUT_S, lambda: None if link.up else self._down(silent)
+            )
         try:
             host = options.host or route_to(link.peer)
         except OSError:
@@ -216,37 +215,15 @@ class Agent:
     def _heartbeat(self) -> None:
         if self._beat:
             self._beat.cancel()
-        standbys = len(self._contact.addresses) > 1
-        every_s = min(self._timeout_s / 4, STANDBY_BEAT_S if standbys else control.MAX_BEAT_S)
-        self._beat = self._loop.later(every_s, self._heartbeat)
+        self._beat = self._loop.later(min(self._timeout_s / 4, control.MAX_BEAT_S), self._heartbeat)
         self._runner.keepers.tidy()
         if not self._runner.check_space():
             self._janitor.sweep(short_of_space=True)
-        self._scout(standbys and self._link is not None and now() - self._heard_at > 1.5 * every_s)
         patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
         if self._link and now() - self._heard_at > patience_s + 1:
             self._down(LinkDown(Cause.SILENT))
         elif self._welcomed and not self._send_new_readings():
             self._send(control.Heartbeat(now()))
-
-    def _scout(self, worth_it: bool) -> None:
-        """A leader that is frozen says nothing and closes nothing, so the others are asked."""
-        while self._scouts:
-            self._scouts.pop().close()
-        addresses = self._contact.addresses
-
-        def heard(number: int, packet: Packet[control.ToWorker]) -> None:
-            if isinstance(packet.message, ClusterInfo):
-                self._dials = number
-                self._dial()
-
-        for number in range(self._dials + 1, self._dials + len(addresses)) if worth_it else ():
-            with suppress(LinkDown):
-                self._scouts.append(
-                    link := Link(addresses[number % len(addresses)], self._contact.token, _decode)
-                )
-                link.serve(self._loop, partial(heard, number), lambda _: None)
-                link.send(Hello(), 1)
 
     def _send_new_readings(self) -> bool:
         readings = self._inventory.readings()
@@ -289,7 +266,7 @@ class Agent:
                 self._down(LinkDown(Cause.STANDBY, text))
             case Refusal():
                 raise message.error()
-            case Ping() | ClusterInfo():
+            case Ping():
                 pass
             case _:
                 assert_never(message)

@@ -66,7 +66,7 @@ class Runner:
     on_report: Callable[[Report], object]
     on_output: Callable[[str], object]
     on_reply: Callable[[RelayedReply | Refusal, int], object]
-    on_refusing: Callable[[], object]
+    register_again: Callable[[], object]
     heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
     refusing: str | None = None  # why nothing can start here for now
     _runs: dict[str, _Run] = field(default_factory=dict)
@@ -300,7 +300,10 @@ class Runner:
         if started:
             outcome = Outcome(ContainerState.LOST, reason=f"its keeper on {self.name} was killed")
         elif adopted:  # the last daemon died in the instant between the record and the order
-            outcome = Outcome(ContainerState.WITHDRAWN)
+            del self._runs[run.record.id]  # so the master learns that the launch never came
+            self.folder.forget(run.record.id)
+            self.register_again()
+            return
         else:
             outcome = self._refuse(f"its keepers do not start; see {self.keepers.log}")
         run.kill_at = time.monotonic()
@@ -328,7 +331,7 @@ class Runner:
             log.error("taking no work for now: %s", why)
             self.refusing = why
             self.loop.later(RETRY_S, self._try_again)
-            self.on_refusing()
+            self.register_again()
         return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {why}")
 
     def check_space(self) -> bool:
@@ -338,7 +341,7 @@ class Runner:
 
     def _try_again(self) -> None:
         self.refusing = self.folder.fault()
-        self.loop.later(RETRY_S, self._try_again) if self.refusing else self.on_refusing()
+        self.loop.later(RETRY_S, self._try_again) if self.refusing else self.register_again()
 
     def _saved_end(self, run: _Run) -> News | None:
         with suppress(OSError, msgspec.DecodeError):

@@ -22,6 +22,7 @@ SECTIONS = {
     "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons")
     | dict.fromkeys(["drain", "resume"], "upkeep")
     | {"doctor": "doctor", "backup": "backup"},
+    "Set it up": dict.fromkeys(["systemd", "completion"], "installing"),
     "Let people in": dict.fromkeys(["token", "login", "audit"], "access"),
 }
 MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
@@ -43,7 +44,9 @@ class _Commands(click.Group):
         for title, names in SECTIONS.items():
             commands = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(title):
-                formatter.write_dl([(f"{n:8}", c.get_short_help_str(70)) for n, c in commands if c])
+                formatter.write_dl(
+                    [(f"{n:10}", c.get_short_help_str(70)) for n, c in commands if c]
+                )
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -58,7 +61,12 @@ def gpuyard() -> None:
 
 def main() -> None:
     try:
-        code = gpuyard.main(prog_name="gpuyard", standalone_mode=False, windows_expand_args=False)
+        command, name = gpuyard, os.path.basename(sys.argv[0])
+        if name in ("spark-submit", "spark2-submit", "spark3-submit"):
+            command = import_module("gpuyard.cli.submit").submit
+        else:
+            name = "gpuyard"
+        code = command.main(prog_name=name, standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()

@@ -38,7 +38,7 @@ def run_client_mode(
             scratch_folder() as folder,
             killed_on_interrupt(attached.app) as interrupted,
         ):
-            program = _program(settings, todo, [app, *args])
+            program = _program(settings, todo, spark.driver_words(settings, app, app, args))
             driver = _start(client, attached, program, folder)
             exit_code = _supervise(driver, attached, interrupted)
     except GpuyardError as error:

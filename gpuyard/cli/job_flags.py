@@ -52,7 +52,7 @@ program = options.together(
 application = options.together(
     many("--after", "ID", "Start once these have finished; fail if one does not."),
     typed("--time", TIME, "Stop it after this long, such as 2h."),
-    typed("--queue", options.PLAIN_NAME, "See `gpuyard queues`."),
+    typed("--queue", options.QUEUE, "See `gpuyard queues`."),
     typed("--priority", options.PRIORITY, "Higher starts first within the queue."),
     switch("--preemptible", "May borrow idle GPUs, and be stopped and run again."),
     typed("--signal", Checked("NAME", keys.signal_name), "That stops it. Default: TERM."),

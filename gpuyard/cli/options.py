@@ -3,7 +3,8 @@
 import functools
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -12,8 +13,9 @@ import click
 import msgspec
 
 from gpuyard.driver.client import Client
+from gpuyard.driver.notices import printable
 from gpuyard.model.devices import NAME
-from gpuyard.model.errors import BadInput
+from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings, parse_pairs, read_properties
 from gpuyard.model.states import parse_id
 from gpuyard.wire.home import find_contact
@@ -21,11 +23,28 @@ from gpuyard.wire.home import find_contact
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
+Known = Callable[[Client], Iterable[tuple[object, str]]]
+"""The values to complete, each with a description."""
+
+
 class Checked(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
     """Text that one of the model's parsers accepts, so that an error names its flag."""
 
-    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
-        self.name, self._parse = name, parse
+    def __init__(
+        self, name: str, parse: Callable[[str], object], known: Known | None = None
+    ) -> None:
+        self.name, self._parse, self._known = name, parse, known
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> Any:
+        from click.shell_completion import CompletionItem
+
+        found: Iterable[tuple[object, str]] = ()
+        where = ctx.params.get("master"), ctx.params.get("token_file")
+        with suppress(GpuyardError), Client(find_contact(*where)) as client:
+            found = self._known(client) if self._known else ()
+        return [
+            CompletionItem(str(v), help=text) for v, text in found if str(v).startswith(incomplete)
+        ]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
@@ -41,7 +60,12 @@ def _plain_name(text: str) -> None:
 
 
 PLAIN_NAME = Checked("name", _plain_name)
-APP_ID = Checked("id", parse_id)
+APP_ID = Checked("id", parse_id, lambda c: [(app.id, printable(app.name)) for app in c.apps()])
+WORKER = Checked(
+    "name", _plain_name, lambda c: [(each.name, each.condition) for each in c.workers()]
+)
+QUEUE = Checked("name", _plain_name, lambda c: [(each.name, "") for each in c.queues()])
+SERVICE = Checked("name", _plain_name, lambda c: [(each.name, each.user) for each in c.services()])
 PRIORITY = click.IntRange(-(10**9), 10**9)
 
 

@@ -16,7 +16,7 @@ from gpuyard.model.spec import MAX_REPLICAS
 from gpuyard.model.units import parse_duration
 from gpuyard.model.views import ServiceView
 
-_name = click.argument("name", type=options.PLAIN_NAME)
+_name = click.argument("name", type=options.SERVICE)
 _serving = options.together(
     switch("--ready-tcp", "A replica is ready once its port accepts a connection."),
     click.option("--ready-path", metavar="/PATH", help="Or once a GET of this succeeds."),

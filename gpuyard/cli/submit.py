@@ -9,10 +9,12 @@ from gpuyard import __version__
 from gpuyard.cli import options, watch
 from gpuyard.cli.client_mode import run_client_mode
 from gpuyard.cli.stream import attend, conclusion
-from gpuyard.driver import spark
-from gpuyard.driver.client import open_client
+from gpuyard.driver import dialects, spark
+from gpuyard.driver.client import Client, open_client
+from gpuyard.driver.engines import needs_spark
 from gpuyard.driver.notices import notify
 from gpuyard.model import keys
+from gpuyard.model.errors import NotFound
 from gpuyard.model.keys import Key
 from gpuyard.model.settings import Settings, read_properties
 from gpuyard.model.spec import DRIVER
@@ -24,6 +26,7 @@ FLAGS: dict[str, tuple[Key[Any], str, str]] = {
         "MODE",
         "Run the driver here (client) or on a worker (cluster).",
     ),
+    "engine": (keys.ENGINE, "NAME", "Give it a spark, ray or dask cluster of its own."),
     "name": (keys.APP_NAME, "NAME", "Default: the file's."),
     "py-files": (keys.PY_FILES, "A,B", ".py, .zip and .egg files, or folders, to ship and import."),
     "files": (keys.FILES, "A,B", "Files and folders to ship."),
@@ -36,10 +39,21 @@ FLAGS: dict[str, tuple[Key[Any], str, str]] = {
     "driver-memory": (keys.DRIVER_MEMORY, "SIZE", "In cluster mode. Default: 1g."),
     "queue": (keys.QUEUE, "NAME", "See `gpuyard queues`."),
 }
-JVM_FLAGS = (
-    *("class", "jars", "packages", "exclude-packages", "repositories", "driver-class-path"),
-    *("driver-java-options", "driver-library-path", "proxy-user", "principal", "keytab", "remote"),
-)
+JVM_FLAGS = {
+    "class": keys.MAIN_CLASS.name,
+    "jars": keys.JARS.name,
+    "packages": "spark.jars.packages",
+    "exclude-packages": "spark.jars.excludes",
+    "repositories": "spark.jars.repositories",
+    "driver-class-path": "spark.driver.extraClassPath",
+    "driver-java-options": "spark.driver.extraJavaOptions",
+    "driver-library-path": "spark.driver.extraLibraryPath",
+    "principal": "spark.kerberos.principal",
+    "keytab": "spark.kerberos.keytab",
+    "proxy-user": None,
+    "remote": None,
+}
+"""These mean something with `--engine spark` only."""
 FROM_ENVIRONMENT: tuple[tuple[str, Key[Any]], ...] = (
     ("MASTER", keys.MASTER),
     ("GPUYARD_MASTER", keys.MASTER),
@@ -65,6 +79,7 @@ def settings_from(given: dict[str, Any]) -> Settings:
     }
     use_defaults = given["load_spark_defaults"] or not given["properties_file"]
     flags = {key.name: given[flag.replace("-", "_")] for flag, (key, _, _) in FLAGS.items()}
+    flags |= {key: given[flag.replace("-", "_")] for flag, key in JVM_FLAGS.items() if key}
     flags[keys.SUPERVISE.name] = given["supervise"] or None
     flags[keys.WAIT_FOR_WORKERS.name] = given["wait_for_workers"] or None
     flags[keys.SIMULATE_GPUS.name] = given["simulate_gpus"]
@@ -111,13 +126,16 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
     where = {"master": settings[keys.MASTER], "token_file": given["token_file"]}
     if sum(each is not None for each in (app, given["status_id"], given["kill_id"])) != 1:
         raise click.UsageError("give one of APP, --status ID and --kill ID")
+    if app is None and ctx.info_name != "submit":
+        return _for_sparks_clients(options.client(**where), given["status_id"], given["kill_id"])
     if given["status_id"]:
         return int(ctx.invoke(watch.status, app_id=given["status_id"], **where))
     if app is None:
         return int(ctx.invoke(watch.kill, app_ids=[given["kill_id"]], **where))
 
-    for flag in JVM_FLAGS:
-        if given[flag.replace("-", "_")] is not None:
+    for_spark = settings[keys.ENGINE] == "spark" or (not settings[keys.ENGINE] and needs_spark(app))
+    for flag, key in JVM_FLAGS.items():
+        if given[flag.replace("-", "_")] is not None and not (key and for_spark):
             notify(f"warning: ignoring --{flag}, which is for Spark's JVM")
     if given["verbose"]:
         for name, value in sorted(settings.redacted().items()):
@@ -129,9 +147,33 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
                 notify("warning: ignoring --supervise, which needs --deploy-mode cluster")
             return run_client_mode(client, settings, todo, app, args)
         submitted = client.submit_spec(spark.cluster_mode(client, settings, app, args))
-        print(submitted.id, flush=True)
+        if ctx.info_name == "submit":
+            print(submitted.id, flush=True)
+        else:
+            print(
+                f"Driver successfully submitted as {dialects.spark_id(submitted.view)}", flush=True
+            )
         if client.local:  # its logs end with it, so they are shown now
             return attend(submitted, DRIVER)
         if submitted.view.reason:
             notify(f"application {submitted.id}: {submitted.view.reason}")
         return conclusion(submitted.wait(), unseen=True) if settings[keys.WAIT_COMPLETION] else 0
+
+
+def _for_sparks_clients(client: Client, status_id: str | None, kill_id: str | None) -> int:
+    """Started as `spark-submit`, it answers as Spark does."""
+    try:
+        before = (app := client.app(status_id or kill_id or "")).view
+    except NotFound as error:
+        action = "SubmissionStatusResponse" if status_id else "KillSubmissionResponse"
+        fields = {"success": False, "submissionId": status_id or kill_id, "message": str(error)}
+        print(dialects.spark_reply(action, **fields))
+        return 1
+    if kill_id:
+        app.kill()
+    print(
+        dialects.kill_reply(kill_id, before)
+        if kill_id
+        else dialects.status_reply(str(status_id), before)
+    )
+    return 0

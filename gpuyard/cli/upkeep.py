@@ -10,7 +10,7 @@ from gpuyard.model.units import parse_duration, plural
 
 
 @click.command()
-@click.argument("workers", metavar="WORKER...", nargs=-1, required=True, type=options.PLAIN_NAME)
+@click.argument("workers", metavar="WORKER...", nargs=-1, required=True, type=options.WORKER)
 @click.option("--reason", default="", help="Shown wherever the worker is.")
 @click.option(
     "--deadline", type=Checked("TIME", parse_duration), help="Stop what still runs after this long."
@@ -37,7 +37,7 @@ def drain(
 
 
 @click.command()
-@click.argument("workers", metavar="WORKER...", nargs=-1, required=True, type=options.PLAIN_NAME)
+@click.argument("workers", metavar="WORKER...", nargs=-1, required=True, type=options.WORKER)
 @click.option("--gpu", "gpus", multiple=True, metavar="N", help="Only lift this GPU's fault.")
 @options.as_json
 @options.cluster

@@ -212,6 +212,8 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     shipped: tuple[Shipped, ...] = ()  # uploaded by `submit`, for the driver to give its executors
     keep_containers: bool = False  # an application master's, into its next attempt
     fallback: GroupSpec | None = None  # a service's replicas before the update that is under way
+    kind: Text = "GPUYARD"  # these two are YARN's, for its clients to filter by
+    tags: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()
     shown_conf: dict[str, str] = {}  # redacted by the submitter, since the pattern is theirs
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from gpuyard.model.devices import GpuProcess, Health
+from gpuyard.model.spec import Ask
 from gpuyard.model.states import AppState, Cause, ContainerState, Role, Transition, WorkerState
 
 
@@ -138,6 +139,16 @@ class ServiceView(Struct, frozen=True, kw_only=True):
         return "; ".join(note for note in notes if isinstance(note, str))
 
 
+class Outline(Struct, frozen=True):
+    """What Spark's and YARN's clients are told of an application."""
+
+    app: AppView
+    asks: dict[str, Ask]  # by group
+    command: str | None  # the class or the name of a driver that runs on the cluster
+    kind: str
+    tags: tuple[str, ...]
+
+
 class WhyView(Struct, frozen=True, kw_only=True):
     id: int | str
     state: AppState
@@ -211,6 +222,7 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     refusing: bool = False  # it takes no new work
     drained: bool = False
     drain_deadline: float | None = None
+    heard_at: float = 0
 
     @property
     def condition(self) -> str:

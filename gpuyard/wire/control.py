@@ -8,7 +8,7 @@ from gpuyard.model.devices import Reading
 from gpuyard.model.spec import Amounts, Program, Serving, Stopping
 from gpuyard.model.states import Allocation, ContainerId, Offer, Place, Report
 from gpuyard.wire.codec import Message
-from gpuyard.wire.requests import ClusterInfo, Ping, Refusal, Relayed, RelayedReply
+from gpuyard.wire.requests import Ping, Refusal, Relayed, RelayedReply
 
 MAX_BEAT_S = 5.0
 
@@ -96,4 +96,4 @@ class Pardon(Message, frozen=True):
 
 
 _Order = Prepare | Launch | Stop | Forget | Pardon
-ToWorker = Welcome | Heard | Resync | _Order | Relayed | Ping | ClusterInfo | Refusal
+ToWorker = Welcome | Heard | Resync | _Order | Relayed | Ping | Refusal

@@ -66,7 +66,10 @@ def tune(socket: zmq.Socket[bytes], address: Address) -> None:
 
 
 class Link(Generic[T]):
-    def __init__(self, address: Address, token: Token, decode: Decoder[T]) -> None:
+    def __init__(
+        self, address: Address, token: Token, decode: Decoder[T], wary: bool = False
+    ) -> None:
+        """`wary`: there is another peer to turn to, so one that is frozen is soon given up."""
         try:
             self.peer = address.resolved()
         except Unavailable:
@@ -84,6 +87,8 @@ class Link(Generic[T]):
             0  # a driver answers when it has the GIL; callers keep their own time
         )
         socket.connect_timeout = CONNECT_TIMEOUT_S * 1000
+        if wary:  # answered by ZeroMQ's own thread, so one that is merely busy is kept
+            socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, CONNECT_TIMEOUT_S * 1000
         socket.curve_serverkey = token.server_key
         socket.curve_publickey = token.holder.public
         socket.curve_secretkey = token.holder.secret

@@ -42,6 +42,7 @@ from gpuyard.model.views import (
     Event,
     GpuView,
     NewApplication,
+    Outline,
     QueueView,
     ServiceView,
     TokenView,
@@ -291,6 +292,10 @@ class GetDetails(Message, frozen=True):
     app: Count
 
 
+class GetOutline(Message, frozen=True):
+    app: Count
+
+
 class GetReasons(Message, frozen=True):
     """Why these wait. The answer has the first few, or as many as the master has time for."""
 
@@ -392,6 +397,7 @@ Query = (
     | GetUsage
     | Relayed
     | GetDetails
+    | GetOutline
     | GetReasons
     | GetChanges
     | PutFile
@@ -500,6 +506,10 @@ class Details(Message, frozen=True):
     details: AppDetails
 
 
+class Outlined(Message, frozen=True):
+    outline: Outline
+
+
 class Reasons(Message, frozen=True):
     reasons: dict[int, str | None]
 
@@ -574,6 +584,7 @@ Reply = (
     | Audit
     | RelayedReply
     | Details
+    | Outlined
     | Reasons
     | Changes
     | FileStatus

@@ -21,6 +21,8 @@ FOREVER = math.inf
 REPLY_TIMEOUT_S = 10.0
 
 _decode = Decoder[Reply](Reply)
+_LEADERS: dict[tuple[Address, ...], int] = {}
+"""Which of these masters answered last, for this process's next session to try first."""
 
 
 def explain(down: LinkDown, address: Address) -> GpuyardError:
@@ -57,7 +59,7 @@ class Session:
         self.notify: Callable[[str], object] | None = None
         self.peer: Address | None = None  # as resolved, once it has been reached
         self._link: Link[Reply] | None = None
-        self._dials = 0
+        self._dials = self._first = _LEADERS.get(contact.addresses, 0)
         self._refs = 0
         self._open: dict[int, Request] = {}
         self._heard_at = 0.0
@@ -110,14 +112,15 @@ class Session:
 
     def _receive(self, deadline: float) -> tuple[int, Reply] | None:
         if self._link is None:
-            self._link = Link(self._address, self.contact.token, _decode)
+            self._link = Link(
+                self._address, self.contact.token, _decode, bool(self.contact.addresses[1:])
+            )
             self._heard_at = time.monotonic()
             for ref, request in self._open.items():
                 self._link.send(request, ref)
         held_s = max((getattr(r, "wait_s", 0) for r in self._open.values()), default=0)
         was_up = self._link.up
-        reply_s = held_s + REPLY_TIMEOUT_S / (2 if self.contact.addresses[1:] else 1)
-        silent_at = self._heard_at + (reply_s if was_up else CONNECT_TIMEOUT_S)
+        silent_at = self._heard_at + (held_s + REPLY_TIMEOUT_S if was_up else CONNECT_TIMEOUT_S)
         packet = self._link.receive(min(deadline, silent_at) - time.monotonic())
         if packet and isinstance(refusal := packet.message, Refusal) and refusal.kind == "standby":
             raise LinkDown(Cause.STANDBY, refusal.text)
@@ -131,6 +134,7 @@ class Session:
                 raise LinkDown(Cause.SILENT)
             return None
         self._heard_at, self._failing_since = time.monotonic(), None
+        _LEADERS[self.contact.addresses] = self._dials
         return (packet.ref, packet.message) if self._open.pop(packet.ref, None) else None
 
     def _reached(self) -> None:
@@ -146,7 +150,7 @@ class Session:
         if self._failing_since is None:
             self._failing_since = now
         failing_s = now - self._failing_since
-        all_tried = self._dials >= len(self.contact.addresses)
+        all_tried = self._dials - self._first >= len(self.contact.addresses)
         patience_s = self.patience_s if self.known_good else FIRST_CONTACT_S
         self._standby |= down.cause is Cause.STANDBY
         if self._standby or self.contact.addresses[1:]:

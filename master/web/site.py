@@ -1,6 +1,6 @@
 """The routes, and what every request goes through: its size, its origin, and its errors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from gpuyard.master.web import metrics, pages, services
+from gpuyard.master.web import metrics, pages, services, spark_rest, yarn_rest
 from gpuyard.master.web.launcher import Brief
 from gpuyard.master.web.visit import Visit, as_json, status_of
 from gpuyard.master.web.visitors import Visitors
@@ -26,10 +26,12 @@ def _json_error(_: Visit, error: GpuyardError) -> Response:
 
 def build(brief: Brief) -> Starlette:
     visitors = Visitors(brief)
-    tables: list[tuple[dict[str, Handler], OnError]] = [
+    tables: list[tuple[Mapping[str, Handler], OnError]] = [
         ({"GET /healthz": lambda _: PlainTextResponse("ok\n")}, _json_error),
         ({**metrics.ROUTES, **services.ROUTES}, _json_error),
         (pages.ROUTES, pages.error_page),
+        (yarn_rest.ROUTES, yarn_rest.error_reply),
+        (spark_rest.ROUTES, spark_rest.error_reply),
     ]
     return Starlette(
         routes=[
@@ -56,7 +58,7 @@ def _route(visitors: Visitors, where: str, handler: Handler, on_error: OnError) 
         return response
 
     method, path = where.split()
-    return Route(path, endpoint, methods=[method])
+    return Route(path, endpoint, methods=method.split(","))
 
 
 def _refuse_other_origins(request: Request) -> None:

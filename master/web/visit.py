@@ -25,6 +25,10 @@ class Visit:
     def client(self) -> Client:
         return self.visitors.client(self.request)
 
+    @property
+    def stock_client(self) -> Client:
+        return self.visitors.stock_client(self.request)
+
     def __getitem__(self, name: str) -> str:
         """A part of the path, or else of the query."""
         return str(self.request.path_params.get(name) or self.request.query_params.get(name, ""))

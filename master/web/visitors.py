@@ -12,6 +12,7 @@ from starlette.requests import Request
 from gpuyard.driver.client import Client
 from gpuyard.driver.mirror import Mirror
 from gpuyard.master.web.launcher import Brief
+from gpuyard.model import keys
 from gpuyard.model.errors import Denied
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.home import Contact
@@ -39,6 +40,21 @@ class Visitors:
         if time.time() > until:
             raise Denied("this needs a token: send `Authorization: Bearer TOKEN`, or sign in")
         return self._client_for(text)
+
+    def stock_client(self, request: Request) -> Client:
+        """For Spark's and YARN's own clients, which send no token.
+
+        A browser is never taken for one: a page could reach this port through it, even under a
+        name of the page's own that has been pointed at this host.
+        """
+        headers = request.headers
+        if "authorization" in headers or self.cookie in request.cookies:
+            return self.client(request)
+        browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/")
+        if browser or self._brief.stock_token is None:
+            hint = f"; {keys.WEB_STOCK_USER.name} lets in programs that cannot" * (not browser)
+            raise Denied(f"this needs a token: send `Authorization: Bearer TOKEN`{hint}")
+        return self._client_for(self._brief.stock_token)
 
     def sign_in(self, text: str) -> str:
         """The cookie's value."""

@@ -82,7 +82,6 @@ def test_a_database_outage_pauses_scheduling_and_harms_nothing(bare):
         database.start()
         assert (job.wait().exit_code, queued.wait().state) == (3, "FINISHED")
     finally:
-        bare.close()
         database.close()
 
 

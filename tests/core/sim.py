@@ -63,7 +63,8 @@ class Sim:
         self.config = Config.of(Settings(settings or {}))
         self.queues = queues_of(Settings(settings or {}))
         self.store = Store(folder)
-        self.store.db.rows("PRAGMA synchronous=OFF")
+        if "://" not in str(folder):
+            self.store.db.rows("PRAGMA synchronous=OFF")
         self.cluster = state.Cluster(self.config, self.queues, wall=1e9)
         self.workers = {}
         self.refusals = {}  # by worker: how each launch there ends

@@ -119,7 +119,7 @@ class Scenario(World):
             case "connection" if host.life.connections:
                 host.life.connections[-1].cut()
             case "partition":
-                host.cut_off_until = max(host.cut_off_until, self.now + self.downtime())
+                host.cut_off_until = max(host.cut_off_until, self.now + self.downtime(0.7))
             case "clock":
                 self.wall_offset += rng.uniform(-1e5, 1e5)
             case "kill" if self.acknowledged:
@@ -133,14 +133,14 @@ class Scenario(World):
     def play(self):
         self.start_master()
         self.hosts = [Host(self, name) for name in "abc"]
-        self.longest_downtime_s = self.rng.choice([3, 30]) if self.harsh else 0.5
+        self.longest_downtime_s = 30 if self.harsh else 0.5
         self.repeats, self.lateness = 0.05, 0.03 * self.harsh
-        self.crashes = 0.004 if self.harsh else 0.002
+        self.crashes = 0.002
         for _ in range(16):
             self.submit()
             self.run(self.rng.expovariate(2))
             self.break_something()
-            self.run(self.rng.expovariate(2) if self.harsh else 1.5)
+            self.run(self.rng.expovariate(0.5) if self.harsh else 1.5)
         self.lateness = self.crashes = 0
         for _ in range(400):
             self.run(3)

@@ -93,7 +93,9 @@ class Connection:
     def _carry(self, up, deliver, life):
         """A partition holds messages back, as TCP would, and they all come once it heals."""
         world, host = self.world, self.life.host
-        slow = world.chance(world.lateness)
+        first = up and not self._free_at[up]
+        if slow := world.chance(world.lateness * (8 if first else 1)):
+            world.at(0.1, lambda: first and self.cut())  # and its successor overtakes it
         at = max(world.now, host.cut_off_until if host else 0) + world.rng.uniform(
             0, 3 if slow else 0.01
         )
@@ -118,11 +120,8 @@ class Connection:
         """What is on its way is lost, or, as likely, arrives first."""
         wait_s = max(self._free_at.values()) - self.world.now if self.world.chance(0.5) else 0
 
-        def now():
-            self.open = False
-            self.life.later(self.world.rng.uniform(0, 0.2), lambda: self._down(Cause.CLOSED))
-
-        self.world.at(max(0, wait_s), now)
+        self.world.at(max(0, wait_s), lambda: setattr(self, "open", False))
+        self.life.later(self.world.rng.uniform(0, 0.2), lambda: self._down(Cause.CLOSED))
 
     def _down(self, cause):
         if not self.closed:
@@ -292,8 +291,8 @@ class World:
     def chance(self, probability):
         return probability > 0 and self.rng.random() < probability
 
-    def downtime(self):
-        return self.rng.uniform(0, self.longest_downtime_s)
+    def downtime(self, long=0.2):
+        return self.rng.uniform(0, self.longest_downtime_s if self.chance(long) else 0.5)
 
     def may_crash(self):
         if self.current and self.current.on_crash and self.chance(self.crashes):
@@ -392,7 +391,9 @@ class World:
             stack.enter_context(
                 patch.multiple(
                     agent,
-                    Link=lambda _, token, decode: Connection(self, self.current, token, decode),
+                    Link=lambda _, token, decode, wary: Connection(
+                        self, self.current, token, decode
+                    ),
                     Keepers=lambda *_: host(),
                     host_id=lambda: host().name,
                     free_port=lambda: 20000,

@@ -1,0 +1,34 @@
+"""The driver of an application with an engine: `ENGINE APP [ARG...]`."""
+
+import signal
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+
+from gpuyard.driver import boot
+from gpuyard.driver.engines import needs_spark
+from gpuyard.driver.notices import notify
+from gpuyard.model.errors import GpuyardError
+
+PACKAGES = {"spark": "pyspark", "ray": "ray", "dask": "distributed"}
+
+
+def main(engine: str, *program: str) -> int:
+    if engine == "auto":  # its submitter could not see the file
+        engine = "spark" if needs_spark(program[0]) else "none"
+    if engine == "none":
+        boot.run_driver(list(program))
+        return 0
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that scratch folders are removed
+    try:
+        if not find_spec(PACKAGES[engine]):
+            raise GpuyardError(f"{sys.executable} lacks it: pip install 'gpuyard[{engine}]'")
+        return int(import_module(f"gpuyard.driver.engines.{engine}").run(list(program)))
+    except GpuyardError as error:
+        notify(f"--engine {engine}: {error}")
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+
+
+sys.exit(main(*sys.argv[1:]))

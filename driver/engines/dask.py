@@ -1,0 +1,163 @@
+"""`GpuyardCluster`: Dask's own kind of cluster object, with one worker for each GPU."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Hashable, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+from distributed import Scheduler, Security, SpecCluster
+from distributed.deploy.spec import ProcessInterface
+
+from gpuyard.driver.engines import crew
+from gpuyard.driver.notices import notify
+from gpuyard.driver.steering import ApplicationMaster, Container
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+
+_TLS = "DASK_DISTRIBUTED__COMM__TLS__"
+
+
+class _Worker(ProcessInterface):  # type: ignore[misc]
+    """It starts at once as far as Dask can tell, so that waiting for a GPU blocks no scaling."""
+
+    def __init__(self, scheduler: str, name: Hashable, workers: crew.Crew, **_: object) -> None:
+        super().__init__()
+        self._name, self._workers = name, workers
+
+    async def start(self) -> None:
+        self._workers.wanted |= {self._name}
+        await super().start()
+
+    async def close(self) -> None:
+        self._workers.wanted -= {self._name}
+        await super().close()
+
+
+class GpuyardCluster(SpecCluster):  # type: ignore[misc]
+    """Its scheduler is in this process. `ApplicationMaster.ask`'s keywords size each worker."""
+
+    def __init__(
+        self,
+        n_workers: int = 0,
+        *,
+        conf: Mapping[str, object] | None = None,
+        master: str | ApplicationMaster | None = None,
+        token_file: str | None = None,
+        scheduler_options: Mapping[str, Any] | None = None,
+        **size: Any,
+    ) -> None:
+        self._own = ExitStack()
+        if not isinstance(master, ApplicationMaster):
+            master = self._own.enter_context(
+                closing(ApplicationMaster(conf, master=master, token_file=token_file))
+            )
+        self._master = master
+        self._size = size if size.keys() & {"gpus", "resources"} else size | {"gpus": 1}
+        self._workers = crew.Crew(self._master, self._size, self._start_worker)
+        self._ending = threading.Event()
+        self.error: GpuyardError | None = None
+        self._thread = threading.Thread(target=self._steer, daemon=True)
+        try:
+            self._master.ask(
+                0, name="worker", **self._size
+            )  # refused now, if no worker could hold it
+            security = Security.temporary()
+            options = {
+                "host": self._master.host,
+                "port": 0,
+                "protocol": "tls://",
+                "security": security,
+            }
+            options |= {
+                "dashboard": False,
+                "dashboard_address": "127.0.0.1:0",
+                **(scheduler_options or {}),
+            }
+            own = {"workers": self._workers, "nthreads": self._threads}
+            super().__init__(
+                scheduler={"cls": Scheduler, "options": options},
+                worker={"cls": _Worker, "options": own},
+                security=security,
+                name=f"gpuyard application {self._master.app_id}",
+            )
+        except BaseException:
+            self._own.close()
+            raise
+        self._thread.start()
+        self.scale(n_workers)
+
+    @property
+    def _threads(self) -> int:
+        return max(1, int(float(self._size.get("cores") or 1)))
+
+    def environment(self) -> dict[str, str]:
+        """Under which a `distributed.Client()` in another process joins this cluster."""
+        security = self.security
+        env = {
+            f"{_TLS}CA_FILE": security.tls_ca_file,
+            "DASK_SCHEDULER_ADDRESS": self.scheduler_address,
+        }
+        for role in ("CLIENT", "WORKER"):
+            env |= {
+                f"{_TLS}{role}__CERT": security.tls_worker_cert,
+                f"{_TLS}{role}__KEY": security.tls_worker_key,
+            }
+        return env | {"DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True"}
+
+    def _start_worker(self, container: Container, name: Hashable) -> None:
+        words = [
+            "distributed.cli.dask_worker",
+            self.scheduler_address,
+            f"--name={name}",
+            "--no-nanny",
+        ]
+        words += [
+            f"--host={container.host}",
+            f"--nthreads={self._threads}",
+            "--local-directory={scratch}",
+        ]
+        words += ["--no-dashboard", "--dashboard-address=127.0.0.1:0", "--death-timeout=60"]
+        words += [f"--memory-limit={container.view.memory_mib << 20}"]
+        words += [
+            f"--resources=GPU={len(gpus)}"
+            for gpus in filter(None, [container.resources.get("gpu")])
+        ]
+        crew.start_node(container, Settings(self._master.conf), words, self.environment())
+
+    def _steer(self) -> None:
+        try:
+            while not self._ending.is_set():
+                self._workers.step()
+        except GpuyardError as error:
+            self.error = error
+            notify(f"the Dask cluster is closing: {error}")
+            self.loop.add_callback(self._close)
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        """SpecCluster would drop a worker that has gone. The crew replaces it under its name."""
+        super(SpecCluster, self)._update_worker_status(op, msg)
+
+    async def _close(self) -> None:
+        self._ending.set()
+        await super()._close()
+        if self._thread.is_alive():
+            await asyncio.to_thread(self._thread.join)
+        self._own.close()
+
+
+def run(program: list[str]) -> int:
+    with closing(ApplicationMaster()) as master:
+        count, size = crew.executor_size(Settings(master.conf))
+        if gpus := size["resources"].get("gpu"):
+            count, size["resources"]["gpu"] = count * gpus, 1
+            size |= {name: max(1, size[name] // gpus) for name in size.keys() & {"cores", "memory"}}
+        with GpuyardCluster(count, master=master, **size) as cluster:
+
+            def step() -> None:
+                time.sleep(crew.POLL_S)
+                if cluster.error:
+                    raise cluster.error
+
+            return crew.run_beside(crew.as_command(program), cluster.environment(), step)

@@ -1,0 +1,113 @@
+"""Ray's workers in containers, and its head beside the script, which needs one on its host."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Hashable
+from contextlib import closing, suppress
+
+from gpuyard.driver.engines import crew
+from gpuyard.driver.scratch import scratch_folder
+from gpuyard.driver.steering import ApplicationMaster, Container
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.wire.address import Address, is_loopback
+
+_START = ["ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
+_ANY_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+_HEAD_STORE_BYTES = 256 << 20
+
+
+def run(program: list[str]) -> int:
+    with closing(ApplicationMaster()) as master, scratch_folder() as folder:
+        settings, host = Settings(master.conf), master.host
+        count, size = crew.executor_size(settings)
+        with socket.create_server((host, 0)) as free:
+            address = Address(host, free.getsockname()[1])
+        env = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.urandom(32).hex(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # turned off, it still posts one report
+        }
+        if is_loopback(host):  # which Ray would otherwise swap for the address that faces outward
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
+        def start_worker(container: Container, _: Hashable) -> None:
+            words = [
+                *_START,
+                *_ANY_PORTS,
+                f"--address={address}",
+                f"--node-ip-address={container.host}",
+            ]
+            words += [
+                f"--num-cpus={size['cores']}",
+                f"--num-gpus={size['resources'].get('gpu', 0)}",
+            ]
+            if "memory" in size:
+                words += [f"--memory={size['memory'] << 20}"]
+                words += [f"--object-store-memory={max(80, size['memory'] * 3 // 10) << 20}"]
+            crew.start_node(container, settings, [*words, "--temp-dir={scratch}"], env)
+
+        # Unless it finds this file in its home, the head asks the clouds' metadata addresses.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        flags = [
+            "--head",
+            f"--node-ip-address={host}",
+            f"--port={address.port}",
+            f"--temp-dir={folder}",
+        ]
+        flags += ["--num-cpus=0", "--num-gpus=0", "--include-dashboard=false"]
+        head_env = os.environ | env | {"HOME": str(folder)}
+        head_env["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser(
+            "~/.local"
+        )
+        command = [sys.executable, "-m", *_START, *_ANY_PORTS, *flags]
+        with (
+            open(folder / "head.log", "w+") as log,
+            subprocess.Popen(command, env=head_env, stdout=log, stderr=log) as head,
+        ):
+
+            def check_head() -> None:
+                if head.poll() is not None:
+                    said = (folder / "head.log").read_text(errors="replace").strip()[-600:]
+                    raise GpuyardError(f"its head ended with code {head.returncode}: {said}")
+
+            def step() -> None:
+                workers.step()
+                check_head()
+
+            try:
+                while not _listens(address):
+                    check_head()
+                    time.sleep(0.1)
+                workers = crew.Crew(master, size, start_worker, count)
+                _await_workers(address, env, count, step)
+                return crew.run_beside(
+                    crew.as_command(program), env | {"RAY_ADDRESS": str(address)}, step
+                )
+            finally:
+                head.terminate()
+
+
+def _listens(address: Address) -> bool:
+    with suppress(OSError), socket.create_connection(address, timeout=2):
+        return True
+    return False
+
+
+_AWAIT = """
+import sys, time, ray._raylet
+nodes = ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info
+while len(nodes()) <= int(sys.argv[2]):
+    time.sleep(0.1)
+"""
+
+
+def _await_workers(
+    address: Address, env: dict[str, str], count: int, step: Callable[[], None]
+) -> None:
+    """Ray scripts size themselves by what they find at the start, so all must have joined."""
+    crew.run_beside([sys.executable, "-c", _AWAIT, str(address), str(count)], env, step)

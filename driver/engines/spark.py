@@ -1,0 +1,167 @@
+"""Spark's own master and workers in containers, and its own `spark-submit` in client mode."""
+
+import base64
+import json
+import os
+import shutil
+import socket
+import sys
+from collections.abc import Callable, Hashable
+from contextlib import closing, suppress
+
+import javaproperties
+
+from gpuyard.driver.engines import crew, node
+from gpuyard.driver.scratch import scratch_folder
+from gpuyard.driver.steering import ApplicationMaster, Container
+from gpuyard.model import keys
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.model.units import WHOLE
+from gpuyard.wire.address import Address
+
+DAEMON_MIB = 512
+_OURS = (
+    "gpuyard.",
+    "spark.master",
+    "spark.submit.deployMode",
+    "spark.driver.supervise",
+    "spark.yarn.",
+)
+_SHIPPED = ("spark.files", "spark.submit.pyFiles", "spark.jars")
+
+
+def run(program: list[str]) -> int:
+    if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
+        raise GpuyardError("Spark needs Java, here and on the workers")
+    with closing(ApplicationMaster()) as master, scratch_folder() as folder:
+        settings, secure = Settings(master.conf), _security()
+        heap_mib = settings[keys.EXECUTOR_MEMORY]
+        overhead_mib = settings[keys.MEMORY_OVERHEAD] or max(384, heap_mib // 10)
+        count, size = crew.executor_size(settings, overhead_mib + DAEMON_MIB)
+
+        def start(container: Container, kind: str, flags: list[object]) -> None:
+            held = {name: len(addresses) for name, addresses in container.resources.items()}
+            own = secure | _resources("spark.worker", held, "{scratch}/resources")
+            env = {
+                f"{node.FILE_PREFIX}properties": javaproperties.dumps(own, timestamp=False),
+                f"{node.FILE_PREFIX}resources": _resources_file("spark.worker", held),
+                "SPARK_LOCAL_IP": container.host,
+                "SPARK_LOCAL_DIRS": "{scratch}",
+                "SPARK_DAEMON_MEMORY": f"{DAEMON_MIB}m",
+            }
+            words = ["spark-class", f"org.apache.spark.deploy.{kind}", "--host", container.host]
+            words += [
+                "--webui-port",
+                "0",
+                "--properties-file",
+                "{scratch}/properties",
+                *map(str, flags),
+            ]
+            crew.start_node(container, settings, words, env)
+
+        master.ask(name="master", cores=0.1)
+        address = _await_master(master, lambda c: start(c, "master.Master", ["--port", "{{port}}"]))
+        url = f"spark://{address}"
+
+        def start_worker(container: Container, _: Hashable) -> None:
+            flags = [
+                "--cores",
+                size["cores"],
+                "--memory",
+                f"{heap_mib}m",
+                "--work-dir",
+                "{scratch}",
+                url,
+            ]
+            start(container, "worker.Worker", flags)
+
+        held = {name: n // WHOLE for name, n in settings.amounts(keys.DRIVER_AMOUNT).items()}
+        (folder / "resources").write_text(_resources_file("spark.driver", held))
+        conf = {
+            "spark.ui.enabled": "false",
+            "spark.driver.host": master.host,
+            "spark.local.dir": str(folder),
+            **_for_spark(settings, master.on_cluster),
+            **secure,
+            **_resources("spark.driver", held, str(folder / "resources")),
+            "spark.executor.cores": str(size["cores"]),
+            "spark.executor.memory": f"{heap_mib}m",
+            "spark.pyspark.driver.python": sys.executable,
+            # Each worker has its own interpreter's folder first on its PATH.
+            "spark.pyspark.python": os.path.basename(settings[keys.PYTHON] or sys.executable),
+        }
+        (folder / "properties").write_text(javaproperties.dumps(conf, timestamp=False))
+        submit = [str(node.spark_home() / "bin/spark-submit"), "--master", url]
+        submit += ["--properties-file", str(folder / "properties")]
+        submit += ["--class", name] if (name := settings[keys.MAIN_CLASS]) else []
+        env = {"SPARK_HOME": str(node.spark_home()), "SPARK_LOCAL_IP": master.host}
+        return crew.run_beside(
+            [*submit, *program], env, crew.Crew(master, size, start_worker, count).step
+        )
+
+
+def _await_master(master: ApplicationMaster, start: Callable[[Container], None]) -> Address:
+    """Until it listens, since a worker that comes too early backs off for many seconds."""
+    address = None
+    while True:
+        for kind, container in master.poll(crew.POLL_S):
+            if kind == "granted":
+                start(container)
+            elif kind == "started":
+                address = Address(container.host, container.view.port or 0)
+            elif kind == "completed":
+                raise GpuyardError(f"its master {crew.last_words(container)}")
+        if address:
+            with suppress(OSError), socket.create_connection(address, timeout=2):
+                return address
+
+
+def _security() -> dict[str, str]:
+    """The daemons' web pages cannot be turned off, so they are given a key that nobody has."""
+    conf = {
+        "spark.authenticate": "true",
+        "spark.authenticate.secret": os.urandom(32).hex(),
+        "spark.network.crypto.enabled": "true",
+        "spark.master.rest.enabled": "false",
+        "spark.ui.killEnabled": "false",
+    }
+    if not any(node.spark_home().glob("jars/spark-core_*-3.*")):
+        lock = "org.apache.spark.ui.JWSFilter"
+        conf |= {"spark.ui.filters": lock, f"spark.{lock}.param.secretKey": _key()}
+    return conf
+
+
+def _key() -> str:
+    return base64.urlsafe_b64encode(os.urandom(48)).decode()
+
+
+def _resources(component: str, held: dict[str, int], path: str) -> dict[str, str]:
+    amounts = {f"{component}.resource.{name}.amount": str(count) for name, count in held.items()}
+    return amounts | {f"{component}.resourcesFile": path} if held else {}
+
+
+def _resources_file(component: str, held: dict[str, int]) -> str:
+    """A container sees only its own GPUs, which CUDA numbers from 0."""
+    ids = {name: {"componentName": component, "resourceName": name} for name in held}
+    return json.dumps(
+        [{"id": ids[r], "addresses": list(map(str, range(n)))} for r, n in held.items()]
+    )
+
+
+def _for_spark(settings: Settings, on_cluster: bool) -> dict[str, str]:
+    conf = {
+        name: value
+        for name, value in settings.text.items()
+        if not (name.startswith(_OURS) or name.endswith(".discoveryScript"))
+    }
+    if on_cluster:  # what was shipped is in this folder, and archives have been unpacked
+        conf.pop("spark.archives", None)
+        for name in conf.keys() & _SHIPPED:
+            arrived = {
+                path: os.path.basename(path.rpartition("#")[2]) for path in keys.paths(conf[name])
+            }
+            conf[name] = ",".join(
+                new if os.path.exists(new) else old for old, new in arrived.items()
+            )
+    return conf

@@ -1,0 +1,284 @@
+"""Spark's REST submission API, and its master's `/json/`."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from starlette.responses import Response
+
+from gpuyard.driver import dialects, spark
+from gpuyard.driver.client import Client
+from gpuyard.driver.dialects import spark_id, spark_reply
+from gpuyard.driver.engines import LAUNCHER
+from gpuyard.master.web.visit import Visit, status_of
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import DRIVER, EXECUTOR, Ask
+from gpuyard.model.states import AppState, parse_app_id
+from gpuyard.model.units import CORE, WHOLE, ratio
+from gpuyard.model.views import AppSummary, Outline, WorkerView
+
+RETAINED = 200  # as in Spark
+MAX_ACTIVE = 2000
+_PYTHON_CLASSES = (
+    "",
+    "org.apache.spark.deploy.SparkSubmit",
+    "org.apache.spark.deploy.PythonRunner",
+)
+
+
+class _Create(Struct, rename="camel"):
+    action: Literal["CreateSubmissionRequest"]
+    client_spark_version: str
+    app_resource: str
+    main_class: str
+    spark_properties: dict[str, str]
+    app_args: list[str] = []
+    environment_variables: dict[str, str] = {}
+
+
+def _reply(action: str, status: int = 200, **fields: object) -> Response:
+    return Response(spark_reply(action, **fields), status, media_type="application/json")
+
+
+def error_reply(_: Visit, error: GpuyardError) -> Response:
+    return _reply("ErrorResponse", status_of(error), message=str(error))
+
+
+def _unsuccessful(action: str) -> Callable[[Callable[[Visit], str]], Callable[[Visit], Response]]:
+    """Spark answers a request that it understood, but did not carry out, with 200."""
+
+    def decorate(handler: Callable[[Visit], str]) -> Callable[[Visit], Response]:
+        def handle(visit: Visit) -> Response:
+            try:
+                return Response(handler(visit), media_type="application/json")
+            except (BadInput, Denied, Forbidden, Unavailable):
+                raise
+            except GpuyardError as error:
+                return _reply(
+                    action, success=False, message=str(error), submissionId=visit["id"] or None
+                )
+
+        return handle
+
+    return decorate
+
+
+def _on_a_worker(uri: str) -> str:
+    """Nothing is read here: a path means the workers' file system, as it does to Spark."""
+    return "/" + uri.partition(":")[2].lstrip("/") if uri.startswith(("file:", "local:")) else uri
+
+
+@_unsuccessful("CreateSubmissionResponse")
+def _create(visit: Visit) -> str:
+    client, request = visit.stock_client, visit.json(_Create)
+    python = request.main_class in _PYTHON_CLASSES
+    program = [*filter(None, [request.app_resource]), *request.app_args]
+    if (
+        python
+        and request.main_class
+        and request.app_args[:1]
+        and request.app_args[0].endswith(".py")
+    ):
+        program = request.app_args
+    if not program:
+        raise BadInput("appResource is empty, and appArgs names no script")
+    own = {
+        keys.DEPLOY_MODE.name: "cluster",
+        keys.MAIN_CLASS.name: None if python else request.main_class,
+    }
+    settings = spark.checked(Settings(request.spark_properties, own))
+    argv = [*LAUNCHER, settings[keys.ENGINE] or "auto", _on_a_worker(program[0]), *program[1:]]
+    env = {k.encode(): v.encode() for k, v in request.environment_variables.items()}
+    name = os.path.basename(program[0])
+    app = client.submit_spec(spark.on_cluster(client, settings, name, argv, env, ())).view
+    known = {field.encode_name for field in msgspec.structs.fields(_Create)}
+    return spark_reply(
+        "CreateSubmissionResponse",
+        success=True,
+        submissionId=spark_id(app),
+        message=f"Driver successfully submitted as {spark_id(app)}",
+        unknownFields=sorted(visit.json(dict[str, Any]).keys() - known) or None,
+    )
+
+
+def _app_id(visit: Visit) -> int:
+    try:
+        return parse_app_id(visit["id"])
+    except BadInput as error:
+        raise NotFound(str(error)) from None
+
+
+@_unsuccessful("SubmissionStatusResponse")
+def _status(visit: Visit) -> str:
+    return dialects.status_reply(visit["id"], visit.stock_client.status(_app_id(visit)))
+
+
+@_unsuccessful("KillSubmissionResponse")
+def _kill(visit: Visit) -> str:
+    before = (app := visit.stock_client.app(_app_id(visit))).view
+    app.kill()
+    return dialects.kill_reply(visit["id"], before)
+
+
+@_unsuccessful("KillAllSubmissionResponse")
+def _kill_all(visit: Visit) -> str:
+    """Only the caller's own cluster-mode drivers, even for an admin."""
+    user = (client := visit.stock_client).info().user
+    for each in (app for app in client.apps() if app.user == user):
+        if client.outline(each.id).command:
+            client.app(each.id).kill()
+    return spark_reply(
+        "KillAllSubmissionResponse", success=True, message="Kill request for all drivers submitted"
+    )
+
+
+def _clear(visit: Visit) -> Response:
+    visit.stock_client.info()
+    message = f"History is kept for {keys.KEEP_HISTORY.name}, and is not cleared on request"
+    return _reply("ClearResponse", success=False, message=message)
+
+
+def _ready(visit: Visit) -> Response:
+    visit.stock_client.info()
+    return _reply("ReadyzResponse", success=True, message="")
+
+
+def _unknown(visit: Visit) -> Response:
+    visit.stock_client.info()
+    if visit["version"] != "v1":
+        message = f"Unknown protocol version '{visit['version']}'."
+        return _reply("ErrorResponse", 468, message=message, highestProtocolVersion="v1")
+    raise BadInput("use /v1/submissions/ with create, status/ID, kill/ID, killall, clear or readyz")
+
+
+def _addresses(held: dict[str, list[str]]) -> dict[str, Any]:
+    return {name: {"name": name, "addresses": addresses} for name, addresses in held.items()}
+
+
+def _worker(w: WorkerView) -> dict[str, Any]:
+    used = {
+        r: [a for a in listed if a not in w.resources_free[r]] for r, listed in w.resources.items()
+    }
+    return {
+        "id": w.name,
+        "host": w.host,
+        "port": 0,
+        "webuiaddress": "",
+        "cores": int(w.cores),
+        "coresused": int(w.cores) - int(w.cores_free),
+        "coresfree": int(w.cores_free),
+        "memory": w.memory_mib,
+        "memoryused": w.memory_mib - w.memory_free_mib,
+        "memoryfree": w.memory_free_mib,
+        "resources": _addresses(w.resources),
+        "resourcesused": _addresses(used),
+        "resourcesfree": _addresses(w.resources_free),
+        "state": "DECOMMISSIONED" if w.drained and w.state == "ALIVE" else w.state,
+        "lastheartbeat": round(w.heard_at * 1000),
+    }
+
+
+def _date(at: float) -> str:
+    return time.strftime("%a %b %d %H:%M:%S %Z %Y", time.localtime(at))
+
+
+def _application(outline: Outline) -> dict[str, Any]:
+    app = outline.app
+    ask = outline.asks.get(EXECUTOR) or next(iter(outline.asks.values()), Ask())
+    resources = [{"name": name, "amount": ratio(amount, WHOLE)} for name, amount in ask.resources]
+    return {
+        "id": spark_id(app, "app"),
+        "starttime": round(app.submitted_at * 1000),
+        "name": app.name,
+        "cores": round(
+            sum(c.cores for c in app.containers if not c.state.ended and c.group != DRIVER)
+        ),
+        "user": app.user,
+        "memoryperexecutor": ask.memory_mib,
+        "memoryperslave": ask.memory_mib,
+        "resourcesperexecutor": resources,
+        "resourcesperslave": resources,
+        "submitdate": _date(app.submitted_at),
+        "state": "WAITING" if app.state is AppState.ACCEPTED else app.state,
+        "duration": round(((app.ended_at or time.time()) - app.submitted_at) * 1000),
+    }
+
+
+def _driver(outline: Outline) -> dict[str, Any]:
+    app, ask = outline.app, outline.asks[DRIVER]
+    last = next((c for c in reversed(app.containers) if c.group == DRIVER), None)
+    return {
+        "id": spark_id(app),
+        "starttime": str(round(app.submitted_at * 1000)),
+        "state": dialects.driver_state(app),
+        "cores": -(-ask.millicores // CORE),
+        "memory": ask.memory_mib,
+        "resources": _addresses(last.resources if last else {}),
+        "submitdate": _date(app.submitted_at),
+        "worker": last.worker if last else "None",
+        "mainclass": outline.command,
+    }
+
+
+def outlines(client: Client, apps: list[AppSummary]) -> list[Outline]:
+    found = []
+    for app in apps:
+        with suppress(NotFound):
+            found.append(client.outline(app.id))
+    return found
+
+
+def _master_json(visit: Visit) -> Response:
+    with visit.visitors.mirror(client := visit.stock_client) as mirror:
+        known = sorted(mirror.apps.values(), key=lambda app: app.id)
+    workers = list(map(_worker, client.workers()))
+    alive = [worker for worker in workers if worker["state"] == "ALIVE"]
+    active = outlines(client, [app for app in known if not app.state.ended][:MAX_ACTIVE])
+    ended = outlines(client, list(deque((app for app in known if app.state.ended), RETAINED)))
+    sums = {k: sum(w[k] for w in alive) for k in ("cores", "coresused", "memory", "memoryused")}
+    whole: dict[str, Any] = {
+        "url": client.info().url.replace("gpuyard://", "spark://"),
+        "workers": workers,
+        "aliveworkers": len(alive),
+        **sums,
+        "resources": [worker["resources"] for worker in alive],
+        "resourcesused": [worker["resourcesused"] for worker in alive],
+        "activeapps": list(map(_application, active)),
+        "completedapps": list(map(_application, ended)),
+        "activedrivers": [_driver(each) for each in active if each.command],
+        "completeddrivers": [_driver(each) for each in ended if each.command],
+        "status": "ALIVE",
+    }
+    if (field := visit["field"].strip("/")) == "clusterutilization":
+        whole = {
+            "waitingDrivers": sum(each["state"] == "SUBMITTED" for each in whole["activedrivers"])
+        }
+        for name in ("cores", "memory"):
+            total, used = sums[name], sums[f"{name}used"]
+            whole |= {
+                name: total,
+                f"{name}used": used,
+                f"{name}utilization": 100 * used // max(1, total),
+            }
+    elif field:
+        whole = {name: value for name, value in whole.items() if name == field}
+    return Response(dialects.spark_json(whole), media_type="application/json")
+
+
+ROUTES = {
+    "POST /v1/submissions/create": _create,
+    "GET /v1/submissions/status/{id}": _status,
+    "POST /v1/submissions/kill/{id}": _kill,
+    "POST /v1/submissions/killall": _kill_all,
+    "POST /v1/submissions/clear": _clear,
+    "GET /v1/submissions/readyz": _ready,
+    "GET,POST /{version}/submissions{rest:path}": _unknown,
+    "GET /json{field:path}": _master_json,
+}

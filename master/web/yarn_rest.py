@@ -1,0 +1,349 @@
+"""YARN's ResourceManager REST API, under `/ws/v1/cluster`."""
+
+import re
+import shlex
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct, field
+from starlette.responses import Response
+
+from gpuyard.driver import job, task
+from gpuyard.driver.client import Client
+from gpuyard.driver.notices import printable
+from gpuyard.master.web.spark_rest import outlines
+from gpuyard.master.web.visit import Visit, as_json, status_of
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import DRIVER, AppSpec, Program
+from gpuyard.model.states import AppState, parse_app_id
+from gpuyard.model.views import AppSummary, Outline, WorkerView
+
+MAX_LISTED = 2000
+_EXCEPTIONS = {400: "BadRequest", 401: "Authorization", 403: "Forbidden", 404: "NotFound"}
+
+
+class _Entry(Struct):
+    key: str
+    value: Any
+
+
+class _Entries(Struct):
+    entry: list[_Entry] | _Entry = []
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [
+            (e.key, e.value) for e in (self.entry if isinstance(self.entry, list) else [self.entry])
+        ]
+
+
+class _Commands(Struct):
+    command: str
+
+
+class _ContainerSpec(Struct, rename="kebab"):
+    commands: _Commands
+    environment: _Entries = field(default_factory=_Entries)
+    local_resources: _Entries = field(default_factory=_Entries)
+
+
+class _Resource(Struct):
+    memory: int = 1024
+    cores: int = field(default=1, name="vCores")
+    more: dict[str, list[dict[str, Any]]] = field(default={}, name="resourceInformations")
+
+
+class _Tags(Struct):
+    tag: list[str] = []
+
+
+class _Submission(Struct, rename="kebab"):
+    application_id: str
+    am_container_spec: _ContainerSpec
+    application_name: str = "N/A"
+    application_type: str = "YARN"
+    application_tags: _Tags = field(default_factory=_Tags)
+    queue: str = "default"
+    priority: int = 0
+    max_app_attempts: int = 1
+    keep_containers_across_application_attempts: bool = False
+    unmanaged: bool = field(default=False, name="unmanaged-AM")
+    resource: _Resource = field(default_factory=_Resource)
+
+
+def error_reply(_: Visit, error: GpuyardError) -> Response:
+    status = {409: 400}.get(status_of(error), status_of(error))
+    name = f"{_EXCEPTIONS.get(status, 'Yarn')}Exception"
+    fields = {
+        "exception": name,
+        "message": str(error),
+        "javaClassName": f"org.apache.hadoop.yarn.webapp.{name}",
+    }
+    return as_json({"RemoteException": fields}, status)
+
+
+def _cluster_id(client: Client) -> int:
+    """YARN's is the time at which it started. Ours looks like one, and never changes."""
+    return 10**12 + int(client.contact.token.cluster_id, 16)
+
+
+def _yarn_id(client: Client, app_id: int | str) -> str:
+    return f"application_{_cluster_id(client)}_{app_id:04}"
+
+
+def _ms(at: float | None) -> int:
+    return round((at or 0) * 1000)
+
+
+def _new_application(visit: Visit) -> Response:
+    new = (client := visit.stock_client).new_application()
+    largest = {"memory": new.capacity.largest.memory_mib, "vCores": int(new.capacity.largest.cores)}
+    return as_json(
+        {"application-id": _yarn_id(client, new.id), "maximum-resource-capability": largest}
+    )
+
+
+def _script(spec: _ContainerSpec) -> str:
+    lines = []
+    for name, resource in spec.local_resources.items():
+        uri = str(resource.get("resource", "")) if isinstance(resource, dict) else ""
+        if not re.match("file:|/", uri) or resource.get("type", "FILE") != "FILE":
+            raise BadInput(f"local resource {name}: it must be a FILE on the workers' file system")
+        lines.append(
+            f"ln -s {shlex.quote('/' + uri.removeprefix('file:').lstrip('/'))} ./{shlex.quote(name)}"
+        )
+    command = re.sub(r"\{\{(\w+)\}\}", r"${\1}", spec.commands.command)
+    return "\n".join([*lines, command.replace("<LOG_DIR>", ".").replace("<CPS>", ":")])
+
+
+def _submit(visit: Visit) -> Response:
+    client, asked = visit.stock_client, visit.json(_Submission)
+    if asked.unmanaged:
+        raise BadInput(
+            "for an unmanaged application master, run gpuyard.ApplicationMaster() yourself"
+        )
+    app_id, spec = parse_app_id(asked.application_id), asked.am_container_spec
+    named = {
+        each.get("name"): each.get("value")
+        for each in asked.resource.more.get("resourceInformation", ())
+    }
+    size: job.SizeOptions = {"cores": asked.resource.cores, "memory": asked.resource.memory}
+    env = {name: str(value) for name, value in spec.environment.items()} | {
+        task.DRIVER_VARIABLE: str(app_id)
+    }
+    try:
+        variables = {name.encode(): value.encode() for name, value in env.items()}
+        program = Program((b"sh", b"-c", _script(spec).encode()), variables, raw=True)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    size["gpus"], retries = named.get("yarn.io/gpu"), max(0, asked.max_app_attempts - 1)
+    whole = AppSpec(
+        printable(asked.application_name),
+        (job.sized(DRIVER, size, program=program, retries=retries),),
+        asked.queue.removeprefix("root."),
+        priority=asked.priority,
+        keep_containers=asked.keep_containers_across_application_attempts,
+        kind=asked.application_type,
+        tags=tuple(asked.application_tags.tag),
+    )
+    client.submit_spec(whole, id=app_id)
+    location = visit.request.url.replace(
+        path=f"/ws/v1/cluster/apps/{_yarn_id(client, app_id)}", query=""
+    )
+    return Response(status_code=202, headers={"Location": str(location)})
+
+
+def _final_status(app: AppSummary) -> str:
+    return {"FINISHED": "SUCCEEDED"}.get(app.state, app.state) if app.state.ended else "UNDEFINED"
+
+
+def _report(visit: Visit, outline: Outline) -> dict[str, Any]:
+    app, client, now = outline.app, visit.stock_client, time.time()
+    live = [c for c in app.containers if not c.state.ended]
+    page = str(visit.request.url.replace(path=f"/apps/{app.id}", query=""))
+    ran = [(c, (c.ended_at or now) - c.started_at) for c in app.containers if c.started_at]
+    return {
+        "id": _yarn_id(client, app.id),
+        "user": app.user,
+        "name": app.name,
+        "queue": app.queue,
+        "state": app.state,
+        "finalStatus": _final_status(app),
+        "progress": 100.0 if app.state.ended else 100.0 * (app.progress or 0),
+        "trackingUI": "History" if app.state.ended else "ApplicationMaster",
+        "trackingUrl": app.tracking_url or page,
+        "diagnostics": app.reason or "",
+        "clusterId": _cluster_id(client),
+        "applicationType": outline.kind,
+        "applicationTags": ",".join(outline.tags),
+        "priority": app.priority,
+        "startedTime": _ms(app.submitted_at),
+        "finishedTime": _ms(app.ended_at),
+        "elapsedTime": _ms((app.ended_at or now) - app.submitted_at),
+        "amContainerLogs": f"{page}/logs",
+        "amHostHttpAddress": next((f"{c.worker}:0" for c in app.containers if c.worker), ""),
+        "allocatedMB": -1 if app.state.ended else sum(c.memory_mib for c in live),
+        "allocatedVCores": -1 if app.state.ended else round(sum(c.cores for c in live)),
+        "runningContainers": -1 if app.state.ended else len(live),
+        "memorySeconds": round(sum(c.memory_mib * seconds for c, seconds in ran)),
+        "vcoreSeconds": round(sum(c.cores * seconds for c, seconds in ran)),
+    }
+
+
+def _among(visit: Visit, *names: str) -> Callable[..., bool]:
+    given = (text for name in names for text in visit.request.query_params.getlist(name))
+    wanted = {each.lower() for each in keys.paths(",".join(given))}
+    return lambda *values: not wanted or not wanted.isdisjoint(value.lower() for value in values)
+
+
+def _number(visit: Visit, name: str, default: float) -> float:
+    if not re.fullmatch("[0-9]{0,18}", visit[name]):
+        raise BadInput(f"{name}={visit[name]} is not a whole number")
+    return int(visit[name]) if visit[name] else default
+
+
+def _apps(visit: Visit) -> Response:
+    with visit.visitors.mirror(client := visit.stock_client) as mirror:
+        apps = sorted(mirror.apps.values(), key=lambda app: app.id)
+    tests = [
+        _among(visit, "states", "state"),
+        *(_among(visit, n) for n in ("finalStatus", "user", "queue")),
+    ]
+    spans = [
+        (_number(visit, f"{name}TimeBegin", 0), _number(visit, f"{name}TimeEnd", 1e18))
+        for name in ("started", "finished")
+    ]
+
+    def chosen(app: AppSummary) -> bool:
+        values = zip(tests, (app.state, _final_status(app), app.user, app.queue), strict=True)
+        times = zip(spans, (app.submitted_at, app.ended_at), strict=True)
+        return all(test(v) for test, v in values) and all(a <= _ms(at) <= b for (a, b), at in times)
+
+    kind, tags = _among(visit, "applicationTypes"), _among(visit, "applicationTags")
+    found = outlines(client, list(filter(chosen, apps))[-MAX_LISTED:])
+    rows = [_report(visit, each) for each in found if kind(each.kind) and tags(*each.tags)]
+    return as_json({"apps": {"app": rows[: int(_number(visit, "limit", MAX_LISTED))]}})
+
+
+def _app(visit: Visit) -> Response:
+    return as_json({"app": _report(visit, visit.stock_client.outline(visit["id"]))})
+
+
+def _state(visit: Visit) -> Response:
+    app = visit.stock_client.app(visit["id"])
+    if visit.request.method == "PUT":
+        if visit.json(dict[str, Any]).get("state") != "KILLED":
+            raise BadInput('the one state that can be set is {"state": "KILLED"}')
+        app.kill()
+    stopping = visit.request.method == "PUT" and not app.view.state.ended
+    return as_json({"state": app.view.state}, 202 if stopping else 200)
+
+
+def _attempts(visit: Visit) -> Response:
+    app = (client := visit.stock_client).status(visit["id"])
+    stem, page = _yarn_id(client, app.id).partition("_")[2], visit.request.url.replace(query="")
+    rows = [
+        {
+            "id": c.attempt,
+            "startTime": _ms(c.started_at),
+            "containerId": f"container_{stem}_{c.attempt:02}_{c.serial:06}",
+            "nodeId": f"{c.worker}:0",
+            "nodeHttpAddress": f"{c.worker}:0",
+            "logsLink": f"{page.replace(path=f'/apps/{app.id}/logs')}?container={c.id}",
+        }
+        for c in app.containers
+        if c.group in (DRIVER, "job") and not c.rank
+    ]
+    return as_json({"appAttempts": {"appAttempt": rows}})
+
+
+def _node_state(worker: WorkerView) -> str:
+    named = {"DEAD": "LOST", "DRAINING": "DECOMMISSIONING", "DRAINED": "DECOMMISSIONED"}
+    return named.get(worker.condition, "UNHEALTHY" if worker.refusing else "RUNNING")
+
+
+def _node(w: WorkerView) -> dict[str, Any]:
+    return {
+        "id": f"{w.name}:0",
+        "rack": f"/{w.labels.get('rack', 'default-rack')}",
+        "state": _node_state(w),
+        "nodeHostName": w.host,
+        "nodeHTTPAddress": f"{w.host}:0",
+        "healthReport": w.problem or "",
+        "lastHealthUpdate": _ms(w.heard_at),
+        "numContainers": w.containers,
+        "usedMemoryMB": w.memory_mib - w.memory_free_mib,
+        "availMemoryMB": w.memory_free_mib,
+        "usedVirtualCores": int(w.cores) - int(w.cores_free),
+        "availableVirtualCores": int(w.cores_free),
+    }
+
+
+def _nodes(visit: Visit) -> Response:
+    wanted, nodes = _among(visit, "states"), map(_node, visit.stock_client.workers())
+    return as_json({"nodes": {"node": [node for node in nodes if wanted(node["state"])]}})
+
+
+def _metrics(visit: Visit) -> Response:
+    with visit.visitors.mirror(visit.stock_client) as mirror:
+        apps, ended = mirror.totals().apps, Counter(mirror.ended_counts)
+        nodes = list(map(_node, mirror.workers.values()))
+    active, states = (
+        [n for n in nodes if n["state"] == "RUNNING"],
+        Counter(n["state"] for n in nodes),
+    )
+    pending, running = apps[AppState.ACCEPTED], apps[AppState.RUNNING]
+    metrics = {
+        "appsSubmitted": pending + running + ended.total(),
+        "appsCompleted": ended[AppState.FINISHED],
+        "appsPending": pending,
+        "appsRunning": running,
+        "appsFailed": ended[AppState.FAILED],
+        "appsKilled": ended[AppState.KILLED],
+        "containersAllocated": sum(node["numContainers"] for node in nodes),
+        "containersReserved": 0,
+        "containersPending": pending,
+        "totalNodes": len(nodes),
+        "activeNodes": len(active),
+        **{
+            f"{s}Nodes": states[s.upper()]
+            for s in ("lost", "unhealthy", "decommissioned", "rebooted")
+        },
+    }
+    for unit, used, free in (
+        ("MB", "usedMemoryMB", "availMemoryMB"),
+        ("VirtualCores", "usedVirtualCores", "availableVirtualCores"),
+    ):
+        allocated, available = (sum(node[name] for node in active) for name in (used, free))
+        amounts = {
+            "reserved": 0,
+            "available": available,
+            "allocated": allocated,
+            "total": allocated + available,
+        }
+        metrics |= {f"{name}{unit}": amount for name, amount in amounts.items()}
+    return as_json({"clusterMetrics": metrics})
+
+
+def _info(visit: Visit) -> Response:
+    (client := visit.stock_client).info()
+    return as_json(
+        {"clusterInfo": {"id": _cluster_id(client), "state": "STARTED", "haState": "ACTIVE"}}
+    )
+
+
+ROUTES = {
+    "GET /ws/v1/cluster": _info,
+    "GET /ws/v1/cluster/info": _info,
+    "GET /cluster": _info,  # where clients look for the active ResourceManager
+    "GET /ws/v1/cluster/metrics": _metrics,
+    "GET /ws/v1/cluster/nodes": _nodes,
+    "POST /ws/v1/cluster/apps/new-application": _new_application,
+    "POST /ws/v1/cluster/apps": _submit,
+    "GET /ws/v1/cluster/apps": _apps,
+    "GET /ws/v1/cluster/apps/{id}": _app,
+    "GET,PUT /ws/v1/cluster/apps/{id}/state": _state,
+    "GET /ws/v1/cluster/apps/{id}/appattempts": _attempts,
+}
