@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 # The example wants six GPUs. With fewer it gives them all to tasks; with none it simulates them.
 GPUS = $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
@@ -16,6 +16,9 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 3
+
+test-all: test $(VENV)/installed-engines
+	$(BIN)/pytest -n 2 -m engines
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -21,7 +21,7 @@ UNKILLABLE_AFTER_S = 5.0
 def tagging(tag: int) -> Iterator[None]:
     """Processes started inside carry the tag."""
     before = resource.getrlimit(RLIMIT_LOCKS)
-    with suppress(OSError, ValueError):  # a sandbox may forbid it; docs/architecture.md, Limits
+    with suppress(OSError, ValueError):  # a sandbox may forbid it; see docs/failures.md
         resource.setrlimit(RLIMIT_LOCKS, (tag, before[1]))
     try:
         yield

@@ -7,11 +7,13 @@ from collections.abc import Hashable, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
 
+import dask
 from distributed import Scheduler, Security, SpecCluster
 from distributed.deploy.spec import ProcessInterface
 
 from gpuyard.driver.engines import crew
 from gpuyard.driver.notices import notify
+from gpuyard.driver.scratch import scratch_folder
 from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
@@ -148,7 +150,8 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
 
 
 def run(program: list[str]) -> int:
-    with closing(ApplicationMaster()) as master:
+    with closing(ApplicationMaster()) as master, scratch_folder() as folder:
+        dask.config.set(temporary_directory=str(folder))
         count, size = crew.executor_size(Settings(master.conf))
         if gpus := size["resources"].get("gpu"):
             count, size["resources"]["gpu"] = count * gpus, 1

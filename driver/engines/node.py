@@ -12,9 +12,11 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from gpuyard.driver import processes
 from gpuyard.driver.scratch import scratch_folder
 
 FILE_PREFIX = "GPUYARD_FILE_"
+LAST_WORDS_S = 2
 
 
 def spark_home() -> Path:
@@ -24,8 +26,14 @@ def spark_home() -> Path:
     return Path(found.origin).parent
 
 
+def _kill_the_rest(*_: object) -> None:
+    if tag := processes.tag_of(os.getpid()):
+        processes.signal_all(processes.tagged(tag), signal.SIGKILL)
+
+
 def main(module: str, *arguments: str) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the daemon has it too, and is waited for
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(LAST_WORDS_S))  # the daemon has it too
+    signal.signal(signal.SIGALRM, _kill_the_rest)
     with scratch_folder() as folder:
         env = {name: value.replace("{scratch}", str(folder)) for name, value in os.environ.items()}
         for name in [name for name in env if name.startswith(FILE_PREFIX)]:
@@ -36,6 +44,7 @@ def main(module: str, *arguments: str) -> int:
             env["PATH"] = f"{os.path.dirname(sys.executable)}:{env.get('PATH', os.defpath)}"
         words = [word.replace("{scratch}", str(folder)) for word in arguments]
         code = subprocess.call([*command, *words], env=env)
+        _kill_the_rest()  # or they would write to the folder again
     return code if code >= 0 else 128 - code
 
 

@@ -22,7 +22,7 @@ _HEAD_STORE_BYTES = 256 << 20
 
 def run(program: list[str]) -> int:
     with closing(ApplicationMaster()) as master, scratch_folder() as folder:
-        settings, host = Settings(master.conf), master.host
+        settings, host = Settings(master.conf), _for_ray(master.host)
         count, size = crew.executor_size(settings)
         with socket.create_server((host, 0)) as free:
             address = Address(host, free.getsockname()[1])
@@ -32,15 +32,13 @@ def run(program: list[str]) -> int:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",  # turned off, it still posts one report
         }
-        if is_loopback(host):  # which Ray would otherwise swap for the address that faces outward
-            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
         def start_worker(container: Container, _: Hashable) -> None:
             words = [
                 *_START,
                 *_ANY_PORTS,
                 f"--address={address}",
-                f"--node-ip-address={container.host}",
+                f"--node-ip-address={_for_ray(container.host)}",
             ]
             words += [
                 f"--num-cpus={size['cores']}",
@@ -90,6 +88,11 @@ def run(program: list[str]) -> int:
                 )
             finally:
                 head.terminate()
+
+
+def _for_ray(host: str) -> str:
+    """It would swap 127.0.0.1 for the address that faces outward."""
+    return "127.0.0.2" if is_loopback(host) else host
 
 
 def _listens(address: Address) -> bool:

@@ -110,9 +110,9 @@ def _script(spec: _ContainerSpec) -> str:
     for name, resource in spec.local_resources.items():
         uri = str(resource.get("resource", "")) if isinstance(resource, dict) else ""
         if not re.match("file:|/", uri) or resource.get("type", "FILE") != "FILE":
-            raise BadInput(f"local resource {name}: it must be a FILE on the workers' file system")
+            raise BadInput(f"local resource {name}: it must be a FILE that workers have")
         lines.append(
-            f"ln -s {shlex.quote('/' + uri.removeprefix('file:').lstrip('/'))} ./{shlex.quote(name)}"
+            shlex.join(["ln", "-s", "/" + uri.removeprefix("file:").lstrip("/"), f"./{name}"])
         )
     command = re.sub(r"\{\{(\w+)\}\}", r"${\1}", spec.commands.command)
     return "\n".join([*lines, command.replace("<LOG_DIR>", ".").replace("<CPS>", ":")])

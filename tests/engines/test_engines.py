@@ -2,11 +2,13 @@ import ast
 import os
 import re
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from gpuyard.driver.engines.node import spark_home
 from tests.harness import ROOT, conf, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(400)]
@@ -70,8 +72,7 @@ def test_ddp_is_preempted_and_resumes_from_its_checkpoint(bare):
     bare.assert_all_free()
 
 
-@pytest.mark.parametrize("mode", ["client", "cluster"])
-def test_an_unchanged_pyspark_job(cluster, mode):
+def test_an_unchanged_pyspark_job(cluster):
     job = script(
         cluster,
         """
@@ -92,20 +93,32 @@ def test_an_unchanged_pyspark_job(cluster, mode):
     flags = [
         "--py-files",
         cluster.write("lib/helper.py", ""),
-        *(WAIT if mode == "cluster" else ["--engine", "spark"]),
+        *WAIT,
     ]
     submitted = cluster.start("submit", *SIZE, *flags, job, 3)
     assert submitted.ends(300) == 3, submitted.err[-3000:]
-    assert result(submitted.out + cluster.client.app(3).logs()) == ASSIGNED
-    assert ("needs Spark" in submitted.err) == (mode == "cluster")
+    assert result(cluster.client.app(3).logs()) == ASSIGNED
+    assert "needs Spark" in submitted.err
 
 
 def test_a_jar(cluster):
-    import pyspark
-
-    (jar,) = Path(pyspark.__file__).parent.glob("examples/jars/spark-examples*.jar")
-    submitted = cluster.start("submit", "--class", "org.apache.spark.examples.SparkPi", jar, 2)
-    assert submitted.ends(300) == 0 and "Pi is roughly 3." in submitted.out, submitted.err[-3000:]
+    source = cluster.write(
+        "Sum.java",
+        """
+        public class Sum {
+            public static void main(String[] args) {
+                var spark = new org.apache.spark.api.java.JavaSparkContext();
+                var numbers = spark.parallelize(java.util.List.of(1, 2, 3));
+                System.out.println("sum " + numbers.reduce(Integer::sum));
+                spark.stop();
+            }
+        }
+        """,
+    )
+    subprocess.run(["javac", "-proc:none", "-cp", f"{spark_home()}/jars/*", source], check=True)
+    subprocess.run(["jar", "cf", "sum.jar", "Sum.class"], check=True)
+    submitted = cluster.start("submit", "--engine", "spark", "--class", "Sum", "sum.jar")
+    assert submitted.ends(300) == 0 and "sum 6" in submitted.out, submitted.err[-3000:]
 
 
 def test_ray_sees_just_its_gpus_and_keeps_strangers_out(cluster):

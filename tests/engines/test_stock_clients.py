@@ -24,6 +24,15 @@ def test_sparks_own_status_and_kill(bare):
         "SPARK_LOCAL_IP": "127.0.0.1",
     }
 
+    logging = [
+        "rootLogger.level=info",
+        "rootLogger.appenderRef.a.ref=a",
+        "appender.a.type=Console",
+        "appender.a.name=a",
+    ]
+    logging += ["logger.s.name=org.apache.spark", "logger.s.level=info"]
+    env["SPARK_CONF_DIR"] = bare.write("conf/log4j2.properties", "\n".join(logging)).parent
+
     def ask(flag):
         done = bare.spawn(
             [*spark_submit, "--conf", "spark.master.rest.enabled=true", flag, submission], env
