@@ -5,13 +5,13 @@ loopback, and nothing outlives it.
 """
 
 import compileall
-import os
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 import gpuyard
+from benchmarks.system import isolate
 from benchmarks.systems import SYSTEMS, Floor, Gpuyard
 
 MEASURES = {
@@ -20,22 +20,13 @@ MEASURES = {
     "api": "API to the job's first line, ms",
     "handover": "GPU hand-over between jobs, ms",
     "jobs": "Separate 1-GPU jobs a second",
-    "tasks": "Function tasks a second",
+    "tasks": "Function tasks a second, by `submit`",
+    "map": "Function tasks a second, by `map`",
     "round_trip": "Task round trip, ms",
     "memory": "Idle memory (PSS), MiB",
     "idle_cpu": "Idle CPU, % of a core",
 }
-MORE_IS_BETTER = {"jobs", "tasks"}
-
-
-def isolate() -> None:
-    if os.environ.get("BENCHMARK_ISOLATED"):
-        return
-    os.environ["BENCHMARK_ISOLATED"] = "1"
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    inner = 'ip link set lo up && timeout -s KILL 1800 "$@"; exit $?'
-    command = ["bash", "-c", inner, "-", sys.executable, "-m", "benchmarks", *sys.argv[1:]]
-    os.execvp("unshare", ["unshare", *as_root, "-npf", "--mount-proc", "--kill-child", *command])
+MORE_IS_BETTER = {"jobs", "tasks", "map"}
 
 
 def row(measure: str) -> str:
@@ -57,7 +48,7 @@ def row(measure: str) -> str:
 def main() -> None:
     if unknown := set(sys.argv[1:]) - MEASURES.keys():
         sys.exit(f"no such measure: {', '.join(unknown)}; choose from {', '.join(MEASURES)}")
-    isolate()
+    isolate("benchmarks")
     # pip compiled the peers when it installed them. An editable install gets the same start.
     for part in Path(gpuyard.__file__).parent.glob("*/"):
         compileall.compile_dir(part, quiet=1)

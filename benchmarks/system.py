@@ -1,6 +1,7 @@
 """What is measured, for any system that has one master and one worker with four GPU slots."""
 
 import itertools
+import os
 import subprocess
 import sys
 import time
@@ -15,6 +16,17 @@ T = TypeVar("T")
 
 BIN = Path(sys.executable).parent
 JOB = str(Path(__file__).with_name("job.sh"))
+
+
+def isolate(module: str) -> None:
+    """Starts again in namespaces of its own, with only loopback, and with no leftovers."""
+    if os.environ.get("BENCHMARK_ISOLATED"):
+        return
+    os.environ["BENCHMARK_ISOLATED"] = "1"
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    inner = 'ip link set lo up && timeout -s KILL 1800 "$@"; exit $?'
+    command = ["bash", "-c", inner, "-", sys.executable, "-m", module, *sys.argv[1:]]
+    os.execvp("unshare", ["unshare", *as_root, "-npf", "--mount-proc", "--kill-child", *command])
 
 
 def wait_for(test: Callable[[], T | None], timeout_s: float = 90) -> T:
@@ -50,12 +62,13 @@ class System:
     """A subclass gives `start` and `enqueue`; and `command` and `call` if it can."""
 
     name: str
+    MAPPED = 2000
     measures: Sequence[str] = ("cold", "cli", "api", "handover", "jobs", "memory", "idle_cpu")
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._numbers = itertools.count()
-        self._children: list[subprocess.Popen[bytes]] = []
+        self.children: list[subprocess.Popen[bytes]] = []
 
     def start(self) -> None:
         """Launches the daemons, and need not wait for them."""
@@ -78,15 +91,17 @@ class System:
         log = self.folder / f"log{next(self._numbers)}"
         with open(log, "w") as out:
             options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": out}
-            self._children.append(subprocess.Popen(list(map(str, argv)), **options))
+            self.children.append(subprocess.Popen(list(map(str, argv)), **options))
         return log
 
     def stop(self) -> None:
-        for process in psutil.Process().children(recursive=True):
+        for child in self.children:
             with suppress(psutil.NoSuchProcess):
-                process.kill()
-        while self._children:
-            self._children.pop().wait()
+                for process in [*psutil.Process(child.pid).children(recursive=True), child]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()
+        while self.children:
+            self.children.pop().wait()
 
     def warm_up(self) -> None:
         self.start()
@@ -97,7 +112,7 @@ class System:
         time.sleep(len(held) / 2000)  # leave the CPU to the system while it is sure to be busy
         return max(job.time_of("end") for job in reversed(jobs))
 
-    def _start_delays(
+    def start_delays(
         self, submit: Callable[[Job], object], count: int, pause_s: float
     ) -> list[float]:
         delays, held = [], []
@@ -120,11 +135,11 @@ class System:
 
     def cli(self) -> list[float]:
         self.warm_up()
-        return self._start_delays(lambda job: self.spawn(*self.command(job)), 10, 0.8)
+        return self.start_delays(lambda job: self.spawn(*self.command(job)), 10, 0.8)
 
     def api(self) -> list[float]:
         self.warm_up()
-        return self._start_delays(lambda job: self.enqueue(job, 1), 30, 0.1)
+        return self.start_delays(lambda job: self.enqueue(job, 1), 30, 0.1)
 
     def handover(self) -> list[float]:
         self.warm_up()
@@ -155,6 +170,14 @@ class System:
         self.start()
         self._call_all(2000)
         return [2000 / timed(lambda: self._call_all(2000)) for _ in range(3)]
+
+    def map(self) -> list[float]:
+        self.start()
+        self._map(2000)
+        return [self.MAPPED / timed(lambda: self._map(self.MAPPED)) for _ in range(3)]
+
+    def _map(self, count: int) -> None:
+        self._call_all(count)
 
     def round_trip(self) -> list[float]:
         self.start()

@@ -36,7 +36,8 @@ class Gpuyard(Connected):
     """With its defaults: every link encrypted, every submission flushed to disk."""
 
     name = "gpuyard"
-    measures = (*System.measures, "tasks", "round_trip")
+    measures = (*System.measures, "tasks", "map", "round_trip")
+    MAPPED = 50_000
 
     def start(self) -> None:
         home = Path(f"{self.job().path}-home")
@@ -52,8 +53,14 @@ class Gpuyard(Connected):
         return self.opened("client", gpuyard.connect).run(job.argv, gpus=gpus)
 
     def call(self) -> Any:
+        return self._context().submit(lambda: None)
+
+    def _map(self, count: int) -> None:
+        list(self._context().map(lambda _: None, range(count)))
+
+    def _context(self) -> Any:
         conf = {"spark.executor.resource.gpu.amount": 4, "spark.task.resource.gpu.amount": 1}
-        return self.opened("context", lambda: gpuyard.Context(conf)).submit(lambda: None)
+        return self.opened("context", lambda: gpuyard.Context(conf))
 
 
 class Dask(Connected):
@@ -91,6 +98,38 @@ with distributed.Client("{ADDRESS}") as c:
     def _call_all(self, count: int) -> None:
         client = self._client()  # map and gather are its fastest way
         client.gather(client.map(lambda _: None, range(count), resources={"GPU": 1}, pure=False))
+
+
+class Ray(System):
+    """With `max_calls=0`, so that it reuses a GPU task's process, as by default it does not."""
+
+    name = "Ray"
+    measures = ("tasks", "map", "round_trip")
+
+    def start(self) -> None:
+        os.environ.update(
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_USAGE_STATS_REPORT_URL="disabled://",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+            RAY_AUTH_TOKEN=os.urandom(16).hex(),
+            HOME=str(self.folder),
+        )
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # or it probes for a cloud
+        import ray
+
+        quiet = {"include_dashboard": False, "log_to_driver": False, "logging_level": "error"}
+        ray.init(num_cpus=4, num_gpus=4, _temp_dir=str(self.folder), **quiet)
+        self._function, self._ray = ray.remote(num_gpus=1, max_calls=0)(lambda: None), ray
+
+    def call(self) -> Any:
+        return self._function.remote().future()
+
+    def _call_all(self, count: int) -> None:
+        self._ray.get([self._function.remote() for _ in range(count)])
+
+    def stop(self) -> None:
+        self._ray.shutdown()
+        super().stop()
 
 
 class HyperQueue(System):
@@ -142,4 +181,4 @@ class Floor(System):
         return time.time()
 
 
-SYSTEMS = (Gpuyard, Dask, HyperQueue, Floor)
+SYSTEMS = (Gpuyard, Dask, HyperQueue, Ray, Floor)

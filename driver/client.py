@@ -118,7 +118,7 @@ class Client:
 
         A second call with the same `key` returns the first one's application.
         """
-        return self.submit_spec(job_spec(command, options, self.ship), key, id)
+        return self.submit_spec(job_spec(command, options, self.ship), key, id, brief=True)
 
     def submit(
         self,
@@ -291,8 +291,10 @@ class Client:
         with self.session(SUBMIT_PATIENCE_S) as session:
             return ship(session, todo)
 
-    def submit_spec(self, spec: AppSpec, key: str | None = None, id: int | None = None) -> "App":
-        request = rq.Submit(key or (f"id {id}" if id else os.urandom(16).hex()), spec, id)
+    def submit_spec(
+        self, spec: AppSpec, key: str | None = None, id: int | None = None, brief: bool = False
+    ) -> "App":
+        request = rq.Submit(key or (f"id {id}" if id else _new_key()), spec, id, brief)
         try:
             view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
         except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
@@ -308,6 +310,11 @@ class Client:
             self.call(rq.Retract(key), object)
         except GpuyardError:
             notify("interrupted while submitting; see `gpuyard apps` for whether it got through")
+
+
+def _new_key() -> str:
+    """In the order of time, so that the master adds to one end of its index."""
+    return f"{time.time_ns():x}{os.urandom(8).hex()}"
 
 
 def _stream_number(stream: str) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from gpuyard.driver import functions, processes, spark, task
 from gpuyard.driver.attach import Attached, Watcher
@@ -19,7 +19,7 @@ from gpuyard.driver.client import Client, open_client
 from gpuyard.driver.foreman import SET_GROUP_PATIENCE_S, Foreman
 from gpuyard.driver.job import Path
 from gpuyard.driver.notices import notify, printable
-from gpuyard.driver.pool import Task
+from gpuyard.driver.pool import Pace, Task
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU, Devices, addresses, any_simulated, visibility
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -131,8 +131,8 @@ class Context(concurrent.futures.Executor):
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
         try:
-            function = fn.data if isinstance(fn, _Packed) else self._pack(fn)
-            arguments = functions.pack((args, kwargs))
+            function, pace = fn if isinstance(fn, _Packed) else (self._pack(fn), None)
+            arguments = functions.pack_arguments(args, kwargs)
         except Exception as error:
             self._life.add(None)
             future.set_exception(error)
@@ -142,7 +142,7 @@ class Context(concurrent.futures.Executor):
         function = last[0] if last[0] == function else function
         arguments = last[1] if last[1] == arguments else arguments
         self._last = function, arguments
-        self._life.add(Task(next(self._ids), future, function, arguments))
+        self._life.add(Task(next(self._ids), future, function, arguments, pace))
         return future
 
     def map(
@@ -150,15 +150,19 @@ class Context(concurrent.futures.Executor):
         fn: Callable[..., T],
         *iterables: Iterable[Any],
         timeout: float | None = None,
-        chunksize: int = 1,
+        chunksize: int | None = None,
         **options: Any,
     ) -> Iterator[T]:
-        """With `chunksize`, that many calls make one task, which suits very short ones."""
+        """Calls that turn out to be very short travel in batches. `chunksize` fixes their size."""
+        each: Any
+        if chunksize is None:
+            each = _Packed(self._pack(fn), Pace())
+            return super().map(each, *iterables, timeout=timeout, **options)
         if chunksize < 1:
             raise BadInput("chunksize must be 1 or more")
         calls = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
-        each: Any = _Packed(self._pack(partial(functions.run_each, fn)))
+        each = _Packed(self._pack(partial(functions.run_each, fn)), None)
         results = super().map(each, chunks, timeout=timeout, **options)
         return (result for chunk in results for result in chunk)
 
@@ -251,11 +255,11 @@ class _Life:
 _Parts = tuple[Client, Watcher, Settings, tuple[Shipped, ...], Devices]
 
 
-class _Packed:
+class _Packed(NamedTuple):
     """A function that `map` has pickled once for all of its tasks."""
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    data: bytes
+    pace: Pace | None
 
 
 class _ShutDown(GpuyardError, RuntimeError):

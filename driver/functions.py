@@ -11,7 +11,7 @@ import pickle
 import sys
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ import cloudpickle
 
 from gpuyard.model.errors import GpuyardError
 
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})  # which need no cloudpickle
 _UNCHANGING = (types.FunctionType, types.ModuleType, type, int, float, str, bytes, type(None))
 
 
@@ -34,9 +35,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]  # cloudpickle has no
 
 
 def pack(value: object) -> bytes:
+    if type(value) in _ATOMS:
+        return pickle.dumps(value)
     file = io.BytesIO()
     _Pickler(file, protocol=pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()
+
+
+def pack_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> bytes:
+    plain = not kwargs and _ATOMS.issuperset(map(type, args))
+    return pickle.dumps((args, kwargs)) if plain else pack((args, kwargs))
+
+
+def bundle(parts: list[bytes]) -> bytes:
+    """One frame. A single part may be large, and is not copied."""
+    return parts[0] if len(parts) == 1 else marshal.dumps(parts)
+
+
+def unbundle(frame: memoryview, count: int) -> Sequence[memoryview]:
+    return [frame] if count == 1 else marshal.loads(frame)
 
 
 def pack_function(function: object, with_globals: bool) -> bytes:

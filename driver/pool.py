@@ -27,14 +27,29 @@ class Send(Protocol):
     def __call__(self, route: bytes, message: Message, ref: int, /, *blobs: bytes) -> object: ...
 
 
+BATCH_S = 0.005
+BATCH_BYTES = 1 << 20
+
+
+@dataclass(eq=False, slots=True)
+class Pace:
+    """How many calls of one `map` take about `BATCH_S`, as far as its results so far tell."""
+
+    calls: int = 1
+
+
 @dataclass(eq=False, slots=True)
 class Task:
     id: int
     future: Future[Any]
     function: bytes
     arguments: bytes
+    pace: "Pace | None" = None  # set if it may share a message with others of its `map`
     attempts: int = 0
     failures: int = 0
+
+    def begin(self) -> bool:
+        return self.future.running() or self.future.set_running_or_notify_cancel()
 
 
 @dataclass(eq=False)
@@ -57,7 +72,7 @@ class Slot:
     addresses: dict[str, list[str]]
     route: bytes | None = None
     ready: bool = False
-    task: Task | None = None
+    batch: list[Task] = field(default_factory=list)
     function: bytes | None = None  # the one that it was last sent
     surroundings: tasks.Surroundings | None = None
 
@@ -113,12 +128,11 @@ class Pool:
     def dispatch(self) -> None:
         while self.pending and self.broken:
             task = self.pending.popleft()
-            if task.attempts or task.future.set_running_or_notify_cancel():
+            if task.begin():
                 task.future.set_exception(self.broken)
         while self.pending and self._idle:
-            task = self.pending.popleft()
-            if task.attempts or task.future.set_running_or_notify_cancel():
-                self._run(self._idle.pop(), task)  # the most recent, so the rest can fall idle
+            if batch := self._next_batch():
+                self._run(self._idle.pop(), batch)  # the most recent, so the rest can fall idle
         if len(self.pending) > self._starting:
             self._start_slots()
 
@@ -126,7 +140,7 @@ class Pool:
         """Fails every task, now and to come."""
         self.broken = self.broken or error
         for slot in self._slots.values():
-            if task := self._take_task(slot):
+            for task in self._take_batch(slot):
                 task.future.set_exception(self.broken)
         self.dispatch()
 
@@ -142,16 +156,27 @@ class Pool:
             if executor.vacancies:
                 open_executors.append(executor)
 
-    def _run(self, slot: Slot, task: Task) -> None:
-        slot.task, slot.executor.idle_since = task, None
+    def _next_batch(self) -> list[Task]:
+        """No slot takes more than half of its share, and a task that has crashed goes alone."""
+        pending = self.pending
+        batch = [first := pending.popleft()]
+        if first.pace and not first.failures:
+            most, room = min(first.pace.calls, len(pending) // (2 * len(self._slots))), BATCH_BYTES
+            while len(batch) < most and pending[0].pace is first.pace and not pending[0].failures:
+                if (room := room - len(pending[0].arguments)) < 0:
+                    break
+                batch.append(pending.popleft())
+        return [task for task in batch if task.begin()]
+
+    def _run(self, slot: Slot, batch: list[Task]) -> None:
+        slot.batch, slot.executor.idle_since = batch, None
         slot.executor.running += 1
         self.running += 1
-        frames = (
-            [task.arguments] if slot.function == task.function else [task.arguments, task.function]
-        )
-        slot.function = task.function
-        task.attempts += 1
-        self._send_to(slot, tasks.Run(task.id, task.attempts), *frames)
+        frames = [functions.bundle([task.arguments for task in batch])]
+        if slot.function != batch[0].function:
+            frames.append(batch[0].function)
+        slot.function = batch[0].function
+        self._send_to(slot, tasks.Run([(task.id, task.attempts + 1) for task in batch]), *frames)
 
     def _send_to(self, slot: Slot, message: Message, *frames: bytes) -> None:
         assert slot.route
@@ -160,37 +185,43 @@ class Pool:
             self._send(slot.route, now, 0)
         self._send(slot.route, message, 0, *frames)
 
-    def _take_task(self, slot: Slot) -> Task | None:
-        task, slot.task = slot.task, None
-        if task:
+    def _take_batch(self, slot: Slot) -> list[Task]:
+        batch, slot.batch = slot.batch, []
+        if batch:
             slot.executor.running -= 1
             self.running -= 1
-        return task
+        return batch
 
-    def _done(self, slot: Slot, done: tasks.Done, data: memoryview) -> None:
-        error = None
-        if done.traceback is not None:
-            error = functions.unpack_error(done.traceback, data, f"in {slot.executor}")
-        if not slot.ready and error:
-            broken = PoolBroken(f"the initializer failed in {slot.executor}: {error!r}")
+    def _done(self, slot: Slot, done: tasks.Done, frame: memoryview) -> None:
+        where, made = f"in {slot.executor}", len(done.tracebacks)
+        if not slot.ready and done.tracebacks[0] is not None:
+            error = functions.unpack_error(done.tracebacks[0], frame, where)
+            broken = PoolBroken(f"the initializer failed {where}: {error!r}")
             broken.__cause__ = error
             self.abort(broken)
             return
         if not slot.ready:
             slot.ready, self._starting, self._failed_starts = True, self._starting - 1, 0
-        task = self._take_task(slot)
+        batch = self._take_batch(slot)
+        self.pending.extendleft(reversed(batch[made:]))
+        if batch and (pace := batch[0].pace):
+            pace.calls = max(
+                1, min(2 * pace.calls, 1024, int(made * BATCH_S / (done.seconds + 1e-9)))
+            )
         self._idle.append(slot)
-        self.dispatch()  # first, so that the slot works while the result is unpickled
-        if task is None:
-            return
-        try:
-            result = None if error else pickle.loads(data)
-        except Exception as unreadable:
-            error = unreadable
-        if error is None:
-            task.future.set_result(result)
-        else:
-            task.future.set_exception(error)
+        self.dispatch()  # first, so that the slot works while the results are unpickled
+        for task, text, data in zip(
+            batch, done.tracebacks, functions.unbundle(frame, made), strict=False
+        ):
+            try:
+                result = pickle.loads(data) if text is None else None
+            except Exception as unreadable:
+                task.future.set_exception(unreadable)
+                continue
+            if text is None:
+                task.future.set_result(result)
+            else:
+                task.future.set_exception(functions.unpack_error(text, data, where))
 
     def _drop(self, container: str, how: str, counts: bool = True) -> None:
         if executor := self.executors.pop(container, None):
@@ -203,8 +234,9 @@ class Pool:
         self._starting -= not slot.ready
         if slot in self._idle:
             self._idle.remove(slot)
-        if task := self._take_task(slot):
-            task.failures += counts
+        batch = self._take_batch(slot)
+        for task in reversed(batch):
+            task.attempts, task.failures = task.attempts + 1, task.failures + counts
             if task.failures < self._max_failures:
                 self.pending.appendleft(task)
             else:

@@ -87,3 +87,8 @@ def signal_all(pids: Iterable[int], *signals: signal.Signals) -> None:
 def survivors(pids: Iterable[int]) -> str:
     listed = ", ".join(map(str, sorted(pids)[:5]))
     return f"SIGKILL did not end process {listed}, so its resources are held until it is gone"
+
+
+def exit_code(returncode: int) -> int:
+    """As a shell gives it."""
+    return returncode if returncode >= 0 else 128 - returncode

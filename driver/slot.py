@@ -6,7 +6,10 @@ It talks straight to the driver, so a large argument or result is not copied thr
 import os
 import pickle
 import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from gpuyard.driver import functions, task
@@ -17,12 +20,19 @@ from gpuyard.wire.codec import Decoder
 from gpuyard.wire.link import Link, LinkDown
 from gpuyard.wire.tokens import Token
 
+LONGEST_BATCH_S = 0.02
+
 
 def serve(link: Link[tasks.FromDriver], context: task.TaskContext) -> None:
     own = os.getcwd()
     shipped = [own, *(path for path in sys.path if path.startswith(own))]
     function = b""
     kept: dict[str, Any] = {}
+
+    def initialize(frame: memoryview) -> None:
+        context.state, found = functions.initialize(frame)
+        kept.update(found)
+
     while True:
         if (packet := link.receive(None)) is None:
             continue
@@ -33,21 +43,42 @@ def serve(link: Link[tasks.FromDriver], context: task.TaskContext) -> None:
             with suppress(OSError):
                 os.chdir(message.folder or ".")
             continue
-        try:
-            result = None
-            if isinstance(message, tasks.Setup):
-                context.state, kept = functions.initialize(frames[0])
-            elif isinstance(message, tasks.Run):
-                context.task_id, context.attempt = message.task, message.attempt
-                function = bytes(frames[1]) if frames[1:] else function
-                args, kwargs = pickle.loads(frames[0])
-                result = functions.unpack_function(function, kept)(*args, **kwargs)
-            text, data = None, functions.pack(result)
-        except BaseException as error:
-            text, data = functions.pack_error(error)
-        link.send(tasks.Done(text), 0, data)
-        del packet, frames, data
-        args = kwargs = result = None  # or they would hold GPU memory until the next task is over
+        began, tracebacks, results = time.perf_counter(), [], []
+        if isinstance(message, tasks.Run):
+            function = bytes(frames[1]) if frames[1:] else function
+            calls = _calls(
+                context, message, frames[0], partial(functions.unpack_function, function, kept)
+            )
+        else:
+            calls = iter([partial(initialize, frames[0])])
+        for call in calls:
+            try:
+                text, data = None, functions.pack(call())
+            except BaseException as error:
+                text, data = functions.pack_error(error)
+            tracebacks.append(text)
+            results.append(data)
+            if time.perf_counter() > began + LONGEST_BATCH_S:
+                break
+        link.send(
+            tasks.Done(tuple(tracebacks), time.perf_counter() - began), 0, functions.bundle(results)
+        )
+        del packet, frames, calls, call, data  # or they would hold GPU memory until the next task
+
+
+def _calls(
+    context: task.TaskContext, run: tasks.Run, frame: memoryview, load: Callable[[], Any]
+) -> Iterator[Callable[[], object]]:
+    loaded: list[Any] = []
+
+    def call(arguments: memoryview) -> object:
+        loaded[:] = loaded or [load()]
+        args, kwargs = pickle.loads(arguments)
+        return loaded[0](*args, **kwargs)
+
+    for ids, arguments in zip(run.calls, functions.unbundle(frame, len(run.calls)), strict=True):
+        context.task_id, context.attempt = ids
+        yield partial(call, arguments)
 
 
 def main(ticket: int, driver_url: str) -> None:

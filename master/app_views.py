@@ -120,15 +120,21 @@ class AppViews:
                     if over := cluster_views.overuse(node, device).get(container.app):
                         yield over
 
-    def status(self, record: AppRecord, index: int | None, brief: bool = False) -> AppView:
+    def status(
+        self, record: AppRecord, index: int | None, brief: bool = False, explained: bool = True
+    ) -> AppView:
         app = self._cluster.apps.get(record.id)
         ending = record.verdict
         if index is None:
-            ended = self._store.last_ended(record.id, ENDED_SHOWN_BRIEFLY if brief else ENDED_SHOWN)
+            ended = []
+            if record.launched > (len(app.containers) if app else 0):
+                ended = self._store.last_ended(
+                    record.id, ENDED_SHOWN_BRIEFLY if brief else ENDED_SHOWN
+                )
             shown = sorted(
                 [*ended, *(app.containers.values() if app else ())], key=lambda c: c.serial
             )
-            fields, history = self._whole(record), record.history
+            fields, history = self._whole(record, explained), record.history
         else:
             if index not in self._indices(record):
                 raise GpuyardError(f"application {record.id} has no element {index}")

@@ -57,12 +57,15 @@ class Desk:
         for app in effects.apps.values():
             if app.record.state.ended:
                 self.keyring.drop_app_token(app.id)
+                app.groups = {}  # its one cycle; see `Master.serve`
 
     def _change(self, call: Call, request: rq.Change) -> Answer:
         cluster, who = self.cluster, call.who
         match request:
             case rq.Submit():
-                return partial(self._status, self._submit(call, request))
+                return partial(
+                    self._status, self._submit(call, request), explained=not request.brief
+                )
             case rq.ReserveId():
                 self.rate.charge(who.user, cluster.now)
                 new_id = apps.reserve_id(cluster, who.user)
@@ -269,8 +272,10 @@ class Desk:
     def _views(self) -> AppViews:
         return AppViews(self.cluster, self.store)
 
-    def _status(self, app_id: int, index: int | None = None, brief: bool = True) -> rq.AppStatus:
-        return rq.AppStatus(self._views().status(self._record(app_id), index, brief))
+    def _status(
+        self, app_id: int, index: int | None = None, brief: bool = True, explained: bool = True
+    ) -> rq.AppStatus:
+        return rq.AppStatus(self._views().status(self._record(app_id), index, brief, explained))
 
     def _watch(self, call: Call, request: rq.GetApp) -> Answer | None:
         record = self._record(request.app)

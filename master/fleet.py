@@ -1,6 +1,7 @@
 """The master's side of its connections to workers: their messages in, the core's orders out."""
 
 import itertools
+import random
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -16,6 +17,7 @@ from gpuyard.wire.listener import Listener, Peer, Sent
 from gpuyard.wire.requests import History, LogData, Ping, Refusal, Relayed, Written
 
 RELAY_PATIENCE_S = 3.0
+BEATS_A_SECOND = 200
 
 
 @dataclass
@@ -37,7 +39,8 @@ class Fleet:
         self._names: dict[Peer, str] = {}
         self._registered: dict[str, tuple[str, float]] = {}  # by instance
         self._relays: dict[int, _Relay] = {}
-        self._relay_ids = itertools.count(1)
+        self._relay_ids = itertools.count(random.getrandbits(62))  # keepers may hold older ones
+        self._unsent: list[int] = []
         self._welcomes: list[tuple[str, control.Welcome]] = []
 
     def handle(self, call: Call, message: control.FromWorker) -> None:
@@ -52,7 +55,7 @@ class Fleet:
         match message:
             case control.Heartbeat(sent_at, readings):
                 workers.heartbeat(cluster, node, readings)
-                self._outbox.reply(call.peer, 0, control.Heard(sent_at))
+                self._outbox.reply(call.peer, 0, control.Heard(sent_at, self._pace_s()))
             case control.Update(report):
                 workers.report(cluster, node, report)
             case control.Prepared(container_id, port):
@@ -70,6 +73,12 @@ class Fleet:
             case _:
                 assert_never(message)
 
+    def _pace_s(self) -> float:
+        """A large cluster's heartbeats come less often, down to Spark's four in a timeout."""
+        return min(
+            len(self._cluster.nodes) / BEATS_A_SECOND, self._cluster.config.worker_timeout_s / 4
+        )
+
     def _register(self, peer: Peer, message: control.Register) -> None:
         cluster, offer = self._cluster, message.offer
         # One from a connection that the worker has given up can arrive after its successor.
@@ -83,7 +92,9 @@ class Fleet:
         self._registered[offer.instance] = offer.boot_id, message.sent_at
         self._hang_up(node.name)
         self._peers[node.name], self._names[peer] = peer, node.name
-        welcome = control.Welcome(node.name, cluster.config.worker_timeout_s, message.sent_at)
+        welcome = control.Welcome(
+            node.name, cluster.config.worker_timeout_s, message.sent_at, self._pace_s()
+        )
         self._welcomes.append((node.name, welcome))
 
     def relay(self, call: Call, request: Relayed, what: str, worker: str) -> None:
@@ -93,7 +104,7 @@ class Fleet:
         node = self._cluster.nodes.get(worker)
         if node is None or node.state is WorkerState.DEAD:
             self._relays[relay_id].deadline = self._cluster.now
-        self._forward(relay_id)
+        self._unsent.append(relay_id)
 
     def _forward(self, relay_id: int) -> None:
         """Once for each connection, so a worker that comes back is asked again."""
@@ -118,10 +129,11 @@ class Fleet:
                     self._send(order.worker, control.Forget(order.container_id))
                 case state.Pardon():
                     self._send(order.worker, control.Pardon(order.gpus))
+        unsent, self._unsent = self._unsent, []
         if returned := {name for name, _ in welcomes}:
-            for relay_id, relay in self._relays.items():
-                if relay.worker in returned:
-                    self._forward(relay_id)
+            unsent += (ref for ref, relay in self._relays.items() if relay.worker in returned)
+        for relay_id in filter(self._relays.__contains__, unsent):
+            self._forward(relay_id)
 
     def _launch(self, order: state.Prepare | state.Start) -> bool:
         container = order.container
@@ -146,7 +158,7 @@ class Fleet:
         return self._send(order.worker, launch)
 
     def tick(self) -> None:
-        overdue = self._cluster.now - control.MAX_BEAT_S - 1
+        overdue = self._cluster.now - max(control.BEAT_S, self._pace_s()) - 1
         for node in self._cluster.nodes.values():
             if node.heard_at < overdue and node.state is WorkerState.ALIVE:
                 self._send(node.name, Ping())  # so that one that has died stops showing as alive

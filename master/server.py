@@ -1,5 +1,6 @@
 """The master's process: it listens, and leads for as long as its store says that it may."""
 
+import gc
 import getpass
 import logging
 import re
@@ -95,6 +96,8 @@ class Master:
         home.save_local(self._saved)
 
     def serve(self) -> None:
+        # A full collection of a large cluster would stall it for a second, and find nothing.
+        gc.set_threshold(5000, 4, 1 << 30)
         while self._loop.running:
             self._loop.step()
             if self._follow_election() and self._term:
@@ -112,6 +115,7 @@ class Master:
         elif self._term and not leading:
             log.warning("this master has stopped leading; jobs run on")
             self._term = None
+            self._loop.soon(gc.collect)
             self._wire.close()  # so that all who wait for an answer hear of it
             self._wire = self._listen(self._bound)
         return leading

@@ -1,8 +1,10 @@
 """A master while it leads: drain a batch, decide, commit once, then send."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from gpuyard.master import roles
 from gpuyard.master.core import apps, clock, recovery, scheduler
@@ -31,6 +33,7 @@ log = logging.getLogger(__name__)
 MAX_STEP_S = 2.0
 """The most that the core's clock moves at once. A stalled master must not blame its workers."""
 MAX_BUGS_IN_A_ROW = 3
+_FAILED = "the master failed ({!r}); its log has more"
 
 _decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWorker)
 
@@ -50,7 +53,7 @@ class Term:
         self._files = Files(store.db.shelf, settings[keys.MAX_FILE_SIZE])
         self._rate = roles.SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
         self._outbox = Outbox()
-        self._bugs = 0
+        self._bugs, self._abandoned = 0, False
         self._recover(self._queues_or(queues_of(settings)))
 
     def _queues_or(self, before: dict[str, Queue]) -> dict[str, Queue]:
@@ -65,7 +68,11 @@ class Term:
         store, keyring, outbox = self._store, self._keyring, self._outbox
         self.cluster = cluster = Cluster(Config.of(self._settings), queues, time.time())
         keyring.reset(store.tokens())
-        recovery.recover(cluster, store.load())
+        try:
+            gc.disable()  # all that is made here is to stay
+            recovery.recover(cluster, store.load())
+        finally:
+            gc.enable()
         for app in cluster.apps.values():
             if app.containers:
                 keyring.app_token(app.record)
@@ -93,6 +100,9 @@ class Term:
         self._desk.watches.tick()
         self._desk.feed.tick()
         self._store.scrub()
+        if self._abandoned:  # the cluster that was in memory before a failed save
+            self._abandoned = False
+            gc.collect()
         try:
             if next(self._sweep, "done") and self.cluster.now >= self._sweep_at:
                 self._sweep_at = self.cluster.now + self._settings[keys.SWEEP_INTERVAL]
@@ -104,7 +114,7 @@ class Term:
 
     def receive(self, peer: Peer, frames: list[memoryview]) -> None:
         self._set_clock()
-        ref = 0
+        ref, message = 0, None
         try:
             ref, message = _decode(frames[0])
             if (who := self._keyring.identify(peer.key)) is None:
@@ -119,7 +129,10 @@ class Term:
             ref = error.ref if isinstance(error, Malformed) else ref
             self._outbox.reply(peer, ref, rq.Refusal.of(error))
         except Exception as error:  # our bug, and nobody's message may stop the master
-            self._outbox.reply(peer, ref, rq.Ping(), promises=True)
+            refusal = rq.Refusal(_FAILED.format(error))
+            self._outbox.reply(
+                peer, ref, control.Resync() if isinstance(message, control.FromWorker) else refusal
+            )
             self._start_over(error)
 
     def settle(self) -> None:
@@ -156,11 +169,15 @@ class Term:
     def _start_over(self, error: Exception) -> None:
         ours = not isinstance(error, GpuyardError)
         log.error("%s; going back to what is on disk", error, exc_info=ours)
-        why = f"the master failed ({error!r}); its log has more" if ours else str(error)
+        why = _FAILED.format(error) if ours else str(error)
         self._outbox.break_promises(GpuyardError(why))
         self._desk.watches.release(lambda _: True)  # so that drivers attach again at once
         self._desk.fleet.dismiss()
         before = self._desk
-        self._recover(self.cluster.queues)
+        with suppress(
+            NotLeading
+        ):  # then this term is over, and nothing more of it is saved or sent
+            self._recover(self.cluster.queues)
         before.cluster = self.cluster  # answers that are held must show what is on disk
         self.cluster.take_effects()
+        self._abandoned = True

@@ -1,5 +1,6 @@
 """Whose Unix account a container runs as. Only a root worker has a choice."""
 
+import itertools
 import os
 import pwd
 from pathlib import Path
@@ -22,10 +23,10 @@ class Account(NamedTuple):
         named |= dict.fromkeys((b"USER", b"LOGNAME"), entry.pw_name)
         return {name: os.fsencode(value) for name, value in named.items()}
 
-    def receive(self, folder: Path) -> None:
+    def receive(self, folder: Path, whole: bool = False) -> None:
         """The top goes last, so that nobody else can reach in while root is at work there."""
         owner = self.entry.pw_uid, self.entry.pw_gid
-        for parent, folders, files in os.walk(folder):
+        for parent, folders, files in itertools.islice(os.walk(folder), None if whole else 1):
             for name in (*folders, *files):
                 os.chown(os.path.join(parent, name), *owner, follow_symlinks=False)
         os.chown(folder, *owner)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import assert_never
 
 from gpuyard.model import keys
-from gpuyard.model.devices import Reading
+from gpuyard.model.devices import Health, Reading
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.states import Offer, Report
@@ -78,7 +78,7 @@ class Agent:
         self._redial: Timer | None = None
         self._beat: Timer | None = None
         self._timeout_s = WELCOME_TIMEOUT_S
-        self._heard_at = now()
+        self._heard_at, self._pace_s, self._read_at = now(), 0.0, 0.0
         self._readings_sent: dict[str, Reading] = {}
 
         cache = Cache(self.folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
@@ -215,20 +215,24 @@ class Agent:
     def _heartbeat(self) -> None:
         if self._beat:
             self._beat.cancel()
-        self._beat = self._loop.later(min(self._timeout_s / 4, control.MAX_BEAT_S), self._heartbeat)
+        self._beat = self._loop.later(
+            min(self._timeout_s / 4, max(control.BEAT_S, self._pace_s)), self._heartbeat
+        )
         self._runner.keepers.tidy()
         if not self._runner.check_space():
             self._janitor.sweep(short_of_space=True)
         patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
         if self._link and now() - self._heard_at > patience_s + 1:
             self._down(LinkDown(Cause.SILENT))
-        elif self._welcomed and not self._send_new_readings():
+        elif self._welcomed and not self._send_new_readings(due=True):
             self._send(control.Heartbeat(now()))
 
-    def _send_new_readings(self) -> bool:
-        readings = self._inventory.readings()
-        if changed := readings != self._readings_sent:
-            self._readings_sent = readings
+    def _send_new_readings(self, due: bool = False) -> bool:
+        """A change of health goes at once, and one of load when the master's pace allows."""
+        readings, before = self._inventory.readings(), self._readings_sent
+        due = due or now() >= self._read_at + self._pace_s or _health(readings) != _health(before)
+        if changed := due and readings != before:
+            self._readings_sent, self._read_at = readings, now()
             self._send(control.Heartbeat(now(), readings))
         return changed
 
@@ -256,7 +260,8 @@ class Agent:
                 self._send(self._inventory.history.read(message), packet.ref)
             case control.Pardon(gpus):
                 self._inventory.pardon(gpus)
-            case control.Heard(sent_at):
+            case control.Heard(sent_at, pace_s):
+                self._pace_s = pace_s
                 runner.renew(sent_at)
             case control.Welcome():
                 self._welcome(message)
@@ -275,10 +280,14 @@ class Agent:
         assert self._offer
         self._outfitter.name, self._timeout_s = welcome.name, welcome.timeout_s
         self._runner.renew(welcome.sent_at)
-        self._welcomed, self._failures = True, 0
+        self._welcomed, self._failures, self._pace_s = True, 0, welcome.pace_s
         if self._ever_welcomed:
             log.info("registered again")
         else:
             self.on_registered(self._offer, welcome.name)
         self._ever_welcomed = True
         self._heartbeat()
+
+
+def _health(readings: dict[str, Reading]) -> dict[str, Health]:
+    return {device: reading.health for device, reading in readings.items()}

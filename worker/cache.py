@@ -49,6 +49,8 @@ class Cache:
                     scratch.chmod(0o755 if file.executable else 0o644)
         target = work / os.fsdecode(file.name)
         if file.spread:  # the working folder itself, where each container must be free to write
+            if any(work.iterdir()):  # a link in there could lead the copy anywhere
+                raise GpuyardError("only one folder can be the working folder")
             shutil.copytree(staged, work, symlinks=True, dirs_exist_ok=True)
             return
         _remove(target)  # named files win over those of an uploaded folder

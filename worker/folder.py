@@ -120,15 +120,22 @@ class WorkFolder:
                 raise GpuyardError(f"{folder} is not a folder of root's; remove it")
             folder.chmod(0o711)
         (own.parent / "files").mkdir(0o700, exist_ok=True)
+        self.set_aside(own)
         own.mkdir(0o700)
+
+    def set_aside(self, leftover: Path) -> None:
+        """Of a launch that a killed daemon had begun. The janitor deletes it."""
+        if os.path.lexists(leftover):
+            top = self._lent if leftover.is_relative_to(self._lent) else self._apps
+            leftover.rename(top / f"trash-{os.urandom(8).hex()}")
 
     def app_folders(self) -> list[Path]:
         return [folder for folder in (self._lent, self._apps) if _ours(folder)]
 
     def shortage(self) -> str | None:
-        disk = shutil.disk_usage(self.path)
-        if disk.free < min(LEAST_FREE_BYTES, disk.total // 20):
-            return "its work folder is short of space"
+        for disk in map(shutil.disk_usage, [self.path, *self.app_folders()]):
+            if disk.free < min(LEAST_FREE_BYTES, disk.total // 20):
+                return "its work folder is short of space"
         return None
 
     def fault(self) -> str | None:
@@ -152,6 +159,8 @@ class WorkFolder:
 
     def forget(self, container_id: str) -> None:
         (self._records / container_id).unlink(missing_ok=True)
+        with suppress(OSError):
+            os.utime(self.container(container_id))  # the janitor counts from now
 
     def records(self) -> list[Record]:
         found = []

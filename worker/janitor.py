@@ -5,6 +5,7 @@ live, moves each to the trash in between.
 """
 
 import os
+import subprocess
 import tempfile
 import threading
 import time
@@ -60,21 +61,21 @@ class Janitor:
 
     def _expired(self, apps: Path, before: float) -> Iterator[Path]:
         for path in (path for app in apps.glob("[0-9]*") for path in app.iterdir()):
-            # Its logs' folder last changed when it ended. Shipped files can be fetched again.
+            # Its logs' folder was touched when it ended. Shipped files can be fetched again.
             logs = self._folder.path / "apps" / path.parent.name / path.name
             changed = (logs if logs.exists() else path).lstat().st_mtime
             if changed < (max(before, time.time() - 3600) if path.name == "files" else before):
                 yield path
 
     def _delete(self, apps: Path, expired: list[Path]) -> None:
-        leftovers, moved = list(apps.glob("trash-*")), threading.Event()
-        if expired or leftovers:
-            # Its clean-up also gets through folders that a job has made read-only.
-            with tempfile.TemporaryDirectory(
-                "", "trash-", apps, ignore_cleanup_errors=True
-            ) as trash:
-                self._loop.soon(partial(self._move, [*leftovers, *expired], Path(trash), moved))
-                moved.wait()
+        if expired:
+            trash, moved = Path(tempfile.mkdtemp(prefix="trash-", dir=apps)), threading.Event()
+            self._loop.soon(partial(self._move, expired, trash, moved))
+            moved.wait()
+        for trash in apps.glob("trash-*"):  # these two get through any depth, as Python does not
+            if os.geteuid() != 0:
+                subprocess.run(["chmod", "-Rf", "u+rwX", trash], stderr=subprocess.DEVNULL)
+            subprocess.run(["rm", "-rf", "--one-file-system", trash], stderr=subprocess.DEVNULL)
 
     def _move(self, paths: list[Path], trash: Path, moved: threading.Event) -> None:
         known = self._known()

@@ -16,7 +16,9 @@ from msgspec.json import decode, encode
 from gpuyard.model.states import Outcome
 from gpuyard.wire.loop import Loop
 
-SEND_TIMEOUT_S = 5
+ANSWER_TIMEOUT_S = 5
+RETRY_S = 0.002
+MAX_BEHIND_BYTES = 4 << 20
 IDLE_S = 30
 """Keepers beyond one spare are let go after this long. Reuse saves each launch a Python start."""
 
@@ -40,23 +42,34 @@ class Keeper:
         self.on_news: Callable[[News | None], object] = lambda _: None  # None: it is gone
         self.idle_since = time.monotonic()
         self._loop, self._connection, self._inbox = loop, connection, b""
-        connection.settimeout(SEND_TIMEOUT_S)
+        self._outbox = bytearray()
+        connection.setblocking(False)
         loop.watch(connection.fileno(), self._read)
 
     @property
     def closed(self) -> bool:
         return self._connection.fileno() < 0
 
+    @property
+    def behind(self) -> bool:
+        return len(self._outbox) > MAX_BEHIND_BYTES
+
     def tell(self, op: str, **fields: Any) -> None:
-        line = encode({"op": op, **fields}) + b"\n"
-        with suppress(OSError):  # if it is gone, the next read says so
-            if op not in ("start", "talk"):  # small; a stopped keeper must not stall the daemon
-                os.write(self._connection.fileno(), line)
-                return
-            try:
-                self._connection.sendall(line)
-            except TimeoutError:  # half an order starts nothing, and it exits on seeing the end
-                self._connection.shutdown(socket.SHUT_RDWR)
+        """Never blocks: a keeper that is slow must cost neither the daemon nor its own job."""
+        waiting = bool(self._outbox)
+        self._outbox += encode({"op": op, **fields}) + b"\n"
+        if not waiting:
+            self._flush()
+
+    def _flush(self) -> None:
+        try:
+            del self._outbox[: self._connection.send(self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:  # it is gone, as the next read says
+            self._outbox.clear()
+        if self._outbox:
+            self._loop.later(RETRY_S, self._flush)
 
     def close(self) -> None:
         """An idle keeper then exits. A busy one carries on, and waits for the next daemon."""
@@ -67,7 +80,7 @@ class Keeper:
     def _read(self) -> None:
         data = b""
         with suppress(OSError):
-            data = self._connection.recv(1 << 16)
+            data = self._connection.recv(1 << 18)
         if not data:
             self.close()
             self.on_news(None)
@@ -110,7 +123,7 @@ class Keepers:
         for name in {path.name for path in self._folder.iterdir() if path.is_socket()} - known:
             try:
                 with self._connect(name) as connection, connection.makefile("rb") as lines:
-                    connection.settimeout(SEND_TIMEOUT_S)
+                    connection.settimeout(ANSWER_TIMEOUT_S)
                     if line := lines.readline():
                         yield bytes(decode(line, type=News).body)
             except ConnectionRefusedError:

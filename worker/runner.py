@@ -17,14 +17,14 @@ from msgspec.structs import replace
 
 from gpuyard.driver import processes
 from gpuyard.model.devices import GPU, Devices
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.model.spec import Program
 from gpuyard.model.states import Cause, ContainerState, Outcome, Report
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
 from gpuyard.wire.control import Launch
 from gpuyard.wire.loop import Loop
-from gpuyard.wire.requests import Refusal, RelayedReply, Talk
+from gpuyard.wire.requests import MAX_REASON, Refusal, RelayedReply, Talk
 from gpuyard.worker import command, readiness
 from gpuyard.worker.accounts import Account, account_for
 from gpuyard.worker.cache import Cache, Cancelled
@@ -38,7 +38,6 @@ from gpuyard.worker.outfitter import Outfitter
 log = logging.getLogger(__name__)
 
 RETRY_S = 5.0
-MAX_REASON = 2000
 
 _REPLY: msgspec.json.Decoder[RelayedReply | Refusal] = msgspec.json.Decoder(RelayedReply | Refusal)
 
@@ -157,8 +156,9 @@ class Runner:
                 self.folder.lend(launch.id)
             start = partial(self._start, run, launch, program, offered, account)
             if program.files:
+                self.folder.set_aside(self._own_folder(run) / "work")
                 run.staging = threading.Event()
-                arguments = run, program, run.staging, start
+                arguments = run, program, account, run.staging, start
                 threading.Thread(target=self._stage, args=arguments, daemon=True).start()
             else:
                 start(None)
@@ -179,11 +179,12 @@ class Runner:
         self,
         run: _Run,
         program: Program,
+        account: Account | None,
         cancelled: threading.Event,
         start: Callable[[str | None], None],
     ) -> None:
         own, problem = self._own_folder(run), None
-        for file in program.files:
+        for file in sorted(program.files, key=lambda file: not file.spread):
             try:
                 (own / "work").mkdir(parents=True, exist_ok=True)
                 self.cache.provide(file, own.parent, own / "work", cancelled)
@@ -192,6 +193,9 @@ class Runner:
             except Exception as error:  # whatever it is, the container must not wait for ever
                 problem = f"cannot set up {file.name.decode(errors='replace')}: {error}"
                 break
+        if account and not problem:
+            with suppress(OSError):  # the job will say what it cannot open
+                account.receive(own / "work", whole=True)
         self.loop.soon(partial(start, problem))
 
     def _start(
@@ -230,7 +234,9 @@ class Runner:
 
     def talk(self, request: Talk, ref: int) -> None:
         run = self._runs.get(request.container)
-        if run and run.keeper:
+        if run and run.keeper and run.keeper.behind:
+            self.on_reply(Refusal.of(Unavailable("its keeper is not keeping up")), ref)
+        elif run and run.keeper:
             run.talks.add(ref)
             run.keeper.tell("talk", ref=ref, request=request)
         else:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+from gpuyard.driver import processes
 from gpuyard.driver.notices import notify
 from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model import keys
@@ -122,7 +123,7 @@ def run_beside(argv: list[str], env: Mapping[str, str], step: Callable[[], objec
                 step()
         finally:
             program.terminate()
-    return program.returncode if program.returncode >= 0 else 128 - program.returncode
+    return processes.exit_code(program.returncode)
 
 
 def as_command(program: list[str]) -> list[str]:

@@ -45,7 +45,7 @@ def main(module: str, *arguments: str) -> int:
         words = [word.replace("{scratch}", str(folder)) for word in arguments]
         code = subprocess.call([*command, *words], env=env)
         _kill_the_rest()  # or they would write to the folder again
-    return code if code >= 0 else 128 - code
+    return processes.exit_code(code)
 
 
 if __name__ == "__main__":

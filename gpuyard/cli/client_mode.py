@@ -118,7 +118,7 @@ def _supervise(
 
     _until(killed, processes.UNKILLABLE_AFTER_S)
     code = driver.returncode
-    return 137 if code is None else code if code >= 0 else 128 - code
+    return 137 if code is None else processes.exit_code(code)
 
 
 def _until(test: Callable[[], bool], timeout_s: float) -> None:

@@ -54,7 +54,10 @@ class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     @property
     def gpus(self) -> int:
         """In shares. A request by memory counts as whole cards until it has been given some."""
-        return dict(self.resources).get(GPU, 0)
+        for resource, amount in self.resources:
+            if resource == GPU:
+                return amount
+        return 0
 
     def describe(self, resource: str) -> str:
         text = describe_amount(resource, dict(self.resources)[resource])
@@ -110,7 +113,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 class Program(Struct, frozen=True, omit_defaults=True):
     argv: tuple[bytes, ...]
     env: dict[bytes, bytes] = {}
-    cwd: bytes | None = None  # None: a folder of the container's own
+    cwd: Annotated[bytes, Meta(max_length=4096)] | None = None  # None: a folder of its own
     files: tuple[Shipped, ...] = ()
     entry: Entry | None = None
     raw: bool = False  # leave {{placeholders}} alone
@@ -123,7 +126,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
         texts = (*self.argv, *self.env, *self.env.values(), self.cwd or b"")
         if b"\0" in b"".join(texts):
             raise ValueError("a NUL byte cannot be part of a command or its environment")
-        if any(not key or b"=" in key for key in self.env):
+        if b"" in self.env or b"=" in b"".join(self.env):
             raise ValueError("the name of an environment variable is empty or contains '='")
 
 

@@ -10,7 +10,7 @@ from gpuyard.model.states import Allocation, ContainerId, Offer, Place, Report
 from gpuyard.wire.codec import Message
 from gpuyard.wire.requests import Ping, Refusal, Relayed, RelayedReply
 
-MAX_BEAT_S = 5.0
+BEAT_S = 5.0
 
 
 class Register(Message, frozen=True):
@@ -45,12 +45,14 @@ class Welcome(Message, frozen=True):
     name: str
     timeout_s: float
     sent_at: float
+    pace_s: float = 0
 
 
 class Heard(Message, frozen=True):
     """Renews the leases of the worker's containers, counting from `sent_at`."""
 
     sent_at: float
+    pace_s: float = 0  # routine news is to come no more often than this
 
 
 class Resync(Message, frozen=True):

@@ -65,6 +65,29 @@ def tune(socket: zmq.Socket[bytes], address: Address) -> None:
     socket.tcp_maxrt = PEER_TIMEOUT_S * 1000
 
 
+# pyzmq's own multipart methods spend longer on their enums than ZeroMQ does on a small message.
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
+_LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_COPIED_BYTES = 1 << 16
+_Raw: Any = zmq.backend.Socket
+
+
+def readable(socket: zmq.Socket[bytes]) -> bool:
+    return bool(_Raw.get(socket, _EVENTS) & _POLLIN)
+
+
+def send_frames(socket: zmq.Socket[bytes], *frames: bytes) -> None:
+    for left, frame in enumerate(frames, 1 - len(frames)):
+        _Raw.send(socket, frame, _MORE if left else _LAST, len(frame) < _COPIED_BYTES)
+
+
+def receive_frames(socket: zmq.Socket[bytes]) -> list[zmq.Frame]:
+    frames = [_Raw.recv(socket, _LAST, False)]
+    while frames[-1].more:
+        frames.append(_Raw.recv(socket, _LAST, False))
+    return frames
+
+
 class Link(Generic[T]):
     def __init__(
         self, address: Address, token: Token, decode: Decoder[T], wary: bool = False
@@ -113,19 +136,19 @@ class Link(Generic[T]):
             raise BadInput(f"the request takes {len(frame) >> 20} MiB; the limit is 8 MiB")
         if not self._socket.closed:
             with suppress(zmq.Again):  # the connection is gone, as the monitor is about to say
-                self._socket.send_multipart([frame, *blobs], zmq.NOBLOCK, copy=not blobs)
+                send_frames(self._socket, frame, *blobs)
 
     def receive(self, timeout_s: float | None = 0) -> Packet[T] | None:
         """The next message, or None if the time ran out or the link has just come up."""
         timeout_ms = None if timeout_s is None else max(0, round(timeout_s * 1000))
-        ready = dict(self._poller.poll(timeout_ms))
+        ready = readable(self._socket) or self._socket in dict(self._poller.poll(timeout_ms))
         down = None
-        while not self.up and self._monitor.poll(0) and not down:
+        while not self.up and readable(self._monitor) and not down:
             down = self._event()
-        if self._socket in ready:  # before any failure, so that a peer's last words are not lost
-            head, *blobs = self._socket.recv_multipart(copy=False)
+        if ready:  # before any failure, so that a peer's last words are not lost
+            head, *blobs = receive_frames(self._socket)
             return Packet(*self._decode(head.buffer), [blob.buffer for blob in blobs])
-        while not down and self._monitor.poll(0):
+        while not down and readable(self._monitor):
             down = self._event()
         if down:
             raise LinkDown(down)
@@ -149,7 +172,7 @@ class Link(Generic[T]):
                     return
                 if packet:
                     on_packet(packet)
-                if not packet or self._socket.closed:
+                if self._socket.closed or not readable(self._socket):
                     return
 
         self._loop = loop

@@ -10,7 +10,7 @@ from zmq.utils import z85
 from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.wire.address import Address
 from gpuyard.wire.codec import Message, encode
-from gpuyard.wire.link import BATCH, tune
+from gpuyard.wire.link import BATCH, readable, receive_frames, send_frames, tune
 from gpuyard.wire.loop import Loop
 from gpuyard.wire.tokens import KeyPair
 
@@ -70,8 +70,7 @@ class Listener:
     def send(self, route: bytes, message: Message, ref: int = 0, *blobs: bytes) -> Sent:
         """Never blocks: a slow peer must not slow the rest."""
         try:
-            frames = [route, encode(message, ref), *blobs]
-            self._socket.send_multipart(frames, zmq.NOBLOCK, copy=not blobs)
+            send_frames(self._socket, route, encode(message, ref), *blobs)
         except zmq.Again:
             return Sent.FULL
         except zmq.ZMQError as error:
@@ -87,10 +86,9 @@ class Listener:
 
     def _drain(self) -> None:
         for _ in range(BATCH):
-            try:
-                route, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-            except zmq.Again:
+            if self._socket.closed or not readable(self._socket):
                 return
+            route, *frames = receive_frames(self._socket)
             peer = Peer(route.bytes, str(frames[0].get("User-Id")))
             self._on_frames(peer, [frame.buffer for frame in frames])
 

@@ -70,6 +70,7 @@ class Submit(Message, frozen=True):
     key: Annotated[str, Meta(min_length=1, max_length=200)]  # the same key, the same application
     spec: AppSpec
     id: Count | None = None  # one that was reserved
+    brief: bool = False  # the answer need not say why it waits, which can take long to find
 
 
 class ReserveId(Message, frozen=True):

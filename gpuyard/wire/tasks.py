@@ -26,9 +26,13 @@ class SlotHello(Message, frozen=True):
 
 
 class Done(Message, frozen=True):
-    """Answers `Setup` and `Run`. One frame follows: the result, or the exception."""
+    """Answers `Setup` and `Run`. One frame follows, with each call's result or exception.
 
-    traceback: str | None = None
+    A batch that takes longer than expected is cut short, so there may be fewer than were sent.
+    """
+
+    tracebacks: tuple[str | None, ...]
+    seconds: float = 0
 
 
 ToDriver = ExecutorHello | SlotEnded | SlotHello | Done
@@ -57,8 +61,7 @@ class Setup(Message, frozen=True):
 class Run(Message, frozen=True):
     """The arguments follow, and then the function, unless it is the same as last time."""
 
-    task: int
-    attempt: int
+    calls: list[tuple[int, int]]  # each task's id and attempt
 
 
 FromDriver = Accepted | StartSlot | Surroundings | Setup | Run

@@ -15,7 +15,6 @@ A claim takes all of its workers at once and shares none with another, so claims
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 
 from gpuyard.master.core import drivers, outlook, sharing
 from gpuyard.master.core.ledger import Node
@@ -27,6 +26,7 @@ OVERTAKEN_LIMIT = 2
 
 MAX_CLAIMS = 4
 RECHOOSE_S = 10.0
+WORKERS_PER_LOOK = 25
 
 
 def promised(cluster: Cluster, group: Group) -> Held:
@@ -36,7 +36,7 @@ def promised(cluster: Cluster, group: Group) -> Held:
         if claim.group is group:
             break
         if not _yields(cluster, claim, group):
-            held = held.copy() if held is cluster.held else held
+            held = held.bearing_on(group.app.record) if held is cluster.held else held
             gpus = claim.count * sharing.least_gpus(cluster, claim.group)
             held.add(claim.group.app.record, gpus, claim.group.preemptible)
     return held
@@ -53,24 +53,28 @@ def over_limit(cluster: Cluster, group: Group, gpus: int | None = None) -> str |
     return drivers.over_limit(cluster, group) if group.is_driver else None
 
 
-def note_overtaking(waiting: Group, starter: Group, nodes: Iterable[Node]) -> None:
-    mine, theirs = waiting.spec.ask, starter.spec.ask
-    each = theirs.gpus / mine.gpus if mine.gpus and theirs.gpus else 0
-    each = each or theirs.millicores / max(1, mine.millicores)
-    useful = sum(not isinstance(node.hardware.wants(mine), str) for node in nodes)
-    waiting.overtaken += min(1, min(1, each) * useful / waiting.width)
+def note_overtaking(overtaken: list[Group], starter: Group, nodes: list[Node]) -> None:
+    theirs = starter.spec.ask
+    for waiting in overtaken:
+        mine = waiting.spec.ask
+        each = theirs.gpus / mine.gpus if mine.gpus and theirs.gpus else 0
+        each = each or theirs.millicores / max(1, mine.millicores)
+        useful = sum(not isinstance(node.hardware.wants(mine), str) for node in nodes)
+        waiting.overtaken += min(1, min(1, each) * useful / waiting.width)
 
 
 def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
     """Other work is about to start while this group cannot. True if it has claimed."""
-    if group in cluster.claims or len(cluster.claims) >= MAX_CLAIMS:
+    if len(cluster.claims) >= MAX_CLAIMS or group in cluster.claims:
         return False
-    if overtaken := group.overtaken >= OVERTAKEN_LIMIT:
-        group.overtaken = (
-            OVERTAKEN_LIMIT - 0.5
-        )  # so that the cluster is not searched at every start
-    elif not (next_in_turn and cluster.time_limited):
+    overtaken = group.overtaken >= OVERTAKEN_LIMIT
+    if cluster.turns < group.consider_from or not (
+        overtaken or (next_in_turn and cluster.time_limited)
+    ):
         return False
+    # Looking takes time in proportion to the cluster, so it is not done at every start.
+    group.consider_from = cluster.turns + len(cluster.nodes) // WORKERS_PER_LOOK
+    group.overtaken = min(group.overtaken, OVERTAKEN_LIMIT - 0.5) if overtaken else group.overtaken
     if over_limit(cluster, group):
         if overtaken and _limited_by_smaller_work(cluster, group):
             stake(cluster, group, [])

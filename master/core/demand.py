@@ -6,7 +6,7 @@ import sys
 from msgspec.structs import replace
 
 from gpuyard.master.core.records import Container
-from gpuyard.master.core.state import App, Cluster, Group, Line
+from gpuyard.master.core.state import App, Cluster, Group, Kind, Line
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.spec import DRIVER, Policy
 
@@ -79,16 +79,20 @@ def reconsider(cluster: Cluster, app: App) -> None:
             leave_line(cluster, group)
             if line:
                 group.line, group.waiting_from = line, cluster.turns
-                bisect.insort(cluster.lines.setdefault(line, []), group, key=age)
-                cluster.worth_scheduling = True
+                bisect.insort(waiting := cluster.lines.setdefault(line, []), group, key=age)
+                if waiting[0] is group:  # behind another, it can start no sooner than that one
+                    cluster.kinds.setdefault(line.kind, {})[line] = None
+                    cluster.worth_scheduling = True
 
 
 def leave_line(cluster: Cluster, group: Group) -> None:
     if group.line:
         waiting = cluster.lines[group.line]
-        del waiting[bisect.bisect_left(waiting, age(group), key=age)]
+        del waiting[0 if waiting[0] is group else bisect.bisect_left(waiting, age(group), key=age)]
         if not waiting:
-            del cluster.lines[group.line]
+            del cluster.lines[group.line], cluster.kinds[group.line.kind][group.line]
+            if not cluster.kinds[group.line.kind]:
+                del cluster.kinds[group.line.kind]
         group.line = None
         cluster.worth_scheduling |= group in cluster.claims
 
@@ -100,5 +104,5 @@ def age(group: Group) -> tuple[int, str]:
 def _line(group: Group) -> Line:
     record, limit_s = group.app.record, group.app.spec.time_limit_s
     apart = record.id if group.is_driver or group.spec.pool else record.parent
-    who = record.user, record.queue, record.priority
-    return Line(group.shape, group.width, *who, group.preemptible, limit_s, apart)
+    terms = record.queue, record.priority, group.preemptible, limit_s
+    return Line(Kind(group.shape, group.width, *terms, apart), record.user)

@@ -86,9 +86,7 @@ class Explainer:
             return Wait(why or "waiting for its turn", group, ahead=ahead)
 
         if group.line not in self._obstacles:
-            let_in = claims.let_in(cluster, group)
-            found = (self._obstacle(node, group, node in let_in) for node in cluster.nodes.values())
-            self._obstacles[group.line] = Counter(sorted(found))
+            self._obstacles[group.line] = self._count_obstacles(group)
         counts, total = self._obstacles[group.line], plural(len(cluster.nodes), "worker")
         which = f"another {name}" if group.active else f"its {name}"
         if group.progress.elements:
@@ -102,6 +100,20 @@ class Explainer:
             sentences.append(f"It should start within {format_duration(starts_in_s)}")
         sentences.append(before[0].upper() + before[1:] if before else "")
         return Wait(". ".join(filter(None, sentences)), group, counts, ahead, starts_in_s)
+
+    def _count_obstacles(self, group: Group) -> Counter[str]:
+        """Workers with nothing unusual about them are judged a bucket at a time."""
+        cluster, let_in, counts = self._cluster, claims.let_in(self._cluster, group), Counter[str]()
+        buckets = cluster.index.buckets()
+        apart = {*cluster.index.unusual, *filter(None, map(cluster.nodes.get, group.shape.unfit))}
+        if group.shape.host_id:
+            apart = set(cluster.nodes.values())
+        counts.update(self._obstacle(node, group, node in let_in) for node in apart)
+        for bucket in buckets:
+            if alike := len(bucket.nodes) - len(bucket.nodes.keys() & apart):
+                typical = next(node for node in bucket.nodes if node not in apart)
+                counts[self._obstacle(typical, group, False)] += alike
+        return Counter(dict(sorted(counts.items())))
 
     def _obstacle(self, node: Node, group: Group, let_in: bool) -> str:
         shape = group.shape
@@ -162,17 +174,17 @@ class Explainer:
         assert own
         if self._order is None:
             allowed = (k for k, v in cluster.lines.items() if not claims.over_limit(cluster, v[0]))
-            self._order = list(sharing.in_turn(cluster, allowed))
+            self._order = list(sharing.Turns(cluster, allowed))
         found, passed = [], False
         for line in self._order if own in self._order else [own]:
-            waiting, peer = cluster.lines[line], line.queue == own.queue
+            waiting, peer = cluster.lines[line], line.kind.queue == own.kind.queue
             passed |= line == own
-            if peer and (line.user, line.priority) == (own.user, own.priority):
+            if peer and (line.user, line.kind.priority) == (own.user, own.kind.priority):
                 count = bisect.bisect_left(waiting, demand.age(group), key=demand.age)
             elif passed:
                 count = 0
             else:
-                count = len(waiting) if peer and line.priority > own.priority else 1
-            if count and bool(line.shape.ask.gpus) == bool(own.shape.ask.gpus):
+                count = len(waiting) if peer and line.kind.priority > own.kind.priority else 1
+            if count and bool(line.kind.shape.ask.gpus) == bool(own.kind.shape.ask.gpus):
                 found.append((waiting, count))
         return found

@@ -1,5 +1,7 @@
 """GPUs that are held and do nothing. Heartbeats are the clock, so a silent worker blames nobody."""
 
+import math
+
 from gpuyard.master.core import policy
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container, Verdict
@@ -20,7 +22,13 @@ def review(cluster: Cluster, node: Node) -> None:
         and reading.utilization is not None
         and reading.utilization < BUSY_PERCENT
     }
-    if not (node.quiet_since or before):
+    soonest_s = min(
+        cluster.config.idle_after_s,
+        *(q.max_idle_s / 2 for q in cluster.queues.values() if q.max_idle_s),
+        math.inf,
+    )
+    longest_s = cluster.now - min([*node.quiet_since.values(), *before.values()], default=math.inf)
+    if longest_s < soonest_s:
         return
     idle = set()
     for container in list(node.containers.values()):

@@ -41,6 +41,7 @@ class Index:
     def __init__(self, appetite: Appetite) -> None:
         self.appetite = appetite
         self.kinds: Counter[Hardware] = Counter()  # of all known workers, live or not
+        self.unusual: set[Node] = set()  # those of which more is to be said than their room
         self._interned: dict[bytes, Hardware] = {}
         self._buckets: dict[Room, Bucket] = {}  # in the order of their serials
         self._homes: dict[Node, Bucket] = {}
@@ -61,6 +62,10 @@ class Index:
     def changed(self, node: Node) -> None:
         self._stale[node] = None
 
+    def forget(self, node: Node) -> None:
+        self._refile()
+        self.unusual.discard(node)
+
     def learn(self, ask: Ask) -> None:
         if self.appetite.learn(ask, self.kinds):
             self._rankings.clear()
@@ -72,6 +77,8 @@ class Index:
     def _refile(self) -> None:
         for node in self._stale:
             room = node.open_room if node.state is WorkerState.ALIVE else None
+            unusual = room is None or node.held_back or node.has_unusable or node.refusing
+            self.unusual.add(node) if unusual else self.unusual.discard(node)
             if old := self._homes.get(node):
                 if old.room == room:
                     continue

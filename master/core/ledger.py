@@ -123,8 +123,13 @@ class Node:
     @property
     def room(self) -> Room:
         if self._room is None:
-            used = self._used_millicores, self._used_memory_mib, enumerate(self._used)
-            self._room = self.room_beside(()).less(*used)
+            hardware, millicores, memory_mib, free = self.room_beside(())
+            self._room = Room(
+                hardware,
+                max(0, millicores - self._used_millicores),
+                max(0, memory_mib - self._used_memory_mib),
+                tuple([f - u if f > u else 0 for f, u in zip(free, self._used, strict=True)]),
+            )
         return self._room
 
     @property

@@ -18,9 +18,7 @@ MAX_FIRST_VICTIMS = 16
 
 
 def reclaim_guarantees(cluster: Cluster, stuck: Iterable[Line]) -> None:
-    if not (cluster.queues and cluster.preemptible):
-        return
-    for line in list(sharing.in_turn(cluster, (line for line in stuck if line in cluster.lines))):
+    for line in list(sharing.Turns(cluster, stuck)):
         if line in cluster.lines and (count := _entitled_to(cluster, cluster.lines[line])):
             _Search(cluster, cluster.lines[line][0]).reclaim(count)
 

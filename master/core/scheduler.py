@@ -1,13 +1,18 @@
-"""One pass: start whatever may start, in turn. `explain` says in words what is decided here."""
+"""One pass: start whatever may start, in turn. `explain` says in words what is decided here.
 
-from collections.abc import Iterable
+Room only shrinks during a pass, so what could not start is not asked again. A pass in which
+nothing fits looks at each kind of line once, and at no user.
+"""
+
+import heapq
+import itertools
 
 from gpuyard.master.core import claims, launching, placement, policy, preemption, services, sharing
 from gpuyard.master.core.placement import Plan
-from gpuyard.master.core.state import Cluster, Group, Line
+from gpuyard.master.core.state import Cluster, Group, Kind, Line
 
-Lines = dict[Line, None]
-"""A set that keeps its order, so that a run can be repeated."""
+WATCHED = 12
+"""Of the groups that cannot start, so many of the next in turn, and of the oldest, may claim."""
 
 
 def schedule(cluster: Cluster) -> None:
@@ -17,7 +22,9 @@ def schedule(cluster: Cluster) -> None:
     while cluster.worth_scheduling and idle_passes < 5:
         services.steer_all(cluster)
         cluster.worth_scheduling, before = False, (len(cluster.effects.orders), cluster.turns)
-        _one_pass(cluster)
+        claims.review(cluster)
+        if cluster.lines:
+            _Pass(cluster).run()
         policy.tell_dependants(cluster)
         idle_passes += (len(cluster.effects.orders), cluster.turns) == before
 
@@ -26,65 +33,113 @@ def plan_for(cluster: Cluster, group: Group) -> Plan:
     return placement.plan(cluster, group, claims.let_in(cluster, group))
 
 
-def _one_pass(cluster: Cluster) -> None:
-    """Room only shrinks during a pass, so a line that could not start is not asked again."""
-    claims.review(cluster)
-    stuck: Lines = {}
-    hopeful = _sift(cluster, cluster.lines, stuck)
-    preemption.reclaim_guarantees(cluster, stuck)
-    while hopeful := {line: None for line in hopeful if line in cluster.lines}:
-        line, passed_over = _next_line(cluster, hopeful, stuck)
-        group = cluster.lines[line][0]
-        plan = _within_limits(cluster, group, plan_for(cluster, group))
-        if not plan:
-            hopeful = _sift(cluster, hopeful, stuck)
-            hopeful.pop(line, None)
-            continue
-        heads = (cluster.lines[each][0] for each in stuck if each in cluster.lines)
-        overtaken = [
-            head
-            for head in heads
-            if head in passed_over
-            or (head.app.id < group.app.id and not claims.outranks(cluster, group, head))
+class _Pass:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._hopeful = dict.fromkeys(cluster.kinds)
+        self._owners = [owner.line for owner in cluster.claims if owner.line]
+        self._passed_over: dict[Line, None] = {}
+        self._oldest: list[Line] | None = None
+
+    def run(self) -> None:
+        cluster = self._cluster
+        self._sift()
+        self._reclaim()
+        if self._hopeful or self._owners:
+            turns = sharing.Turns(cluster, cluster.lines)
+            while (self._hopeful or self._owners) and (line := turns.first()):
+                if line in self._owners or (line.kind in self._hopeful and self._allowed(line)):
+                    if not self._serve(line):
+                        self._owners = [each for each in self._owners if each != line]
+                        turns.drop(line)
+                        self._sift()
+                else:
+                    turns.drop(line)
+                    self._passed_over[line] = None
+            self._reclaim()
+
+    def _head(self, line: Line) -> Group:
+        return self._cluster.lines[line][0]
+
+    def _allowed(self, line: Line) -> bool:
+        return not claims.over_limit(self._cluster, self._head(line))
+
+    def _sift(self) -> None:
+        """The lines of one kind fit alike, but for one that has claimed, and so is let in."""
+        cluster, fits = self._cluster, dict[object, bool]()
+        claiming = {owner.line for owner in cluster.claims}
+
+        def fit(line: Line) -> bool:
+            let_in, kind = claims.let_in(cluster, self._head(line)), line.kind
+            if (key := (kind.shape, kind.width, kind.apart, frozenset(let_in))) not in fits:
+                fits[key] = bool(placement.plan(cluster, self._head(line), let_in))
+            return fits[key]
+
+        def ordinary(kind: Kind) -> Line | None:
+            return next(
+                (line for line in cluster.kinds.get(kind, ()) if line not in claiming), None
+            )
+
+        self._hopeful = {k: None for k in self._hopeful if (line := ordinary(k)) and fit(line)}
+        self._owners = [
+            x for x in self._owners if x in cluster.lines and fit(x) and self._allowed(x)
         ]
-        next_in_turn = next(iter(passed_over), None)
-        if any(claims.consider(cluster, head, head is next_in_turn) for head in overtaken):
-            continue  # what was planned may have just been held back
+
+    def _reclaim(self) -> None:
+        cluster = self._cluster
+        if cluster.queues and cluster.preemptible:
+            short = {
+                q for q in cluster.queues if sharing.within_guarantee(cluster, cluster.held, q, 1)
+            }
+            kinds = (k for k in cluster.kinds if k.queue in short and k not in self._hopeful)
+            stuck = [line for k in kinds for line in cluster.kinds[k] if line not in self._owners]
+            preemption.reclaim_guarantees(cluster, stuck)
+
+    def _serve(self, first: Line) -> bool:
+        """Starts one group: that line's, unless a claim comes before it. False if it cannot."""
+        cluster, group, passed_over = self._cluster, self._head(first), self._passed_over
+        self._owners = [line for line in self._owners if line in cluster.lines]
+        for owner in cluster.claims:
+            if owner.line in self._owners and not claims.outranks(cluster, group, owner):
+                group, passed_over = self._head(owner.line), {}
+                break
+        line = group.line
+        if not (plan := _within_limits(cluster, group, plan_for(cluster, group))):
+            self._owners = [each for each in self._owners if each != line]
+            if line == first:
+                self._passed_over[first] = None
+            return line != first
+        overtaken = self._overtaken(group, passed_over)
         for head in overtaken:
-            claims.note_overtaking(head, group, [node for node, _ in plan])
-        claims.drop(cluster, group)
+            if claims.consider(cluster, head, head.line == next(iter(passed_over), None)):
+                return True  # what was planned may have just been held back
+        claims.note_overtaking(overtaken, group, [node for node, _ in plan])
+        if group in cluster.claims:
+            claims.drop(cluster, group)
+            self._owners = [each for each in self._owners if each != line]
         if any(node.held_back for node, _ in plan):  # whom that claim lets in may have changed
             cluster.worth_scheduling = True
         cluster.driver_turn += group.is_driver
         launching.launch(cluster, group, plan)
-    preemption.reclaim_guarantees(cluster, stuck)
+        return True
 
-
-def _sift(cluster: Cluster, lines: Iterable[Line], stuck: Lines) -> Lines:
-    """Returns the lines that could start now, and adds the rest to `stuck`."""
-    hopeful: Lines = {}
-    fits: dict[object, bool] = {}
-    for line in lines:
-        group = cluster.lines[line][0]
-        let_in = claims.let_in(cluster, group)
-        if (key := (line.shape, line.width, line.apart, frozenset(let_in))) not in fits:
-            fits[key] = bool(placement.plan(cluster, group, let_in))
-        (hopeful if fits[key] and not claims.over_limit(cluster, group) else stuck)[line] = None
-    return hopeful
-
-
-def _next_line(cluster: Cluster, hopeful: Lines, stuck: Lines) -> tuple[Line, dict[Group, None]]:
-    """The line to serve, and the groups whose turn would come first if they could start."""
-    passed_over: dict[Group, None] = {}
-    for line in sharing.in_turn(cluster, [*hopeful, *(s for s in stuck if s in cluster.lines)]):
-        head = cluster.lines[line][0]
-        if line in hopeful:
-            break
-        passed_over[head] = None
-    for owner in cluster.claims:
-        if owner.line in hopeful and not claims.outranks(cluster, head, owner):
-            return owner.line, {}
-    return line, passed_over
+    def _overtaken(self, group: Group, passed_over: dict[Line, None]) -> list[Group]:
+        cluster, lines = self._cluster, self._cluster.lines
+        if self._oldest is None:
+            stuck = (
+                x for k, alike in cluster.kinds.items() if k not in self._hopeful for x in alike
+            )
+            self._oldest = heapq.nsmallest(WATCHED, stuck, key=lambda line: lines[line][0].app.id)
+        heads = [lines[x][0] for x in itertools.islice(passed_over, WATCHED) if x in lines]
+        for line in self._oldest:
+            head = lines[line][0] if line in lines and line not in self._owners else group
+            if (
+                head.app.id < group.app.id
+                and head not in heads
+                and not claims.outranks(cluster, group, head)
+            ):
+                heads.append(head)
+        return heads
 
 
 def _within_limits(cluster: Cluster, group: Group, plan: Plan) -> Plan:

@@ -1,9 +1,9 @@
 """Whose turn it is, and what a queue allows. Fair share only orders work; it idles no GPU."""
 
+import heapq
 import math
 from collections.abc import Iterable, Iterator
 
-from gpuyard.master.core import demand
 from gpuyard.master.core.records import Account, Container
 from gpuyard.master.core.state import App, Cluster, Group, Held, Line, Usage
 from gpuyard.model.devices import GPU
@@ -12,6 +12,9 @@ from gpuyard.model.units import WHOLE
 
 TURN_S = 600.0
 """A GPU that is held counts as this much use in advance, so users alternate as GPUs come free."""
+
+
+_Place = tuple[int, float, int, str]
 
 
 def charge(cluster: Cluster, app: App, container: Container, sign: int) -> None:
@@ -47,31 +50,57 @@ def within_guarantee(cluster: Cluster, held: Held, queue: str, more: int) -> boo
     return more > 0 and held.by_queue[queue] + more <= guarantee(cluster, queue)
 
 
-def in_turn(cluster: Cluster, lines: Iterable[Line]) -> Iterator[Line]:
+class Turns:
     """Queues furthest below their guarantee first; then users by their recent use; then age.
 
     Priority decides which of a queue's lines comes forward, and counts for nothing between queues.
+    Starting work only ever moves lines back, so each is put in its new place as it comes up.
     """
-    turns: dict[str, float] = {}
 
-    def turn(line: Line) -> tuple[float, tuple[int, str]]:
-        if line.user not in turns:
-            held_s = cluster.held.by_user[line.user] / WHOLE * TURN_S
-            turns[line.user] = decayed_use_s(cluster, line.user) + held_s
-        return turns[line.user], demand.age(cluster.lines[line][0])
+    def __init__(self, cluster: Cluster, lines: Iterable[Line]) -> None:
+        self._cluster = cluster
+        self._used_s: dict[str, float] = {}
+        self._queues: dict[str, list[tuple[_Place, Line]]] = {}
+        for line in lines:
+            self._queues.setdefault(line.kind.queue, []).append((self._place(line), line))
+        for heap in self._queues.values():
+            heapq.heapify(heap)
 
-    def fullness(queue: str) -> float:
-        promised = guarantee(cluster, queue)
-        return min(1, cluster.held.by_queue[queue] / promised) if promised else 1
+    def _place(self, line: Line) -> _Place:
+        cluster, user = self._cluster, line.user
+        if user not in self._used_s:
+            self._used_s[user] = decayed_use_s(cluster, user)
+        head, held_s = cluster.lines[line][0], cluster.held.by_user[user] * (TURN_S / WHOLE)
+        return -line.kind.priority, self._used_s[user] + held_s, head.app.id, head.spec.name
 
-    queues: dict[str, list[Line]] = {}
-    for line in sorted(lines, key=lambda line: (-line.priority, turn(line)), reverse=True):
-        queues.setdefault(line.queue, []).append(line)
-    while queues:
-        queue = min(queues, key=lambda name: (fullness(name), turn(queues[name][-1])))
-        yield queues[queue].pop()
-        if not queues[queue]:
-            del queues[queue]
+    def _front(self, queue: str) -> tuple[float, tuple[float, int, str], Line] | None:
+        heap, cluster = self._queues[queue], self._cluster
+        while heap:
+            place, line = heap[0]
+            if line not in cluster.lines:
+                heapq.heappop(heap)
+            elif (now := self._place(line)) != place:
+                heapq.heapreplace(heap, (now, line))
+            else:
+                promised = guarantee(cluster, queue) if len(self._queues) > 1 else 0
+                return (
+                    min(1, cluster.held.by_queue[queue] / promised) if promised else 1,
+                    place[1:],
+                    line,
+                )
+        return None
+
+    def first(self) -> Line | None:
+        front = min(filter(None, map(self._front, self._queues)), default=None)
+        return front[2] if front else None
+
+    def drop(self, first: Line) -> None:
+        heapq.heappop(self._queues[first.kind.queue])
+
+    def __iter__(self) -> Iterator[Line]:
+        while line := self.first():
+            self.drop(line)
+            yield line
 
 
 def most_firmly(cluster: Cluster, held: Held, queue: str) -> int | None:

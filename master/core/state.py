@@ -5,6 +5,8 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from gpuyard.master.core.config import Config, Queue
 from gpuyard.master.core.index import Index
 from gpuyard.master.core.ledger import Node
@@ -17,19 +19,26 @@ from gpuyard.model.states import NEXT_APP_STATES, AppState, Transition
 from gpuyard.model.views import AuditEntry, Event
 
 MAX_HISTORY = 200
+_UNLIMITED = Queue()
 
 
-class Line(NamedTuple):
-    """Waiting groups that differ in nothing but age. Only the oldest of each is ever looked at."""
+class Kind(Struct, frozen=True, cache_hash=True):
+    """All that decides whether a waiting group has room, and which claims let it in."""
 
     shape: Shape
     width: int  # workers needed at once
-    user: str
     queue: str
     priority: int
     preemptible: bool
     time_limit_s: float | None
     apart: int | None  # its own or its parent's id, where that bears on whether it may start
+
+
+class Line(NamedTuple):
+    """Waiting groups that differ in nothing but age. Only the oldest of each is ever looked at."""
+
+    kind: Kind
+    user: str
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +53,7 @@ class Group:
     line: Line | None = None  # while it waits
     waiting_from: int = 0  # `Cluster.turns` when it began to wait, or last started something
     overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
+    consider_from: int = 0  # in `Cluster.turns`; see claims.py
     prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
     surge: bool = False  # a service wants one replica more than its target; see services.py
     surge_since: float = math.inf
@@ -94,10 +104,10 @@ class App:
     groups: dict[str, Group] = field(default_factory=dict)
     containers: dict[str, Container] = field(default_factory=dict)  # the live ones
     warned: dict[str, float] = field(default_factory=dict)  # when each idle container is taken back
+    id: int = field(init=False)
 
-    @property
-    def id(self) -> int:
-        return self.record.id
+    def __post_init__(self) -> None:
+        self.id = self.record.id
 
     def files(self) -> list[Shipped]:
         programs = (container.program for container in self.containers.values())
@@ -131,8 +141,10 @@ class Held:
         self.by_queue_and_user[app.queue, app.user] += shares
         self.firmly[app.queue] += 0 if preemptible else shares
 
-    def copy(self) -> "Held":
-        return Held(+self.by_user, +self.by_queue, +self.by_queue_and_user, +self.firmly)
+    def bearing_on(self, app: AppRecord) -> "Held":
+        """A copy with all that decides this application's limits."""
+        own = Counter({(app.queue, app.user): self.by_queue_and_user[app.queue, app.user]})
+        return Held(Counter(), self.by_queue.copy(), own, self.firmly.copy())
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,6 +236,7 @@ class Cluster:
         self.held = Held()
 
         self.lines: dict[Line, list[Group]] = {}  # each in the order of submission
+        self.kinds: dict[Kind, dict[Line, None]] = {}
         self.claims: dict[Group, Claim] = {}
         self.driver_turn = 0
         self.worth_scheduling = False
@@ -240,7 +253,7 @@ class Cluster:
 
     def retire(self, app: App) -> None:
         del self.apps[app.id]
-        self.admitted -= Counter({app.record.queue: 1})
+        self.admitted[app.record.queue] -= 1
         if app.record.service:
             del self.services[app.record.name]
 
@@ -253,7 +266,7 @@ class Cluster:
 
     def queue(self, name: str) -> Queue:
         """A queue that is not configured, or no longer is, has no limits."""
-        return self.queues.get(name) or Queue()
+        return self.queues.get(name) or _UNLIMITED
 
     def nodes_on(self, host_id: str) -> list[Node]:
         return [node for node in self.nodes.values() if node.offer.host_id == host_id]

@@ -202,6 +202,7 @@ def forget(cluster: Cluster, node: Node) -> None:
         cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, again)
         return
     _count(cluster, node, -1)
+    cluster.index.forget(node)
     del cluster.nodes[node.name]
     cluster.effects.workers[node.name] = None
 

@@ -9,11 +9,12 @@ from gpuyard.wire.requests import CHUNK_BYTES
 
 PAGE_ROWS = 5000
 SKIPPED_IDS = 1_000_000
-"""A running master goes on giving out ids, which one started from the copy must not repeat."""
+"""The source may go on giving out ids, which one started from the copy must not repeat."""
 
 _KEYS = {
     "apps": "id",
     "specs": "app",
+    "environments": "digest",
     "containers": "app, serial",
     "reserved": "id",
     "accounts": "owner",
@@ -41,7 +42,7 @@ def copy(source: str, target: str) -> tuple[int, bool]:
                 for at in () if size is None else range(0, max(1, size), CHUNK_BYTES):
                     data = old.db.shelf.read(user, digest, at)
                     new.db.shelf.write(user, digest, at, data, at + len(data) == size)
-        gap = [(last_id + SKIPPED_IDS, "", time.time())] * running
+        gap = [(last_id + SKIPPED_IDS, "", time.time())]
         unmark = "DELETE FROM meta WHERE name = ?"
         new.db.write([("INSERT INTO reserved VALUES (?, ?, ?)", gap), (unmark, [("unfinished",)])])
     return int(count), running

@@ -27,7 +27,7 @@ class Files:
         if not received:
             if self.shelf.size(*name) is not None:
                 return FileStatus(piece.size, complete=True)
-            self._check_room(piece.size)
+        self._check_room(piece.size, received)
         if piece.offset != received or (piece.size and not piece.data):
             return FileStatus(received, complete=False)
         if len(piece.data) != min(CHUNK_BYTES, piece.size - received):
@@ -53,14 +53,14 @@ class Files:
         self._partial.pop((user, digest), None)
         self.shelf.remove(user, digest)
 
-    def _check_room(self, size: int) -> None:
+    def _check_room(self, size: int, received: int) -> None:
         if size > self._limit_mib << 20:
             raise GpuyardError(
                 f"it is over the master's limit of {format_size(self._limit_mib)} "
                 f"({keys.MAX_FILE_SIZE.name}); put it on a file system that the workers share"
             )
         free = self.shelf.free_bytes()
-        if free is not None and size > CHUNK_BYTES and size + RESERVE_BYTES > free:
+        if free is not None and size > CHUNK_BYTES and size - received + RESERVE_BYTES > free:
             raise GpuyardError(f"the master's disk has only {format_size(free >> 20)} free")
 
     def require(self, user: str, files: list[Shipped]) -> None:

@@ -34,24 +34,19 @@ def sweep(cluster: Cluster, store: Store, files: Files, settings: Settings) -> I
 def _applications(store: Store, before: float, count: int) -> Iterator[None]:
     db = store.db
     newest = db.rows("SELECT coalesce(max(id), 0) FROM apps")[0][0]
-    for where, values in (
-        ("ended_at < ? AND id + 0 < ?", (before, newest)),
-        ("id <= ? AND ended_at + 0 IS NOT NULL", (newest - count,)),  # + 0: by the other's index
-    ):
-        while old := db.rows(f"SELECT id FROM apps WHERE {where} LIMIT {AT_ONCE}", *values):
-            owned = f"SELECT app, serial FROM containers WHERE app IN ({', '.join('?' * len(old))})"
-            while runs := db.rows(f"{owned} LIMIT {4 * AT_ONCE}", *(app for (app,) in old)):
-                db.write([("DELETE FROM containers WHERE app = ? AND serial = ?", runs)])
-                yield
-            used = "UPDATE reserved SET owner = '' WHERE id = ?"
-            db.write(
-                [
-                    ("DELETE FROM specs WHERE app = ?", old),
-                    ("DELETE FROM apps WHERE id = ?", old),
-                    (used, old),
-                ]
-            )
+    beyond = "SELECT ended_at FROM apps WHERE ended_at IS NOT NULL ORDER BY ended_at DESC"
+    for (at,) in db.rows(f"{beyond} LIMIT 1 OFFSET ?", count) if newest > count else ():
+        before = max(before, at)
+    query = f"SELECT id FROM apps WHERE ended_at <= ? AND id + 0 < ? LIMIT {AT_ONCE}"
+    while old := db.rows(query, before, newest):
+        owned = f"SELECT app, serial FROM containers WHERE app IN ({', '.join('?' * len(old))})"
+        while runs := db.rows(f"{owned} LIMIT {4 * AT_ONCE}", *(app for (app,) in old)):
+            db.write([("DELETE FROM containers WHERE app = ? AND serial = ?", runs)])
             yield
+        spent = "UPDATE reserved SET owner = '' WHERE id = ?"
+        gone = "DELETE FROM specs WHERE app = ?", "DELETE FROM apps WHERE id = ?", spent
+        db.write([(statement, old) for statement in gone])
+        yield
 
 
 def _files(cluster: Cluster, files: Files, before: float) -> Iterator[None]:

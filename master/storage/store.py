@@ -4,6 +4,7 @@ Records are JSON, with columns only for what is looked up. A new field with a de
 migration; anything else appends a step to `MIGRATIONS`, whose length is the format's version.
 """
 
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRec
 from gpuyard.master.core.recovery import Stored
 from gpuyard.master.core.state import Effects
 from gpuyard.master.storage.database import Batch, StoreError, open_database, upsert
+from gpuyard.master.storage.environments import Env, Environments
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import AppSpec
 from gpuyard.model.states import AppState, ContainerState
@@ -34,7 +36,8 @@ MIGRATIONS = [
         record BLOB NOT NULL, UNIQUE (owner, submit_key));
     CREATE INDEX live_apps ON apps (id) WHERE ended_at IS NULL;
     CREATE INDEX ended_apps ON apps (ended_at) WHERE ended_at IS NOT NULL;
-    CREATE TABLE specs (app INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE specs (app INTEGER PRIMARY KEY, record BLOB NOT NULL, environments BLOB NOT NULL);
+    CREATE TABLE environments (digest BLOB PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE containers (
         app INTEGER, serial INTEGER, element INTEGER, verdict TEXT, ended_at REAL, news INTEGER,
         record BLOB NOT NULL, PRIMARY KEY (app, serial)) WITHOUT ROWID;
@@ -54,7 +57,7 @@ MIGRATIONS = [
 _APP = upsert("apps", "id", "owner, submit_key, ended_at, record").replace(
     "owner = excluded.owner, submit_key = excluded.submit_key, ", ""
 )
-_SPEC = upsert("specs", "app", "record")
+_SPEC = upsert("specs", "app", "record, environments")
 _CONTAINER = upsert("containers", "app, serial", "element, verdict, ended_at, news, record")
 _WORKER = upsert("workers", "name", "record")
 _ACCOUNT = upsert("accounts", "owner", "record")
@@ -62,10 +65,14 @@ _TOKEN = upsert("tokens", "public_key", "record")
 _NEXT_ID = "(SELECT coalesce(max(id), 0) + 1 FROM {})".format
 
 
+_decoder = functools.cache(msgspec.json.Decoder)
+
+
 class Store:
     def __init__(self, where: str | Path, read_only: bool = False) -> None:
         self.db = db = open_database(where, read_only)
         self._secrets_in_log = True
+        self._environments = Environments()
         try:
             if (version := db.version()) > len(MIGRATIONS):
                 raise GpuyardError(
@@ -95,7 +102,8 @@ class Store:
             ended_at = record.history[-1].at if record.state.ended else None
             apps.append((app.id, record.user, record.key.encode(), ended_at, encode(record)))
             if app.id in effects.specs:
-                specs.append((app.id, encode(app.spec)))
+                bare, digests = self._environments.split(app.id, app.spec)
+                specs.append((app.id, encode(bare), digests))
                 self._secrets_in_log |= ended_at is not None
         for c in effects.containers.values():
             if c.state is ContainerState.WITHDRAWN:
@@ -113,7 +121,10 @@ class Store:
         forgotten = [(name,) for name, node in effects.workers.items() if node is None]
         reserved = [(app_id, user, time.time()) for app_id, user in effects.reserved.items()]
         audit = [(entry.at, encode(entry)) for entry in effects.audit]
+        new, unused = self._environments.take_changes()
         return [
+            ("INSERT INTO environments VALUES (?, ?)", new),
+            ("DELETE FROM environments WHERE digest = ?", unused),
             (_APP, apps),
             (_SPEC, specs),
             (_CONTAINER, containers),
@@ -142,7 +153,7 @@ class Store:
 
     def _decode(self, data: bytes, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(data, type=kind)
+            return _decoder(kind).decode(data)  # type: ignore[no-any-return,arg-type]
         except (ValueError, TypeError) as error:
             raise StoreError(
                 f"a record in {self.db.name} is damaged ({error}). It was left as it is. "
@@ -159,6 +170,8 @@ class Store:
     def load(self) -> Stored:
         """All that is live."""
         live = "app IN (SELECT id FROM apps WHERE ended_at IS NULL) AND ended_at IS NULL"
+        rows = self.db.rows("SELECT digest, record FROM environments")
+        self._environments = Environments({digest: self._decode(env, Env) for digest, env in rows})
         accounts = self.db.rows("SELECT owner, record FROM accounts")
         return Stored(
             self.last_id(),
@@ -171,14 +184,18 @@ class Store:
         )
 
     def _live_apps(self) -> Iterator[tuple[AppRecord, AppSpec]]:
-        query = "SELECT id, apps.record, specs.record FROM apps JOIN specs ON app = id"
+        query = (
+            "SELECT id, apps.record, specs.record, environments FROM apps JOIN specs ON app = id"
+        )
         query, after = f"{query} WHERE ended_at IS NULL AND id > ? ORDER BY id LIMIT ?", 0
         while page := self.db.rows(query, after, LOADED_AT_ONCE):
             after = page[-1][0]
-            for _, record, spec in page:
-                yield self._decode(record, AppRecord), self._decode(spec, AppSpec)
+            for app_id, record, spec, digests in page:
+                whole = self._environments.join(app_id, self._decode(spec, AppSpec), digests)
+                yield self._decode(record, AppRecord), whole
 
     def spec(self, app_id: int) -> AppSpec:
+        """Without its environments."""
         return self._rows(AppSpec, "SELECT record FROM specs WHERE app = ?", app_id)[0]
 
     def tokens(self) -> dict[str, TokenView]:

@@ -284,3 +284,17 @@ class TestAnExecutorThatCannotWorkSaysSo:
 
     def test_no_such_python(self, yard):
         assert "/no/python on worker w1" in self.failure({"spark.pyspark.python": "/no/python"})
+
+
+def test_map_batches_short_calls_and_each_keeps_its_own_fate(yard):
+    def call(n):
+        if n == 3000 and gpuyard.task_context().attempt == 1:
+            os._exit(1)
+        time.sleep(0.03 * (n == 2000))  # which cuts its batch short
+        return 1 // (n - 4000) * 0 + n, gpuyard.task_context().task_id
+
+    with gpuyard.Context({"spark.executor.instances": 1, "spark.executor.cores": 2}) as context:
+        results = context.map(call, range(5000))
+        assert [next(results) for _ in range(4000)] == [(n, n) for n in range(4000)]
+        with pytest.raises(ZeroDivisionError):
+            next(results)

@@ -48,7 +48,7 @@ def test_a_fault_takes_one_gpu_out_until_it_is_over(master, dgx, fault, reason, 
     given = set(seven.logs().strip().split(","))
     assert len(given) == 7 and given.isdisjoint({"3", dgx.uuids[3]})
     eight = master.client.run(["true"], gpus=8)
-    assert "out of service" in eight.view.reason
+    assert "out of service" in eight.status().reason
     if cure:
         dgx.add(cure)
     else:
@@ -118,7 +118,7 @@ def test_the_health_script_takes_out_a_device_or_the_worker(master):
     finds("ERROR: /data is not mounted\n")
     until(lambda: master.client.workers()[0].refusing)
     job = master.client.run(["true"], gpus=2)
-    assert "/data is not mounted" in job.view.reason
+    assert "/data is not mounted" in job.status().reason
     finds("")
     assert job.wait().state == "FINISHED"
 
@@ -130,7 +130,7 @@ def test_drain_lasts_through_restarts_and_its_deadline_moves_what_may_move(yard)
     yard.start_master()
     until(lambda: yard.client.workers()[0].state == "ALIVE")
     waiting = yard.client.run(["true"], gpus=3)
-    assert "new fans" in waiting.view.reason and fixed.status().state == "RUNNING"
+    assert "new fans" in waiting.status().reason and fixed.status().state == "RUNNING"
     yard.start_worker("w2", gpus=1)
     yard.cli("drain", "w1", "--deadline", "0")
     assert "worker w1 was drained" in fixed.wait().reason

@@ -3,9 +3,13 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 
+import psutil
 import pytest
 
+from gpuyard.model.errors import Unavailable
+from gpuyard.wire import requests as rq
 from tests.cluster.busy import user
 from tests.harness import GPUYARD, http, until
 
@@ -79,7 +83,7 @@ def test_exec_runs_inside_and_ends_with_the_container(yard):
     assert (
         len(yard.cli("exec", job.id, "--", "head", "-c", 2_000_000, "/dev/zero").out) == 2_000_000
     )
-    assert "not on the PATH" in yard.cli("exec", job.id, "--", "nope", code=125).err
+    assert "not on the PATH" in yard.cli("exec", job.id, "--", "nope", code=127).err
     user(yard, "bo")
     assert (
         "belongs to"
@@ -97,6 +101,21 @@ def test_exec_runs_inside_and_ends_with_the_container(yard):
     assert job.wait().state == "FINISHED" and inside.ends() != 0
     yard.assert_all_free()
     assert "no running container" in yard.cli("exec", job.id, "--", "id", code=125).err
+
+
+def test_a_keeper_that_stalls_under_input_loses_neither_it_nor_its_job(yard):
+    process = yard.start("run", "--", "sh", "-c", "echo up; wc -c", stdin=subprocess.PIPE)
+    process.says("up")
+    keeper = psutil.Process(yard.client.status(1).containers[0].pid).parent()
+    keeper.suspend()
+    writer = threading.Thread(target=process.communicate, args=(bytes(3_000_000),))
+    writer.start()
+    with pytest.raises(Unavailable):
+        yard.client.call(rq.WriteChannel("1-1", "none", 0, bytes(500_000)), rq.Written)
+    assert yard.client.run(["true"]).wait().state == "FINISHED"
+    keeper.resume()
+    writer.join()
+    assert process.ends() == 0 and "3000000" in process.out
 
 
 def test_a_port_is_forwarded_until_the_job_ends(yard):

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import gpuyard
+from gpuyard.driver.shipping import Parcel
+from gpuyard.model.spec import AppSpec, Ask, GroupSpec, Program
 from gpuyard.worker import isolation
 from tests.cluster.busy import user
 from tests.harness import until
@@ -153,6 +155,21 @@ def test_a_root_worker_runs_each_container_as_its_owner(rooted):
     assert (
         "gy1_" not in nobody.run(["sh", "-c", link], files=["note"], clean_env=True).wait().reason
     )
+
+
+@as_root
+def test_shipped_folders_cannot_lead_root_out_through_a_link(rooted):
+    (outside := rooted.folder / "outside").mkdir()
+    (rooted.folder / "first").mkdir()
+    (rooted.folder / "first/x").symlink_to(outside)
+    rooted.write("second/x/marker", "")
+    nobody = user(rooted, "nobody")
+    files = nobody.ship(
+        [Parcel(rooted.folder / name, name, True, spread=True) for name in ("first", "second")]
+    )
+    job = GroupSpec("job", Ask(1000), Program((b"true",), files=files))
+    assert "only one folder" in nobody.submit_spec(AppSpec("x", (job,))).wait().reason
+    assert not any(outside.iterdir())
 
 
 @as_root

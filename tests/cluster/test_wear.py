@@ -83,7 +83,7 @@ def test_old_folders_and_cached_files_go_and_a_live_jobs_stay(master):
     live = master.client.run(master.gated(then="cat note"), files=[master.write("note", "kept")])
     until(live.logs)
     old = master.client.run(
-        ["sh", "-c", "mkdir -p a/b; chmod 500 a"], files=[master.write("other", "x")]
+        ["sh", "-c", f"mkdir -p {'a/' * 1200}; chmod 500 a"], files=[master.write("other", "x")]
     )
     old.wait()
     (folder,) = master.home.glob("workers/w1@*/*")

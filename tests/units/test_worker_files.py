@@ -7,6 +7,7 @@ import pytest
 
 from gpuyard.model.errors import GpuyardError
 from gpuyard.worker import archives, logs
+from gpuyard.worker.folder import WorkFolder
 
 
 def make_tar(path, *members):
@@ -98,3 +99,12 @@ def test_a_log_keeps_its_start_and_its_end_within_the_limit(tmp_path, lines):
     else:
         marker = b"\n[gpuyard: 49200 bytes dropped here: log limit or full disk]\n"
         assert read_all(tmp_path) == b"".join([*written[:10], marker, *written[-70:]])
+
+
+def test_a_folders_age_counts_from_its_end_and_a_half_made_one_is_set_aside(tmp_path):
+    folder = WorkFolder(tmp_path, "w", False, "cluster")
+    (work := folder.container("1-1") / "work").mkdir(parents=True)
+    folder.set_aside(work)
+    os.utime(work.parent, (0, 0))
+    folder.forget("1-1")
+    assert not work.exists() and work.parent.stat().st_mtime > 0

@@ -1,7 +1,7 @@
 """Bytes to and from a live container: its stdin, a command run beside it, or one of its ports.
 
 Both directions count bytes from the start, and output is kept until a read asks for what follows
-it. So a request may be repeated, and a restart of the master or the daemon loses nothing.
+it. So a request may be repeated, and the master or the daemon may restart in between.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ from gpuyard.worker.keeper import now, spawn
 STDIN = "stdin"
 BUFFER_BYTES = 256 << 10
 MAX_CHANNELS = 128
-ABANDONED_S = 120.0
+ABANDONED_S = 600.0
 
 Request = dict[str, Any]
 Sources = dict[int, tuple[int, Callable[[], object]]]
@@ -35,7 +35,7 @@ def resize(terminal: int, size: list[int]) -> None:
 
 
 def start(
-    order: spawn.Order, size: list[int] | None, stdin: bool
+    order: spawn.Order, size: list[int] | None, stdin: bool, aside: bool = False
 ) -> tuple[int, int | None, list[int]]:
     """A process, where its input goes, and where its output comes from."""
     streams: spawn.Streams
@@ -53,7 +53,7 @@ def start(
     try:
         for descriptor in ours:
             os.set_blocking(descriptor, False)
-        return spawn.start(order, streams), writer, readers
+        return spawn.start(order, streams, aside), writer, readers
     except (spawn.CannotStart, OSError):
         theirs += ours
         raise
@@ -188,8 +188,6 @@ class Channels:
                     self.open[name].take(request)
                 self._held[ref] = request, now() + request.get("wait_s", 0)
                 return
-        except spawn.CannotStart as error:
-            reply = {"type": "Refusal", "text": error.reason}
         except OSError as error:
             what = f"port {request['port']}" if request.get("port") else "it"
             reply = {"type": "Refusal", "text": f"cannot open {what}: {error.strerror or error}"}
@@ -199,13 +197,13 @@ class Channels:
         if len(self.open) >= MAX_CHANNELS:
             raise OSError(f"a container has at most {MAX_CHANNELS} commands and connections")
         if port := request.get("port"):
-            connection = socket.create_connection(("localhost", port), timeout=2)
+            connection = socket.create_connection(("localhost", port), timeout=0.05)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return Channel(os.dup(connection.fileno()), [connection.detach()])
         argv = [a2b_base64(word).decode("latin-1") for word in request["argv"]]
         env = self._order["env"] | ({"TERM": request["term"]} if request.get("term") else {})
         order = self._order | {"argv": argv, "env": env, "fallback": None}
-        pid, writer, readers = start(order, request.get("size"), stdin=True)
+        pid, writer, readers = start(order, request.get("size"), stdin=True, aside=True)
         return Channel(writer, readers, pid)
 
     def _close(self, name: str) -> None:

@@ -100,6 +100,7 @@ class Job:
                 self._signal()
             self.stop(grace_s)
         elif self.lease_until is not None and now() >= self.lease_until:
+            grace_s = max(0, self.lease_until + grace_s - now())  # all that the master waits for
             self.stop(grace_s, "LOST", "was stopped when its lease ran out, the master being away")
         elif self._kill_at is None and self._memory and (used := self._memory.exceeded()):
             limit = (
@@ -128,9 +129,9 @@ class Job:
             if pid == 0:
                 return False
             code = os.waitstatus_to_exitcode(status)
-            self.channels.exited(pid, code if code >= 0 else 128 - code)
+            self.channels.exited(pid, shown := processes.exit_code(code))
             if pid == self.pid and self._exit_code is None:
-                self._exit_code = code if code >= 0 else 128 - code
+                self._exit_code = shown
                 if code < 0 and self._state == "EXITED":
                     name = f"signal {-code} ({signal.strsignal(-code)})"
                     self._reason = f"was ended by {name} on {self.order['worker']}"

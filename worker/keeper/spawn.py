@@ -24,28 +24,47 @@ class CannotStart(Exception):
         self.exit_code, self.reason = exit_code, reason
 
 
-def start(order: Order, streams: Streams) -> int:
-    """`posix_spawn` is the quicker, but only a fork can confine itself first."""
+def start(order: Order, streams: Streams, aside: bool = False) -> int:
+    """`posix_spawn` is the quicker, but only a fork can confine itself first.
+
+    One that starts `aside` of a running job is not waited for, since a hung mount would then keep
+    the job's lease from running out. It reports its own failure, as a shell would.
+    """
     with processes.tagging(order["tag"]):
-        if not (order["account"] or order["cpus"] or order["forbidden"] is not None):
+        if not (aside or order["account"] or order["cpus"] or order["forbidden"] is not None):
             try:
                 return _run(order, streams, _spawn)
             finally:
                 os.chdir("/")
         reader, writer = os.pipe()
         if not (pid := os.fork()):
+            exit_code = 125
             try:
+                signal.set_wakeup_fd(-1)
+                _take_streams(streams)
                 _confine(order, streams)
-                _run(order, streams, _exec)
+                _run(order, (0, 1, 2), _exec)
             except CannotStart as error:
-                os.write(writer, json.dumps([error.exit_code, error.reason]).encode())
+                exit_code, told = error.exit_code, json.dumps([error.exit_code, error.reason])
+                os.write(
+                    2 if aside else writer,
+                    (f"gpuyard: {error.reason}\n" if aside else told).encode(),
+                )
             finally:
-                os._exit(125)
+                os._exit(exit_code)
     os.close(writer)
     with open(reader, "rb") as complaints:
-        if complaint := complaints.read():
+        if not aside and (complaint := complaints.read()):
             raise CannotStart(*json.loads(complaint))
     return pid
+
+
+def _take_streams(streams: Streams) -> None:
+    os.setsid()
+    sources = [os.open(streams, os.O_RDWR)] * 3 if isinstance(streams, str) else streams
+    for number, source in enumerate(sources):
+        if source is not None:
+            os.dup2(source, number)
 
 
 def _confine(order: Order, streams: Streams) -> None:
@@ -98,11 +117,6 @@ def _spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: Str
 
 
 def _exec(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: Streams) -> int:
-    os.setsid()
-    sources = [os.open(streams, os.O_RDWR)] * 3 if isinstance(streams, str) else streams
-    for number, source in enumerate(sources):
-        if source is not None:
-            os.dup2(source, number)
     for number in _RESET_SIGNALS:
         with suppress(OSError):
             signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,133 @@
+"""`python -m benchmarks.delays [PART...]`: what a key press, a failover and a neighbour cost."""
+
+import asyncio
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+
+import gpuyard
+from benchmarks.scale import filled, say
+from benchmarks.system import BIN, isolate, wait_for
+from benchmarks.systems import Gpuyard
+from gpuyard.tui.top.app import Top
+
+KEYS = "down down right G g 2 down pagedown G s s S slash u s e r 7 enter enter escape escape "
+KEYS += "4 s s s down slash n o d e escape 3 down enter escape 6 8 1 slash u s e r escape"
+
+
+def keys() -> None:
+    """From the key's arrival until the frame that shows it has been made."""
+
+    async def press_all(top: Top) -> list[float]:
+        async with top.run_test(size=(200, 50)) as pilot:
+            while not top.shared.mirror.loaded:
+                await pilot.pause(0.1)
+            taken = []
+            for key in KEYS.split() * 3:
+                await asyncio.sleep(0.15)
+                began, drawn = time.perf_counter(), asyncio.Event()
+                top.simulate_key(key)
+                await pilot._wait_for_screen()
+                top.call_after_refresh(drawn.set)
+                await drawn.wait()
+                top.screen._compositor.render_full_update().render_segments(top.console)
+                taken.append((time.perf_counter() - began) * 1000)
+            return taken
+
+    with filled(1000, 0) as (yard, fleet):
+        yard.submit(2000)
+        fleet.tell(20)
+        taken = asyncio.run(press_all(top := Top(yard.admin)))
+        mirror, cuts = top.shared.mirror, statistics.quantiles(taken, n=20)
+        size = f"{len(mirror.all_cards()):,} GPUs and {len(mirror.apps):,} applications"
+        say(
+            f"A key in `top` with {size}, ms",
+            f"{cuts[9]:.0f}; 95%: {cuts[18]:.0f}; most: {max(taken):.0f}",
+        )
+
+
+def failover() -> None:
+    """From the signal until a job that is submitted just then has run."""
+    from tests.postgres import Postgres
+
+    url = "gpuyard://127.0.0.1:7077,127.0.0.1:7078"
+    with closing(Postgres()) as database:
+        for how in (signal.SIGKILL, signal.SIGSTOP):
+            taken = []
+            for _ in range(3):
+                with _system() as system:
+                    state, os.environ["GPUYARD_HOME"] = database.database(), str(system.folder)
+                    for port in (7077, 7078):
+                        log = system.spawn(
+                            BIN / "gpuyard", "master", "--port", port, "--state", state
+                        )
+                        wait_for(lambda: "listening" in log.read_text())  # noqa: B023
+                    system.spawn(BIN / "gpuyard", "worker", url, "--cores", 2)
+                    with gpuyard.connect(url) as client:
+                        running = client.run(["sleep", 999])
+                        client.run(["true"]).wait()
+                        system.children[0].send_signal(how)
+                        began = time.monotonic()
+                        client.run(["true"]).wait()
+                        taken.append(time.monotonic() - began)
+                        assert running.status().state == "RUNNING"
+                        running.kill(0), running.wait()
+            say(
+                f"Failover after {how.name}, s",
+                f"{statistics.median(taken):.1f}; most: {max(taken):.1f}",
+            )
+
+
+@contextmanager
+def _system() -> Iterator[Gpuyard]:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        system = Gpuyard(Path(folder))
+        try:
+            yield system
+        finally:
+            system.stop()
+
+
+def neighbours() -> None:
+    with _system() as system:
+        system.warm_up()
+        master, big = psutil.Process(system.children[0].pid), system.folder / "big"
+        with open(big, "wb") as file:
+            for _ in range(1024):
+                file.write(os.urandom(1 << 20))
+            os.fsync(file.fileno())
+        for what, words in (
+            ("alone", ["sleep", 5]),
+            ("beside a 1 GiB upload", ["--files", big, "true"]),
+            (
+                "beside a job that floods its log, which is followed",
+                ["sh", "-c", "timeout 8 yes; true"],
+            ),
+        ):
+            before, delays, most = master.memory_info().rss, [], 0
+            command = [BIN / "gpuyard", "run", *map(str, words)]
+            with subprocess.Popen(
+                command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            ) as other:
+                while other.poll() is None:
+                    delays += system.start_delays(lambda job: system.enqueue(job, 1), 1, 0.1)
+                    most = max(most, master.memory_info().rss - before)
+            assert other.returncode == 0
+            figures = f"{statistics.median(delays):.0f}; most: {max(delays):.0f}"
+            say(f"A launch {what}, ms", f"{figures}. The master grows by {most >> 20} MiB")
+
+
+if __name__ == "__main__":
+    parts = {"keys": keys, "failover": failover, "neighbours": neighbours}
+    isolate("benchmarks.delays")
+    for name in sys.argv[1:] or parts:
+        parts[name]()
