@@ -111,7 +111,7 @@ class Ray(System):
             RAY_USAGE_STATS_ENABLED="0",
             RAY_USAGE_STATS_REPORT_URL="disabled://",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
-            RAY_AUTH_TOKEN=os.urandom(16).hex(),
+            RAY_AUTH_MODE="disabled",  # it is alone in its network namespace
             HOME=str(self.folder),
         )
         (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # or it probes for a cloud

@@ -82,6 +82,7 @@ def running_container(app: App, wanted: str | None, wait: bool = False) -> Conta
             return found
         if view.state.ended or not wait:
             which = f"container {wanted}" if wanted else "container"
+            why = f": {view.reason}" if view.reason and view.state != "RUNNING" else ""
             kind = BadInput if wanted and view.state == "RUNNING" else GpuyardError
-            raise kind(f"application {app.id} is {view.state}, with no running {which}")
+            raise kind(f"application {app.id} is {view.state}, with no running {which}{why}")
         app.await_change()

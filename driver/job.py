@@ -106,7 +106,9 @@ def job_spec(
         array=indices,
     )
     spec, program = app_of("", options), program_of(command, options, ship)
-    program = replace(program, stdin=stdin, terminal=terminal)
+    if stdin:
+        anywhere = terminal is not None and options.get("cwd") is None
+        program = replace(program, stdin=True, terminal=terminal, cwd_optional=anywhere)
     name = printable(options.get("name") or _name_of(program.argv))
     return replace(spec, name=name, groups=(replace(job, program=program),))
 

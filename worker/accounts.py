@@ -36,12 +36,12 @@ def account_for(launch: Launch, settings: Settings) -> Account | None:
     """None for the worker's own."""
     if os.geteuid() != 0:
         return None
-    entry, fallback = _entry(launch.owner), settings[keys.FALLBACK_ACCOUNT]
+    entry, fallback = entry_named(launch.owner), settings[keys.FALLBACK_ACCOUNT]
     if entry and entry.pw_uid == 0 and not (launch.may_be_root or settings[keys.ALLOW_ROOT]):
         raise GpuyardError(
             f"it would run as root, which takes the master's own token or {keys.ALLOW_ROOT.name}"
         )
-    if not (entry := entry or _entry(fallback or "")):
+    if not (entry := entry or entry_named(fallback or "")):
         raise GpuyardError(
             f"it runs each job as its owner, and has no Unix account named {launch.owner}. "
             f"Add one, or set {keys.FALLBACK_ACCOUNT.name}"
@@ -49,7 +49,7 @@ def account_for(launch: Launch, settings: Settings) -> Account | None:
     return Account(entry, os.getgrouplist(entry.pw_name, entry.pw_gid)) if entry.pw_uid else None
 
 
-def _entry(name: str) -> pwd.struct_passwd | None:
+def entry_named(name: str) -> pwd.struct_passwd | None:
     try:
         return pwd.getpwnam(name)
     except KeyError:

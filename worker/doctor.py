@@ -23,6 +23,7 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.units import format_size, plural
 from gpuyard.wire import home
 from gpuyard.worker import discovery, health_script, isolation
+from gpuyard.worker.accounts import entry_named
 from gpuyard.worker.folder import open_to_all
 from gpuyard.worker.health import Examiner
 from gpuyard.worker.probe import NVML_PROGRAM, run_bounded
@@ -44,6 +45,9 @@ def examine(settings: Settings, work_dir: Path, contact: Callable[[], home.Conta
     yield from _devices(settings)
     yield from _folder(work_dir)
     yield from _system()
+    if (name := settings[keys.FALLBACK_ACCOUNT]) and not entry_named(name):
+        fix = f"add it, or correct {keys.FALLBACK_ACCOUNT.name}"
+        yield Finding("accounts", "problem", f"there is no Unix account named {name}", fix)
 
 
 def _master(contact: Callable[[], home.Contact]) -> Findings:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from gpuyard.driver import processes
+from gpuyard.driver.job import ProgramOptions
 from gpuyard.driver.notices import notify
 from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model import keys
@@ -104,15 +105,18 @@ def executor_size(settings: Settings, extra_mib: int = 0) -> tuple[int, dict[str
 
 
 def start_node(
-    container: Container, settings: Settings, words: list[Any], env: Mapping[str, str]
+    container: Container,
+    settings: Settings,
+    words: list[Any],
+    env: Mapping[str, str],
+    options: ProgramOptions | None = None,
 ) -> None:
-    """`words` are for `node.py`."""
+    """`words` are for `node.py`. It starts in this folder if its machine has one like it."""
     python = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON") or sys.executable
-    container.start(
-        [python, "-P", "-m", "gpuyard.driver.engines.node", *words],
-        env=settings.under(keys.EXECUTOR_ENV_PREFIX) | dict(env),
-        clean_env=settings[keys.CLEAN_ENV],
-    )
+    given: ProgramOptions = {"clean_env": settings[keys.CLEAN_ENV], **(options or {})}
+    given["env"] = {**settings.under(keys.EXECUTOR_ENV_PREFIX), **(given.get("env") or {}), **env}
+    command = [python, "-P", "-m", "gpuyard.driver.engines.node", *words]
+    container._start(command, given, anywhere=given.get("cwd") is None)
 
 
 def run_beside(argv: list[str], env: Mapping[str, str], step: Callable[[], object]) -> int:

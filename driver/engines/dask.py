@@ -12,6 +12,7 @@ from distributed import Scheduler, Security, SpecCluster
 from distributed.deploy.spec import ProcessInterface
 
 from gpuyard.driver.engines import crew
+from gpuyard.driver.job import ProgramOptions
 from gpuyard.driver.notices import notify
 from gpuyard.driver.scratch import scratch_folder
 from gpuyard.driver.steering import ApplicationMaster, Container
@@ -38,7 +39,7 @@ class _Worker(ProcessInterface):  # type: ignore[misc]
 
 
 class GpuyardCluster(SpecCluster):  # type: ignore[misc]
-    """Its scheduler is in this process. `ApplicationMaster.ask`'s keywords size each worker."""
+    """Its scheduler is in this process. Each worker gets the keywords of `ask` and `start`."""
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
                 closing(ApplicationMaster(conf, master=master, token_file=token_file))
             )
         self._master = master
+        self._program: Any = {n: size.pop(n) for n in size.keys() & ProgramOptions.__annotations__}
         self._size = size if size.keys() & {"gpus", "resources"} else size | {"gpus": 1}
         self._workers = crew.Crew(self._master, self._size, self._start_worker)
         self._ending = threading.Event()
@@ -126,7 +128,8 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
             f"--resources=GPU={len(gpus)}"
             for gpus in filter(None, [container.resources.get("gpu")])
         ]
-        crew.start_node(container, Settings(self._master.conf), words, self.environment())
+        settings = Settings(self._master.conf)
+        crew.start_node(container, settings, words, self.environment(), self._program)
 
     def _steer(self) -> None:
         try:

@@ -15,8 +15,8 @@ from gpuyard.wire.address import parse_url
 from gpuyard.wire.tokens import Token
 
 SHARED_ACCOUNT = (
-    "warning: a worker runs every job as its own Unix account, so any user's job can read "
-    "whatever that account can: other jobs' files, and tokens. Give tokens to people you trust"
+    "warning: a worker that is not root runs every job as its own Unix account, so any user's job "
+    "can read other jobs' files there, and tokens. Use root workers, or trust whoever has a token"
 )
 
 

@@ -1,6 +1,7 @@
 """The commands that reach into a live container, through the master."""
 
 import re
+import signal
 import socket
 import sys
 import threading
@@ -13,13 +14,14 @@ from gpuyard.driver.channel import PIECE_BYTES, Channel, running_container
 from gpuyard.driver.client import App
 from gpuyard.driver.notices import notify
 from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.wire import requests as rq
 from gpuyard.wire.address import LOOPBACK
 
 _app = click.argument("app_id", metavar="ID", type=options.APP_ID)
 _container = click.option("--container", metavar="ID", help="Or a group. Default: the first.")
 
 
-@click.command("exec")
+@click.command("exec", context_settings={"ignore_unknown_options": True})
 @_app
 @_container
 @click.option("--pty/--no-pty", default=None, help="Default: if stdin and stdout are terminals.")
@@ -38,6 +40,7 @@ def exec(
     It has the container's GPUs, environment, folder and limits, and ends with it at the latest.
     Put -- before COMMAND.
     """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which hangs the command up
     client = options.client(master, token_file)
     pty = sys.stdin.isatty() and sys.stdout.isatty() if pty is None else pty
     with closing(Channel(client, running_container(client.app(app_id), container).id)) as channel:
@@ -58,7 +61,7 @@ def exec(
 @options.cluster
 def forward(
     app_id: str, ports: str, container: str | None, master: str | None, token_file: str | None
-) -> None:
+) -> int:
     """Bring a job's port to this machine's loopback, until the job ends.
 
     PORT is by default the job's own {{port}}, and LOCAL the same number if that is free.
@@ -70,6 +73,7 @@ def forward(
     found = running_container(app, container, wait=True)
     if not (port := int(match[2] or 0) or found.port):
         raise BadInput(f"application {app.id} has no {{{{port}}}} in its command, so give a PORT")
+    app.client.call(rq.CloseChannel(found.id, "none"), rq.Written)  # refused now, to a stranger
     try:
         listener = socket.create_server((LOOPBACK, int(match[1] or port)))
     except OSError as error:
@@ -85,7 +89,9 @@ def forward(
     print(f"{LOOPBACK}:{listener.getsockname()[1]}", flush=True)
     notify(f"that leads to port {port} of {found.id} on {found.worker}; Ctrl-C leaves it running")
     threading.Thread(target=accept, daemon=True).start()
-    notify(f"application {app.id} is {app.wait().state}")
+    view = app.wait()
+    notify(": ".join(filter(None, [f"application {app.id} is {view.state}", view.reason])))
+    return int(view.state == "FAILED")
 
 
 def _carry(app: App, container: str | None, port: int, connection: socket.socket) -> None:

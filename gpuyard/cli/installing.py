@@ -2,12 +2,15 @@
 
 import getpass
 import os
+import re
 import sys
 from importlib import import_module
 
 import click
 from click.shell_completion import get_completion_class
 
+from gpuyard.cli import options
+from gpuyard.driver.notices import notify
 from gpuyard.model.errors import BadInput
 from gpuyard.wire import home
 
@@ -57,7 +60,12 @@ def systemd(own: bool, daemon: str, flags: tuple[str, ...]) -> None:
     gpuyard systemd worker --label rack=a | sudo tee /etc/systemd/system/gpuyard-worker.service
     sudo systemctl enable --now gpuyard-worker
     """
-    getattr(import_module("gpuyard.cli.daemons"), daemon).make_context(daemon, list(flags))
+    command = getattr(import_module("gpuyard.cli.daemons"), daemon)
+    given = command.make_context(daemon, list(flags)).params
+    for warning in options.load_settings(given["conf"], given["properties_file"]).warnings:
+        notify(f"warning: {warning}")
+    if re.search(r"://[^/]*:[^/]*@|[?&]password=", given.get("state") or ""):
+        raise BadInput("anyone can read a unit, so put the database's password in ~/.pgpass")
     words = [sys.executable, "-P", "-m", "gpuyard", daemon, *flags]
     lines = [] if own else [f"User={getpass.getuser()}"]
     lines.append(f"Environment={_quoted(f'GPUYARD_HOME={home.home()}')}")

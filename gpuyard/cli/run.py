@@ -56,6 +56,8 @@ def run(
     if pty and not once:
         raise BadInput("--pty is for one run on one node, so not -d, --nodes, --array or reruns")
     stdin = pty or (once and not no_stdin and terminal.stdin_has_data())
+    if not (once or detach or no_stdin) and terminal.input_is_waiting():
+        notify("warning: input is not forwarded to a job that may run more than once; see --files")
     if pty:
         job["env"] = {"TERM": terminal.term()} | job.get("env", {})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which retracts the submission

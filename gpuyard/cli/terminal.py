@@ -35,6 +35,17 @@ def stdin_has_data() -> bool:
     return False
 
 
+def input_is_waiting() -> bool:
+    if sys.platform == "win32" or not stdin_has_data():
+        return False
+    import fcntl
+    import termios
+
+    with suppress(OSError):
+        return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
+
+
 def feed(channel: Channel) -> None:
     threading.Thread(target=channel.copy_from, args=(0,), daemon=True).start()
 
@@ -45,6 +56,7 @@ def raw(channel: Channel) -> Iterator[None]:
     if not sys.stdin.isatty():
         yield
         return
+    import logging
     import termios
     import tty
 
@@ -55,8 +67,12 @@ def raw(channel: Channel) -> Iterator[None]:
     signal.signal(signal.SIGWINCH, resized)
     tty.setraw(0, termios.TCSANOW)
     resized()
+    notices = logging.StreamHandler()
+    notices.terminator = "\r\n"
+    logging.getLogger("gpuyard").addHandler(notices)
     try:
         yield
     finally:
+        logging.getLogger("gpuyard").removeHandler(notices)
         with suppress(termios.error):
             termios.tcsetattr(0, termios.TCSADRAIN, before)

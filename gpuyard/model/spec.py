@@ -119,6 +119,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
     raw: bool = False  # leave {{placeholders}} alone
     stdin: bool = False  # its submitter will write to it
     terminal: Window | None = None
+    cwd_optional: bool = False  # where it cannot be entered, a folder of its own will do
 
     def __post_init__(self) -> None:
         if not self.argv and self.entry is None:

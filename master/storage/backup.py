@@ -26,9 +26,15 @@ _KEYS = {
 }
 
 
-def copy(source: str, target: str) -> tuple[int, bool]:
-    """Returns the number of applications, and whether a master was using the source."""
-    with closing(Store(source, read_only=True)) as old, closing(Store(target)) as new:
+def copy(source: str, target: str, move: bool = False) -> tuple[int, bool]:
+    """Returns the number of applications, and whether a master was using the source.
+
+    What has moved cannot be started again, since two masters with one key would both be obeyed.
+    """
+    with closing(Store(source, read_only=not move)) as old, closing(Store(target)) as new:
+        old.check_usable()
+        if move and old.db.in_use:
+            raise GpuyardError(f"a master is using {old.db.name}; stop it, and then move")
         if new.db.in_use or any(new.db.rows(f"SELECT 1 FROM {table} LIMIT 1") for table in _KEYS):
             raise GpuyardError(f"{new.db.name} is not empty; a backup overwrites nothing")
         mark = "INSERT INTO meta VALUES ('unfinished', ?)"
@@ -45,6 +51,9 @@ def copy(source: str, target: str) -> tuple[int, bool]:
         gap = [(last_id + SKIPPED_IDS, "", time.time())]
         unmark = "DELETE FROM meta WHERE name = ?"
         new.db.write([("INSERT INTO reserved VALUES (?, ?, ?)", gap), (unmark, [("unfinished",)])])
+        if move:
+            name = new.db.name.encode(errors="replace")
+            old.db.write([("INSERT INTO meta VALUES ('moved', ?)", [(name,)])])
     return int(count), running
 
 

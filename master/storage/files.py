@@ -24,9 +24,8 @@ class Files:
         """Takes the piece if it is the next one. Either way, says how much is here."""
         name = user, piece.digest
         received, digest = self._partial.get(name) or (0, hashlib.sha256())
-        if not received:
-            if self.shelf.size(*name) is not None:
-                return FileStatus(piece.size, complete=True)
+        if not received and self.shelf.size(*name) is not None:
+            return FileStatus(piece.size, complete=True)
         self._check_room(piece.size, received)
         if piece.offset != received or (piece.size and not piece.data):
             return FileStatus(received, complete=False)

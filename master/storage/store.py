@@ -142,10 +142,19 @@ class Store:
         """Empties the write-ahead log, which holds the environments of applications now ended."""
         self._secrets_in_log = self._secrets_in_log and not self.db.scrub()
 
+    def check_usable(self) -> None:
+        marks = {row[0]: row[1] for row in self.db.rows("SELECT name, value FROM meta")}
+        if "unfinished" in marks:
+            raise GpuyardError(f"{self.db.name} is a backup that did not finish; make it again")
+        if "moved" in marks:
+            raise GpuyardError(
+                f"the cluster has moved from {self.db.name} to {bytes(marks['moved']).decode()}; "
+                "give that as --state"
+            )
+
     def secret(self) -> bytes:
         """Made on first use. Every key of the cluster's own derives from it."""
-        if self.db.rows("SELECT 1 FROM meta WHERE name = 'unfinished'"):
-            raise GpuyardError(f"{self.db.name} is a backup that did not finish; make it again")
+        self.check_usable()
         while not (found := self.db.rows("SELECT value FROM meta WHERE name = 'secret'")):
             first = "INSERT INTO meta VALUES ('secret', ?) ON CONFLICT (name) DO NOTHING"
             self.db.write([(first, [(os.urandom(32),)])])

@@ -141,6 +141,9 @@ def test_the_units_pass_systemds_own_check(bare, daemon):
     ) == (0, [])
     assert ("KillMode=process" in unit.read_text()) == (daemon[0] == "worker")
     assert "--nonsense" in bare.cli("systemd", "worker", "--nonsense", code=2).err
+    misspelt = "--conf=gpuyard.worker.isolaton=on"
+    assert "isolation" in bare.cli("systemd", "worker", misspelt, code=2).err
+    assert "pgpass" in bare.cli("systemd", "master", "--state=postgresql://u:p@db/x", code=2).err
 
 
 def test_bash_completes_commands_ids_and_names(yard):

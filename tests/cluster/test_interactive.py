@@ -8,6 +8,7 @@ import threading
 import psutil
 import pytest
 
+from gpuyard.driver.job import job_spec
 from gpuyard.model.errors import Unavailable
 from gpuyard.wire import requests as rq
 from tests.cluster.busy import user
@@ -129,3 +130,27 @@ def test_a_port_is_forwarded_until_the_job_ends(yard):
     job.kill()
     assert forward.ends() == 0
     assert "is not PORT" in yard.cli("forward", job.id, "x", code=2).err
+
+
+def test_input_that_cannot_be_forwarded_is_not_dropped_in_silence(yard):
+    def piped(*words):
+        line = ["sh", "-c", 'printf abc | "$@"', "sh", *GPUYARD, "run", *words]
+        return subprocess.run(line, capture_output=True, text=True, timeout=30, check=True)
+
+    assert "not forwarded" in piped("--retries=1", "--", "true").stderr
+    assert piped("--pty", "--", "wc", "-c").stdout.split() == ["abc3"]  # its echo, and the count
+
+
+def test_a_shell_starts_on_a_worker_that_lacks_the_folder(yard, tmp_path, monkeypatch):
+    (here := tmp_path / "laptop").mkdir()
+    monkeypatch.chdir(here)
+    spec = job_spec(["pwd"], {}, yard.client.ship, stdin=True, terminal=(24, 80))
+    monkeypatch.chdir(tmp_path)
+    here.rmdir()
+    app = yard.client.submit_spec(spec).wait()
+    assert app.state == "FINISHED" and "laptop" not in app.logs()
+
+
+def test_forward_says_why_it_cannot(yard):
+    failed = yard.client.run(["true"], cwd="/nowhere").wait()
+    assert "/nowhere" in yard.cli("forward", failed.id, 80, code=125).err

@@ -88,10 +88,12 @@ def test_a_database_outage_pauses_scheduling_and_harms_nothing(bare):
 def test_a_cluster_moves_to_postgresql_under_running_jobs_and_is_backed_up(yard, postgres):
     running = yard.running(yard.gated(), gpus=4)
     queued = yard.client.run(["cat", "note"], gpus=1, files=[yard.write("note", "hello")])
+    yard.cli("backup", "--move", url := postgres.database(), code=125)  # while it is in use
     yard.master.terminate()
     yard.master.ends()
-    yard.cli("backup", url := postgres.database())
-    assert "is not empty" in yard.cli("backup", url, code=125).err
+    yard.cli("backup", "--move", url)
+    for stale in (["backup", "stale"], ["master", "--port=0"]):
+        assert "has moved from" in yard.cli(*stale, code=125).err
     yard.start_master(flags=["--state", url])
     yard.open_gate()
     assert (running.wait().state, queued.wait().state, queued.logs()) == ("FINISHED",) * 2 + (
@@ -99,6 +101,7 @@ def test_a_cluster_moves_to_postgresql_under_running_jobs_and_is_backed_up(yard,
     )
 
     assert "has gone on since" in yard.cli("backup", "--state", url, "copy").err
+    assert "is not empty" in yard.cli("backup", "--state", url, "copy", code=125).err
     later = yard.client.run(["true"]).wait()
     yard.master.crash()
     yard.start_master(flags=["--state", "copy"])

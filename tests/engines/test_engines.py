@@ -185,7 +185,8 @@ def test_a_dask_cluster_scales_adapts_and_replaces_a_lost_worker(cluster):
     def held():
         return sum(gpu.free == 0 for gpu in cluster.client.gpus()) - 2
 
-    with GpuyardCluster(1) as dask, Client(dask) as client:
+    with GpuyardCluster(1, env={"MARK": "set"}) as dask, Client(dask) as client:
+        assert client.submit(os.getenv, "MARK").result() == "set"
         dask.scale(6)  # two more than there is room for
         client.wait_for_workers(4)
         dask.scale(1)

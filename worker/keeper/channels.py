@@ -77,6 +77,7 @@ class Channel:
         self.pid, self.exit_code, self.asked_at = pid, None if pid else 0, now()
         self._writer, self._readers = writer, dict(enumerate(readers))
         self._taken, self._unwritten, self._eof = 0, b"", False
+        self._mid_line = False
         self._output, self._offsets = [b"", b""], [0, 0]
 
     def sources(self) -> Sources:
@@ -95,6 +96,7 @@ class Channel:
         if request["offset"] == self._taken and not (self._unwritten and request.get("data")):
             data, self._eof = a2b_base64(request.get("data", "")), request.get("eof", False)
             self._unwritten, self._taken = self._unwritten + data, self._taken + len(data)
+            self._mid_line = data[-1] not in b"\r\n" if data else self._mid_line
             self._write()
 
     def _write(self) -> None:
@@ -114,7 +116,7 @@ class Channel:
         self._eof = False
         with suppress(OSError):
             if os.isatty(writer):  # which stays open, to be resized
-                os.write(writer, b"\4")
+                os.write(writer, b"\4" * (1 + self._mid_line))  # the first only ends a line
                 return
             if not self.pid and self._readers:
                 with socket.socket(fileno=os.dup(writer)) as connection:

@@ -26,7 +26,7 @@ def _own(pid: int) -> int:
     with suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         sizes = {row[0]: int(row[1]) << 10 for row in map(bytes.split, file) if row[-1] == b"kB"}
         return sizes.get(b"Pss:", 0) - sizes.get(b"Pss_File:", 0) + sizes.get(b"SwapPss:", 0)
-    return 0
+    return _resident(pid)  # one that cannot be traced hides the rest
 
 
 class MemoryLimit:

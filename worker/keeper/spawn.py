@@ -91,6 +91,8 @@ def _run(order: Order, streams: Streams, execute: _Execute) -> int:
     where, cwd = f"on worker {order['worker']}", raw(order["cwd"])
     argv = list(map(raw, order["argv"]))
     env = {raw(name): raw(value) for name, value in order["env"].items()}
+    if order.get("spare_cwd") and not os.access(cwd, os.X_OK):
+        env[b"PWD"] = cwd = raw(order["spare_cwd"])
     try:
         os.chdir(cwd)
     except OSError as error:
