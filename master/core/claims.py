@@ -26,7 +26,7 @@ OVERTAKEN_LIMIT = 2
 
 MAX_CLAIMS = 4
 RECHOOSE_S = 10.0
-WORKERS_PER_LOOK = 25
+WORKERS_PER_LOOK = 4
 
 
 def promised(cluster: Cluster, group: Group) -> Held:
@@ -72,7 +72,7 @@ def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
         overtaken or (next_in_turn and cluster.time_limited)
     ):
         return False
-    # Looking takes time in proportion to the cluster, so it is not done at every start.
+    # Looking is slow, and one start changes little in a large cluster.
     group.consider_from = cluster.turns + len(cluster.nodes) // WORKERS_PER_LOOK
     group.overtaken = min(group.overtaken, OVERTAKEN_LIMIT - 0.5) if overtaken else group.overtaken
     if over_limit(cluster, group):

@@ -18,6 +18,11 @@ CHECKED_BYTES = 256 << 20
 """A larger file is not read through at the start, which would keep the cluster waiting."""
 FLUSH_BYTES = 2 << 20
 """Flushing an upload as it goes keeps each flush, during which the master waits, short."""
+_SETTINGS = (
+    *("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"),
+    # A full batch dirties a thousand pages, which by default would spill and checkpoint each time.
+    *("cache_size=-32000", "wal_autocheckpoint=16000"),
+)
 
 
 class SQLite:
@@ -55,7 +60,7 @@ class SQLite:
                 (found,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
                 if found != "ok":
                     raise sqlite3.DatabaseError(found.rpartition("\n")[2])
-            for setting in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"):
+            for setting in _SETTINGS:
                 self._db.execute(f"PRAGMA {setting}")
         except sqlite3.Error as error:
             raise self._damaged(error) from None
