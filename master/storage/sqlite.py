@@ -21,7 +21,7 @@ FLUSH_BYTES = 2 << 20
 _SETTINGS = (
     *("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"),
     # A full batch dirties a thousand pages, which by default would spill and checkpoint each time.
-    *("cache_size=-32000", "wal_autocheckpoint=16000"),
+    *("cache_size=-32000", "wal_autocheckpoint=4000"),
 )
 
 
