@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint bench
+# Tests start thousands of Pythons. What they import is compiled once, and nothing else is.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-all lint bench bench-all
 
 # The example wants six GPUs. With fewer it gives them all to tasks; with none it simulates them.
 GPUS = $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
@@ -29,6 +32,12 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks
 
+bench-all: bench
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.delays
+	$(BIN)/python -m benchmarks.chaos
+	$(BIN)/python -m tests.faults.scenario 10000
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -37,5 +46,5 @@ $(VENV)/installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

@@ -176,7 +176,7 @@ def large() -> None:
         rate, cost = yard.churn(fleet, 1e6, 10)
         say("Durable placements a second", f"{rate:,.0f}, at {cost:.0f} µs of CPU each")
         yard.submit(100_000 - yard.waiting())
-        for load in (0, 1000):
+        for load in (0, 500):
             fleet.tell(load)
             cuts = statistics.quantiles(_status_ms(yard, 15), n=100)
             say(

@@ -51,6 +51,7 @@ class ProgramOptions(TypedDict, total=False):
     env: Mapping[str, object] | None
     clean_env: bool
     cwd: Path | None
+    cwd_optional: bool
     files: Sequence[Path]
     archives: Sequence[Path]
     upload: bool
@@ -106,9 +107,7 @@ def job_spec(
         array=indices,
     )
     spec, program = app_of("", options), program_of(command, options, ship)
-    if stdin:
-        anywhere = terminal is not None and options.get("cwd") is None
-        program = replace(program, stdin=True, terminal=terminal, cwd_optional=anywhere)
+    program = replace(program, stdin=stdin, terminal=terminal)
     name = printable(options.get("name") or _name_of(program.argv))
     return replace(spec, name=name, groups=(replace(job, program=program),))
 
@@ -210,8 +209,9 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
         folder = os.fsencode(_here())
     argv = tuple(os.fsencode(str(arg) if isinstance(arg, int | float) else arg) for arg in command)
     env = environment.for_job(stated, upload or options.get("clean_env", False))
+    raw, optional = options.get("raw", False), options.get("cwd_optional", False)
     try:
-        return Program(argv, env, folder, shipped, raw=options.get("raw", False))
+        return Program(argv, env, folder, shipped, raw=raw, cwd_optional=optional)
     except ValueError as error:
         raise BadInput(str(error)) from None
 

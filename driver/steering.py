@@ -61,18 +61,13 @@ class Container:
 
     def start(self, command: Sequence[job.Argument], **options: Unpack[job.ProgramOptions]) -> None:
         """A command that cannot be run comes back as a completion."""
-        job.refuse_unknown("start", options, job.ProgramOptions)
-        self._start(command, options)
-
-    def _start(
-        self, command: Sequence[job.Argument], options: job.ProgramOptions, anywhere: bool = False
-    ) -> None:
         master = self._master
+        job.refuse_unknown("start", options, job.ProgramOptions)
         if self._started:
             raise GpuyardError(f"container {self.id} has been started; ask for another")
         program = job.program_of(command, options, master.client.ship)
         files = {file.name: file for file in (*master._shipped, *program.files)}
-        program = replace(program, files=tuple(files.values()), cwd_optional=anywhere)
+        program = replace(program, files=tuple(files.values()))
         if (master.on_cluster or master._shipped) and not os.path.isabs(
             cwd := options.get("cwd") or ""
         ):

@@ -115,8 +115,8 @@ def start_node(
     python = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON") or sys.executable
     given: ProgramOptions = {"clean_env": settings[keys.CLEAN_ENV], **(options or {})}
     given["env"] = {**settings.under(keys.EXECUTOR_ENV_PREFIX), **(given.get("env") or {}), **env}
-    command = [python, "-P", "-m", "gpuyard.driver.engines.node", *words]
-    container._start(command, given, anywhere=given.get("cwd") is None)
+    given.setdefault("cwd_optional", given.get("cwd") is None)
+    container.start([python, "-P", "-m", "gpuyard.driver.engines.node", *words], **given)
 
 
 def run_beside(argv: list[str], env: Mapping[str, str], step: Callable[[], object]) -> int:

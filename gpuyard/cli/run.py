@@ -60,6 +60,7 @@ def run(
         notify("warning: input is not forwarded to a job that may run more than once; see --files")
     if pty:
         job["env"] = {"TERM": terminal.term()} | job.get("env", {})
+        job["cwd_optional"] = job.get("cwd") is None
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # which retracts the submission
     settings = Settings({keys.SIMULATE_GPUS.name: simulate_gpus})
     with open_client(master, token_file, settings) as client:

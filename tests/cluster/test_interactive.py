@@ -8,7 +8,6 @@ import threading
 import psutil
 import pytest
 
-from gpuyard.driver.job import job_spec
 from gpuyard.model.errors import Unavailable
 from gpuyard.wire import requests as rq
 from tests.cluster.busy import user
@@ -141,14 +140,16 @@ def test_input_that_cannot_be_forwarded_is_not_dropped_in_silence(yard):
     assert piped("--pty", "--", "wc", "-c").stdout.split() == ["abc3"]  # its echo, and the count
 
 
-def test_a_shell_starts_on_a_worker_that_lacks_the_folder(yard, tmp_path, monkeypatch):
+def test_a_shell_starts_on_a_worker_that_lacks_the_folder(yard, tmp_path):
+    busy = yard.running(yard.gated(), gpus=4)
     (here := tmp_path / "laptop").mkdir()
-    monkeypatch.chdir(here)
-    spec = job_spec(["pwd"], {}, yard.client.ship, stdin=True, terminal=(24, 80))
-    monkeypatch.chdir(tmp_path)
-    here.rmdir()
-    app = yard.client.submit_spec(spec).wait()
-    assert app.state == "FINISHED" and "laptop" not in app.logs()
+    line = [*GPUYARD, "run", "--pty", "--gpus=4", "--", "pwd"]
+    with subprocess.Popen(line, cwd=here, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        until(lambda: len(yard.client.apps()) == 2)
+        here.rmdir()
+        busy.kill(0)
+        shown = shell.stdout.read()
+    assert shell.returncode == 0 and shown.strip().endswith(b"/work")
 
 
 def test_forward_says_why_it_cannot(yard):

@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from tests.cluster.test_submit import ANSWER, MAIN_JOB
-from tests.harness import ROOT
+from tests.harness import NO_ACCOUNTS, ROOT
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 or not shutil.which("ip"), reason="network namespaces need root and iproute2"
@@ -52,7 +52,7 @@ def test_drivers_and_executors_find_each_other(bare, machines):
             bare.cli("login", "gpuyard://10.77.0.1:7077", stdin=pasted, **node)
     size = ["--cores", 8, "--memory", "8g", "--simulate-gpus", 4]
     for machine in machines:
-        bare.start("worker", *size, **machine).says("registered")
+        bare.start("worker", *size, *NO_ACCOUNTS, **machine).says("registered")
 
     # Each driver takes its own machine's four GPUs, so its executors are on the other.
     for machine, other in ((head, "node"), (node, "head")):
