@@ -49,7 +49,7 @@ class Command(NamedTuple):
 
 
 def needs_own_folder(program: Program) -> bool:
-    return program.cwd is None or bool(program.files)
+    return program.cwd is None or program.cwd_optional or bool(program.files)
 
 
 def build(

@@ -68,7 +68,7 @@ class Outfitter:
             "argv": [arg.decode("latin-1") for arg in built.argv],
             "env": {k.decode("latin-1"): v.decode("latin-1") for k, v in built.env.items()},
             "cwd": built.cwd.decode("latin-1"),
-            "spare_cwd": bytes(own).decode("latin-1") if program.cwd_optional else None,
+            "spare_cwd": bytes(own / "work").decode("latin-1") if program.cwd_optional else None,
             "fallback": built.fallback and [part.decode("latin-1") for part in built.fallback],
             "stdin": program.stdin,
             "terminal": program.terminal,
