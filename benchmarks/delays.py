@@ -1,6 +1,7 @@
 """`python -m benchmarks.delays [PART...]`: what a key press, a failover and a neighbour cost."""
 
 import asyncio
+import gc
 import os
 import signal
 import statistics
@@ -18,6 +19,7 @@ import gpuyard
 from benchmarks.scale import filled, say
 from benchmarks.system import BIN, isolate, wait_for
 from benchmarks.systems import Gpuyard
+from gpuyard.cli.top import GC_THRESHOLD
 from gpuyard.tui.top.app import Top
 
 KEYS = "down down right G g 2 down pagedown G s s S slash u s e r 7 enter enter escape escape "
@@ -25,9 +27,10 @@ KEYS += "4 s s s down slash n o d e escape 3 down enter escape 6 8 1 slash u s e
 
 
 def keys() -> None:
-    """From the key's arrival until the frame that shows it has been made."""
+    """From the key's arrival until a whole frame that shows it has been made."""
 
     async def press_all(top: Top) -> list[float]:
+        gc.set_threshold(GC_THRESHOLD)
         async with top.run_test(size=(200, 50)) as pilot:
             while not top.shared.mirror.loaded:
                 await pilot.pause(0.1)

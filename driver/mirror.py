@@ -141,7 +141,7 @@ class Mirror:
 
     def apps_in_order(self) -> list[AppSummary]:
         """The running, then the waiting, each by age; then the ended, latest first."""
-        by_id = [app for app_id, app in sorted(self.apps.items()) if app_id not in self._ended]
+        by_id = [self.apps[app_id] for app_id in sorted(self.apps) if app_id not in self._ended]
         ended = sorted(
             map(self.apps.__getitem__, self._ended), key=lambda app: -(app.ended_at or 0)
         )

@@ -1,5 +1,6 @@
 """`gpuyard top`."""
 
+import gc
 import os
 import sys
 
@@ -7,6 +8,9 @@ import click
 
 from gpuyard.cli import options
 from gpuyard.model.errors import BadInput
+
+GC_THRESHOLD = 50_000
+"""By default a large cluster's records are all walked every few frames, which a key waits for."""
 
 
 @click.command()
@@ -23,6 +27,7 @@ def top(read_only: bool, light: bool | None, master: str | None, token_file: str
 
     if light is None:
         light = os.environ.get("COLORFGBG", "").rpartition(";")[2] in ("7", "15")
+    gc.set_threshold(GC_THRESHOLD)
     screen = Top(client, read_only, light)
     screen.run()
     return screen.return_code or 0

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from rich.text import Text
 from textual.binding import Binding
+from textual.cache import LRUCache
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
@@ -61,6 +62,7 @@ class Page(ScrollView, can_focus=True):
         super().__init__()
         self.shared, self.filter = shared, ""
         self._fetching: set[str] = set()
+        self._strips: LRUCache[object, Strip] = LRUCache(300)
 
     def reload(self) -> None:
         """The cluster, the filter, the size or the theme has changed."""
@@ -87,9 +89,13 @@ class Page(ScrollView, can_focus=True):
         return max(20, self.size.width - 1)  # the scroll bar's column is always left free
 
     def render_line(self, y: int) -> Strip:
-        text, left = self.line(y), self.scroll_offset.x
-        strip = Strip(text.render(self.app.console)).apply_style(self.rich_style)
-        return strip.crop_extend(left, left + self.size.width, self.rich_style)
+        """Most lines are as they were, and working out their styles is most of a frame."""
+        text, left, style = self.line(y), self.scroll_offset.x, self.rich_style
+        key = text.plain, text.style, tuple(text.spans), style, left, self.size.width
+        if (strip := self._strips.get(key)) is None:
+            strip = Strip(text.render(self.app.console)).apply_style(style)
+            strip = self._strips[key] = strip.crop_extend(left, left + self.size.width, style)
+        return strip
 
     def on_resize(self) -> None:
         self.reload()
