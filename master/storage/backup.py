@@ -31,6 +31,8 @@ def copy(source: str, target: str, move: bool = False) -> tuple[int, bool]:
 
     What has moved cannot be started again, since two masters with one key would both be obeyed.
     """
+    if move:  # opening it to write would make an empty store of a mistyped name
+        Store(source, read_only=True).close()
     with closing(Store(source, read_only=not move)) as old, closing(Store(target)) as new:
         old.check_usable()
         if move and old.db.in_use:

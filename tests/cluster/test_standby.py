@@ -91,6 +91,7 @@ def test_a_cluster_moves_to_postgresql_under_running_jobs_and_is_backed_up(yard,
     yard.cli("backup", "--move", url := postgres.database(), code=125)  # while it is in use
     yard.master.terminate()
     yard.master.ends()
+    yard.cli("backup", "--move", "--state", "mistyped", url, code=125)
     yard.cli("backup", "--move", url)
     for stale in (["backup", "stale"], ["master", "--port=0"]):
         assert "has moved from" in yard.cli(*stale, code=125).err
