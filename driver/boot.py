@@ -48,9 +48,9 @@ def run_driver(argv: List[str]) -> None:  # noqa: UP006
 
 def run_executor(options: argparse.Namespace, argv: List[str]) -> None:  # noqa: UP006
     parser = argparse.ArgumentParser()
-    for flag in ("--driver-url", "--python", "--gpuyard"):
+    for flag in ("--driver-url", "--python"):
         parser.add_argument(flag, required=True)
-    driver = parser.parse_args(argv)
+    driver, _ = parser.parse_known_args(argv)  # The driver may belong to another release.
     here = "{} on worker {}".format(sys.executable, os.environ.get("GPUYARD_WORKER"))
     python = "{}.{}".format(*sys.version_info)
     if python != driver.python:
@@ -60,15 +60,11 @@ def run_executor(options: argparse.Namespace, argv: List[str]) -> None:  # noqa:
             "cannot travel between versions. Set spark.pyspark.python to one that matches",
         )
     try:
-        import gpuyard
-
-        if gpuyard.__version__ != driver.gpuyard:
-            raise ImportError(f"it has version {gpuyard.__version__}")
         from gpuyard.driver import executor
-    except (ImportError, AttributeError) as error:
+    except ImportError as error:
         complain(
             options.complaintFile,
-            f"the driver runs gpuyard {driver.gpuyard}, which {here} lacks ({error}). "
+            f"executors need gpuyard, which {here} lacks ({error}). "
             "Install it there, or set spark.pyspark.python to an environment that has it",
         )
     complain(options.complaintFile, executor.main(driver.driver_url, options.cores))

@@ -217,6 +217,7 @@ class Foreman:
 
 def _program(settings: Settings, shipped: tuple[Shipped, ...], url: str, token: Token) -> Program:
     python = "{}.{}".format(*sys.version_info)
+    # Workers of release 0.1.0 require --gpuyard, and later ones ignore it.
     argv = f"--driver-url={url}", f"--python={python}", f"--gpuyard={__version__}"
     stated = settings.under(keys.EXECUTOR_ENV_PREFIX) | {tasks.TOKEN_VARIABLE: token.reveal()}
     env = environment.for_job(stated, settings[keys.CLEAN_ENV])

@@ -7,7 +7,7 @@ through this file, start without ZeroMQ or cloudpickle.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "App",
     "ApplicationMaster",

@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 from contextlib import closing
 
@@ -10,6 +11,9 @@ from tests.postgres import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts background commands with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

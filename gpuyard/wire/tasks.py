@@ -1,7 +1,7 @@
 """What a driver says to its executors and their slots. Pickles travel in frames of their own.
 
-Both ends run the same release, which is checked before an executor starts, so this part of the
-wire may change freely.
+A driver can outlive an upgrade and then get executors of a later release. So these messages follow
+the rule of the rest of the wire: fields are only added, and each new field has a default.
 """
 
 from gpuyard.wire.codec import Message
