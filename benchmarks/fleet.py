@@ -18,6 +18,7 @@ from typing import Any
 import zmq
 
 from gpuyard.model.devices import Device, Reading
+from gpuyard.model.features import INHERIT
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report
 from gpuyard.wire import control
 from gpuyard.wire.codec import Decoder, Message, encode
@@ -41,7 +42,17 @@ class Worker:
     def __init__(self, number: int) -> None:
         name = f"node-{number:05}"
         gpus = tuple(Device(str(n), f"GPU-{name}-{n}", "NVIDIA H100", 81559) for n in range(8))
-        self.offer = Offer(name, name, "boot", name, "127.0.0.1", 96_000, 1 << 20, {"gpu": gpus})
+        self.offer = Offer(
+            name,
+            name,
+            "boot",
+            name,
+            "127.0.0.1",
+            96_000,
+            1 << 20,
+            {"gpu": gpus},
+            features=frozenset({INHERIT}),
+        )
         self.reports: dict[str, Report] = {}
         self.socket: Any = None
         self.beats, self.pace_s, self.welcomed = number, 0.0, False

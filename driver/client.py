@@ -6,7 +6,9 @@ import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from msgspec.structs import replace
 
 from gpuyard.driver.follow import Event, Missing, Output, events
 from gpuyard.driver.job import Argument, JobOptions, Path, job_spec, optional_duration
@@ -203,13 +205,26 @@ class Client:
 
     def usage(self, since: float = 0, until: float | None = None) -> list[UsageView]:
         """GPU-hours by user and queue, between two times in epoch seconds."""
-        return self.call(rq.GetUsage(since, until), rq.Usages).rows
+        rows = self._all_pages(rq.GetUsage(since, until), rq.Usages)
+        return sorted(rows, key=lambda row: -row.gpu_hours)
 
     def workers(self) -> list[WorkerView]:
-        return self.call(rq.ListWorkers(), rq.Workers).rows
+        return self._all_pages(rq.ListWorkers(), rq.Workers)
 
     def gpus(self) -> list[GpuView]:
-        return self.call(rq.ListGpus(), rq.Gpus).rows
+        return self._all_pages(rq.ListGpus(), rq.Gpus)
+
+    def _all_pages(
+        self,
+        request: rq.GetUsage | rq.ListWorkers | rq.ListGpus,
+        expected: type[rq.Usages | rq.Workers | rq.Gpus],
+    ) -> list[Any]:
+        rows: list[Any] = []
+        after: str | None = ""
+        while after is not None:
+            page = self.call(replace(request, after=after), expected)
+            rows, after = rows + page.rows, page.next
+        return rows
 
     def drain(
         self, worker: str, reason: str = "", *, deadline: float | str | None = None

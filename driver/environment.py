@@ -1,11 +1,13 @@
-"""The part of the submitter's environment that travels with a job."""
+"""What a job takes along from the process that submits it, as a shell's child would."""
 
 import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 
 from gpuyard.model.devices import VISIBILITY_VARIABLES
+from gpuyard.model.spec import Inherited
 
 _STAYS_BEHIND = re.compile(
     "|".join(
@@ -35,3 +37,30 @@ def for_job(extra: Mapping[str, object], clean: bool) -> dict[bytes, bytes]:
     env = {name: value for name, value in inherited.items() if not _STAYS_BEHIND.fullmatch(name)}
     env |= {name: str(value) for name, value in extra.items()}
     return {os.fsencode(name): os.fsencode(value) for name, value in env.items() if name}
+
+
+def logical_folder() -> str:
+    """The current folder as the shell names it, which may lead through symbolic links."""
+    with suppress(KeyError, OSError):
+        if os.path.isabs(named := os.environ["PWD"]) and os.path.samefile(named, "."):
+            return named
+    return os.getcwd()
+
+
+_LIMITS = ("AS", "CORE", "CPU", "DATA", "FSIZE", "MEMLOCK", "NOFILE", "NPROC", "STACK")
+
+
+def inherited() -> Inherited | None:
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    # Asking for the umask would set it, and another thread might create a file in that instant.
+    with open("/proc/self/status", "rb") as file:
+        umask = re.search(rb"Umask:\s+([0-7]+)", file.read())
+    limits = ((name, *resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))) for name in _LIMITS)
+    return Inherited(
+        int(umask[1], 8) if umask else 0o022,
+        os.getpriority(os.PRIO_PROCESS, 0),
+        tuple((name, max(-1, soft), max(-1, hard)) for name, soft, hard in limits),
+    )

@@ -17,7 +17,7 @@ from gpuyard.driver.notices import notify
 from gpuyard.driver.pool import Pool, PoolBroken, Task
 from gpuyard.driver.sizer import Sizer
 from gpuyard.model import keys
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import EXECUTOR, Program, Shipped
 from gpuyard.model.states import ContainerState
@@ -25,12 +25,13 @@ from gpuyard.model.units import CORE
 from gpuyard.wire import requests as rq
 from gpuyard.wire import tasks
 from gpuyard.wire.address import EVERYWHERE, LOOPBACK, Address, is_loopback, route_to
-from gpuyard.wire.codec import Decoder
+from gpuyard.wire.codec import Decoder, Malformed
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
 from gpuyard.wire.session import FOREVER, Session
 from gpuyard.wire.tokens import KeyPair, Token
 
+RETRY_S = 1.0
 TICK_S = 0.1
 EXPLAIN_AFTER_S = 2.0
 SET_GROUP_PATIENCE_S = 600.0
@@ -147,12 +148,17 @@ class Foreman:
             session.patience_s = FOREVER
             for request in iter(self._resizes.get, None):
                 try:
-                    session.call(request, rq.AppStatus)
+                    while not _accepted(session, request):
+                        time.sleep(RETRY_S)
                 except GpuyardError:
                     return  # the application is over, as the watcher will say
 
     def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
-        self.pool.receive(peer.route, _decode(frames[0])[1], frames[1:])
+        try:
+            _, message = _decode(frames[0])
+        except Malformed:  # An executor of a later release may say more than this driver knows.
+            return
+        self.pool.receive(peer.route, message, frames[1:])
         self._keep_ticking()
 
     def _surroundings(self) -> tasks.Surroundings:
@@ -215,6 +221,14 @@ class Foreman:
         self._keep_ticking()
 
 
+def _accepted(session: Session, request: rq.Resize) -> bool:
+    try:
+        session.call(request, rq.AppStatus)
+    except Unavailable:  # The master cannot write to its store for now.
+        return False
+    return True
+
+
 def _program(settings: Settings, shipped: tuple[Shipped, ...], url: str, token: Token) -> Program:
     python = "{}.{}".format(*sys.version_info)
     # Workers of release 0.1.0 require --gpuyard, and later ones ignore it.
@@ -223,4 +237,12 @@ def _program(settings: Settings, shipped: tuple[Shipped, ...], url: str, token: 
     env = environment.for_job(stated, settings[keys.CLEAN_ENV])
     env.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, settings[keys.TASK_CPUS] // CORE))
     entry = spark.executor_entry(settings)
-    return Program(tuple(map(str.encode, argv)), env, None, shipped, entry, raw=True)
+    return Program(
+        tuple(map(str.encode, argv)),
+        env,
+        None,
+        shipped,
+        entry,
+        raw=True,
+        inherited=environment.inherited(),
+    )

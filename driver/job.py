@@ -109,7 +109,7 @@ def job_spec(
     spec, program = app_of("", options), program_of(command, options, ship)
     program = replace(program, stdin=stdin, terminal=terminal)
     name = printable(options.get("name") or _name_of(program.argv))
-    return replace(spec, name=name, groups=(replace(job, program=program),))
+    return replace(spec, name=name, groups=(replace(job, program=program),), attended=stdin)
 
 
 def sized(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
@@ -209,9 +209,20 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
         folder = os.fsencode(_here())
     argv = tuple(os.fsencode(str(arg) if isinstance(arg, int | float) else arg) for arg in command)
     env = environment.for_job(stated, upload or options.get("clean_env", False))
+    if folder and not shipped:
+        named = os.fsencode(os.path.normpath(os.path.join(environment.logical_folder(), cwd or "")))
+        env |= {b"PWD": named} if named != folder else {}
     raw, optional = options.get("raw", False), options.get("cwd_optional", False)
     try:
-        return Program(argv, env, folder, shipped, raw=raw, cwd_optional=optional)
+        return Program(
+            argv,
+            env,
+            folder,
+            shipped,
+            raw=raw,
+            cwd_optional=optional,
+            inherited=environment.inherited(),
+        )
     except ValueError as error:
         raise BadInput(str(error)) from None
 

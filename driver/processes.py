@@ -37,16 +37,31 @@ def untag(tag: int) -> None:
             resource.prlimit(pid, RLIMIT_LOCKS, (resource.getrlimit(RLIMIT_LOCKS)[1],) * 2)
 
 
-def _parents() -> dict[int, int]:
+def _stats() -> Iterator[tuple[int, list[bytes]]]:
     """Of every process that still runs. A zombie holds nothing, unless it has threads left."""
-    parents = {}
     for name in os.listdir("/proc"):
         if name.isdigit():
-            with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
+            with suppress(OSError, IndexError):
+                with open(f"/proc/{name}/stat", "rb") as file:
+                    fields = file.read().rpartition(b")")[2].split()
                 if fields[0] not in b"ZX" or fields[17] not in (b"0", b"1"):
-                    parents[int(name)] = int(fields[1])
-    return parents
+                    yield int(name), fields
+
+
+def parents() -> dict[int, int]:
+    return {pid: int(fields[1]) for pid, fields in _stats()}
+
+
+def session_leaders() -> list[int]:
+    return [pid for pid, fields in _stats() if int(fields[3]) == pid]
+
+
+def open_files(pid: int) -> Iterator[tuple[str, str]]:
+    """Each descriptor's link in /proc, and what it names. This never touches the file itself."""
+    with suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                yield (link := f"/proc/{pid}/fd/{name}"), os.readlink(link)
 
 
 def _below(roots: Iterable[int], parents: dict[int, int]) -> set[int]:
@@ -62,7 +77,7 @@ def _below(roots: Iterable[int], parents: dict[int, int]) -> set[int]:
 
 
 def descendants() -> set[int]:
-    return _below([os.getpid()], _parents())
+    return _below([os.getpid()], parents())
 
 
 def tag_of(pid: int) -> int | None:
@@ -72,9 +87,9 @@ def tag_of(pid: int) -> int | None:
 
 
 def tagged(tag: int) -> set[int]:
-    parents = _parents()
-    roots = {pid for pid in parents if tag_of(pid) == tag}
-    return (roots | _below(roots, parents)) - {os.getpid()}
+    tree = parents()
+    roots = {pid for pid in tree if tag_of(pid) == tag}
+    return (roots | _below(roots, tree)) - {os.getpid()}
 
 
 def signal_all(pids: Iterable[int], *signals: signal.Signals) -> None:

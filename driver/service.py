@@ -111,7 +111,12 @@ def _updated(
         cwd = None
     env = ({} if options.get("clean_env") else before.env) | fresh.env
     raw = options.get("raw", before.raw)
-    program = replace(fresh, files=tuple(files.values()), env=env, cwd=cwd, raw=raw)
+    if stated is None:  # The replicas stay in their folder, and keep its name.
+        env = {name: value for name, value in env.items() if name != b"PWD"}
+        env |= {b"PWD": before.env[b"PWD"]} if cwd and b"PWD" in before.env else {}
+    program = replace(
+        fresh, files=tuple(files.values()), env=env, cwd=cwd, raw=raw, inherited=before.inherited
+    )
     unstated, firm = old.unstated & new.unstated, old.firm | new.firm
     return replace(old, ask=ask, unstated=unstated, firm=firm, serving=serving, program=program)
 

@@ -220,7 +220,14 @@ def on_cluster(
     named = named_driver_pythons(settings)
     entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
     try:
-        program = Program(tuple(map(os.fsencode, words)), env, None, shipped, entry)
+        program = Program(
+            tuple(map(os.fsencode, words)),
+            env,
+            None,
+            shipped,
+            entry,
+            inherited=environment.inherited(),
+        )
     except ValueError as error:
         raise BadInput(str(error)) from None
     amounts = settings.amounts(keys.DRIVER_AMOUNT)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import TypeVar
 
 from msgspec.structs import astuple
 
@@ -24,6 +25,9 @@ from gpuyard.model.views import (
     UserView,
     WorkerView,
 )
+from gpuyard.wire import requests as rq
+
+Row = TypeVar("Row")
 
 
 def queues(cluster: Cluster) -> list[QueueView]:
@@ -81,8 +85,11 @@ def users(cluster: Cluster) -> list[UserView]:
     ]
 
 
-def usage(cluster: Cluster, store: Store, since: float, until: float | None) -> list[UsageView]:
-    until = cluster.wall if until is None else min(until, cluster.wall)
+def usage(cluster: Cluster, store: Store, request: rq.GetUsage) -> rq.Usages:
+    since, until = (
+        request.since,
+        cluster.wall if request.until is None else min(request.until, cluster.wall),
+    )
     totals = {(user, queue): used for user, queue, used in store.usage(since, until)}
     for node in cluster.nodes.values():
         for container in node.containers.values():
@@ -93,20 +100,35 @@ def usage(cluster: Cluster, store: Store, since: float, until: float | None) -> 
                     totals.get((record.user, record.queue), 0) + used
                 )
     rows = [UsageView(*who, used / WHOLE / 3600) for who, used in totals.items() if used > 0]
-    return sorted(rows, key=lambda row: -row.gpu_hours)
+    if request.after is None:
+        return rq.Usages(sorted(rows, key=lambda row: -row.gpu_hours))
+    by_name = {f"{row.user} {row.queue}": row for row in rows}
+    names = sorted(name for name in by_name if name > request.after)[: rq.PAGE_ROWS]
+    last = names[-1] if len(names) == rq.PAGE_ROWS else None
+    return rq.Usages([by_name[name] for name in names], last)
 
 
-def _by_name(cluster: Cluster) -> list[Node]:
-    return sorted(cluster.nodes.values(), key=lambda node: natural(node.name))
+def _page(
+    cluster: Cluster, after: str | None, rows_of: Callable[[Node], list[Row]]
+) -> tuple[list[Row], str | None]:
+    """The rows of whole workers, in the order of their names, and where the next page starts."""
+    start, rows = (natural(after or ""), after or ""), list[Row]()
+    later = (node for node in cluster.nodes.values() if node.sort_key > start)
+    for node in sorted(later, key=lambda node: node.sort_key):
+        rows += rows_of(node)
+        if after is not None and len(rows) >= rq.PAGE_ROWS:
+            return rows, node.name
+    return rows, None
 
 
-def workers(cluster: Cluster) -> list[WorkerView]:
-    return [worker(cluster, node) for node in _by_name(cluster)]
+def workers(cluster: Cluster, after: str | None = None) -> rq.Workers:
+    return rq.Workers(*_page(cluster, after, lambda node: [worker(cluster, node)]))
 
 
 def worker(cluster: Cluster, node: Node) -> WorkerView:
     offer, offered = node.offer, addresses(node.devices)
     sick = [f"{key}: {now.reason}" for key, now in node.readings.items() if "=" in key]
+    sick += (f"GPU {address} is not used: {why}" for address, why in node.duplicates.items())
     return WorkerView(
         name=node.name,
         state=node.state,
@@ -117,7 +139,7 @@ def worker(cluster: Cluster, node: Node) -> WorkerView:
         memory_free_mib=node.free_memory_mib,
         resources=offered,
         resources_free={
-            name: [address for address in listed if node.free_share(name, address) == WHOLE]
+            name: [address for address in listed if _free(node, name, address) == WHOLE]
             for name, listed in offered.items()
         },
         simulated=any_simulated(node.devices),
@@ -131,11 +153,18 @@ def worker(cluster: Cluster, node: Node) -> WorkerView:
         heard_at=round(cluster.wall - cluster.now + node.heard_at, 3),
         drained=node.drain is not None,
         drain_deadline=node.drain.deadline if node.drain else None,
+        features=sorted(offer.features),
+        max_containers=offer.max_containers,
     )
 
 
-def gpus(cluster: Cluster) -> list[GpuView]:
-    return [row for node in _by_name(cluster) for row in gpus_of(cluster, node)]
+def _free(node: Node, resource: str, address: str) -> int:
+    another_has_it = resource == GPU and address in node.duplicates
+    return 0 if another_has_it else node.free_share(resource, address)
+
+
+def gpus(cluster: Cluster, after: str | None = None) -> rq.Gpus:
+    return rq.Gpus(*_page(cluster, after, lambda node: gpus_of(cluster, node)))
 
 
 def overuse(node: Node, device: Device) -> dict[int, str]:
@@ -190,7 +219,7 @@ def gpus_of(cluster: Cluster, node: Node) -> list[GpuView]:
                 uuid=device.uuid,
                 model=device.model,
                 memory_mib=device.memory_mib,
-                free=ratio(node.free_share(GPU, device.address), WHOLE),
+                free=ratio(_free(node, GPU, device.address), WHOLE),
                 health=reading.health,
                 reason="; ".join(each for each in remarks if isinstance(each, str)) or None,
                 apps=sorted({int(holder.partition("-")[0]) for holder in held_by}),

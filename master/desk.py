@@ -7,7 +7,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
-from gpuyard.master import cluster_views
+from gpuyard.master import cluster_views, ownership
 from gpuyard.master.app_views import AppViews, container_view
 from gpuyard.master.core import apps, grants, services, upkeep
 from gpuyard.master.core.config import Queue
@@ -21,9 +21,10 @@ from gpuyard.master.roles import SubmitRate
 from gpuyard.master.storage.files import Files
 from gpuyard.master.storage.store import Store
 from gpuyard.master.watches import Watches
+from gpuyard.model import features
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import BadInput, Forbidden, GpuyardError, NotFound
-from gpuyard.model.spec import DRIVER
+from gpuyard.model.errors import BadInput, GpuyardError, NotFound, Unavailable
+from gpuyard.model.spec import DRIVER, AppSpec
 from gpuyard.model.states import AppState, Role
 from gpuyard.model.views import NewApplication
 from gpuyard.wire import requests as rq
@@ -61,18 +62,23 @@ class Desk:
 
     def _change(self, call: Call, request: rq.Change) -> Answer:
         cluster, who = self.cluster, call.who
+        if isinstance(request, rq.Submit) and (app_id := self._submitted(who.user, request.key)):
+            self.watches.attach(call, cluster.apps.get(app_id))
+            return partial(self._submitted_before, app_id, request)
+        self._check_writable()
         match request:
             case rq.Submit():
                 return partial(
                     self._status, self._submit(call, request), explained=not request.brief
                 )
             case rq.ReserveId():
+                ownership.check_not_revoked(self.keyring, who, "submit")
                 self.rate.charge(who.user, cluster.now)
                 new_id = apps.reserve_id(cluster, who.user)
                 return rq.Reserved(NewApplication(new_id, cluster_views.capacity(cluster)))
             case rq.Retract(key):
                 app_id = self._submitted(who.user, key)
-                if app := cluster.apps.get(app_id or 0):
+                if app_id and (app := self._own(call, app_id, "kill it")):
                     apps.kill(cluster, app, who.user)
                 return partial(self._status, app_id) if app_id else rq.Ping()
             case rq.CreateToken(key, role, user):
@@ -116,6 +122,7 @@ class Desk:
                     role=call.who.role,
                     user=call.who.user or None,
                     at=self.cluster.wall,
+                    features=features.OF_MASTER,
                 )
             case rq.GetApp():
                 return self._watch(call, request)
@@ -140,23 +147,21 @@ class Desk:
                 return lambda: rq.Containers(list(map(container_view, found())))
             case rq.GetDriverSetup(app_id):
                 return self._driver_setup(call, app_id)
-            case rq.ListWorkers():
-                return lambda: rq.Workers(cluster_views.workers(self.cluster))
-            case rq.ListGpus():
-                return lambda: rq.Gpus(cluster_views.gpus(self.cluster))
+            case rq.ListWorkers(place):
+                return lambda: cluster_views.workers(self.cluster, place)
+            case rq.ListGpus(place):
+                return lambda: cluster_views.gpus(self.cluster, place)
             case rq.ListQueues():
                 return lambda: rq.Queues(cluster_views.queues(self.cluster))
-            case rq.GetUsage(since, until):
-                return lambda: rq.Usages(
-                    cluster_views.usage(self.cluster, self.store, since, until)
-                )
+            case rq.GetUsage():
+                return lambda: cluster_views.usage(self.cluster, self.store, request)
             case rq.ReadLog():
                 return self._read_log(call, request)
             case rq.OpenChannel() | rq.WriteChannel() | rq.ReadChannel() | rq.CloseChannel():
                 self._talk(call, request)
                 return None
             case rq.ReadHistory(worker):
-                self.fleet.relay(call, request, "that history", worker)
+                self._relay(call, request, "that history", worker)
                 return None
             case rq.GetDetails(app_id):
                 self._own(call, app_id, "see its command and settings")
@@ -181,21 +186,39 @@ class Desk:
             case _:
                 assert_never(request)
 
+    def _check_writable(self) -> None:
+        if self.cluster.read_only:
+            raise Unavailable(self.cluster.read_only)
+
+    def _relay(self, call: Call, request: rq.Relayed, what: str, worker: str) -> None:
+        self.fleet.relays.add(call, request, what, worker, self.cluster.now)
+
     def _submit(self, call: Call, request: rq.Submit) -> int:
         who, spec = call.who, request.spec
         key = who.user, request.key
-        app_id = self._submitted(*key)
-        if app_id is None:
-            self.rate.charge(who.user, self.cluster.now)
-            self.files.require(who.user, spec.files())
-            after = [self._record(other) for other in sorted(set(spec.after))]
-            self._check_reserved(who.user, request.id)
-            admin = who.role is Role.ADMIN
-            app = apps.submit(self.cluster, *key, spec, admin, who.app, after, request.id)
-            app.record.root = who.root
-            app_id = self.unsaved_keys[key] = app.id
-        self.watches.attach(call, self.cluster.apps.get(app_id))
-        return app_id
+        ownership.check_not_revoked(self.keyring, who, "submit")
+        self.rate.charge(who.user, self.cluster.now)
+        self.files.require(who.user, spec.files())
+        after = [self._record(other) for other in sorted(set(spec.after))]
+        self._check_reserved(who.user, request.id)
+        admin = who.role is Role.ADMIN
+        app = apps.submit(self.cluster, *key, spec, admin, who.app, after, request.id)
+        app.record.root, app.record.token = who.root, who.token
+        self.unsaved_keys[key] = app.id
+        self.watches.attach(call, app)
+        return app.id
+
+    def _submitted_before(self, app_id: int, request: rq.Submit) -> rq.AppStatus:
+        """A repeated request gets the same application. Another command gets a warning too."""
+        view = self._status(app_id, explained=not request.brief).app
+        if _work_of(self.store.spec(app_id)) != _work_of(request.spec):
+            warning = (
+                f"the key {request.key!r} belongs to application {app_id} ({view.name}), which was "
+                "submitted with another command, other files or other resources. Nothing new was "
+                "submitted; use another key for new work"
+            )
+            view = replace(view, warnings=[*view.warnings, warning])
+        return rq.AppStatus(view)
 
     def _check_reserved(self, user: str, app_id: int | None) -> None:
         if app_id is not None:
@@ -211,7 +234,7 @@ class Desk:
     def _steer(self, call: Call, app: App, request: rq.Steering) -> None:
         cluster, who = self.cluster, call.who
         if isinstance(request, rq.SetGroup | rq.StartContainer):
-            _guard_root(call, app)
+            ownership.check_may_enter(call.who, app.record)
         if isinstance(request, rq.FromAppMaster):
             grants.check_attempt(app, request.attempt)
         match request:
@@ -234,6 +257,8 @@ class Desk:
                 apps.kill(cluster, app, who.user, grace_s, index)
             case rq.Finish(_, exit_code, reason):
                 apps.finish(cluster, app, exit_code, reason)
+            case rq.Detach():
+                apps.detach(cluster, app)
             case rq.SetPriority(_, priority):
                 apps.set_priority(cluster, app, who.user, who.role is Role.ADMIN, priority)
             case rq.SetGroup(_, group):
@@ -258,12 +283,7 @@ class Desk:
 
     def _own(self, call: Call, app_id: int, verb: str) -> App | None:
         """The caller's application, or None if it has ended."""
-        owner = self._record(app_id).user
-        if call.who.role is not Role.ADMIN and call.who.user != owner:
-            raise Forbidden(
-                f"application {app_id} belongs to {owner}, and you are {call.who.user}: "
-                f"only its owner or an admin may {verb}"
-            )
+        ownership.check_owner(self.keyring, call.who, self._record(app_id), verb)
         return self.cluster.apps.get(app_id)
 
     def _worker(self, name: str) -> rq.Workers:
@@ -306,7 +326,7 @@ class Desk:
         if app is None or app.record.verdict:
             verdict = self._record(app_id).verdict
             raise GpuyardError(f"application {app_id} has ended: {verdict and verdict.reason}")
-        _guard_root(call, app)
+        ownership.check_may_enter(call.who, app.record)
         devices: Devices = {}
         holder = str(app_id)
         for container in app.groups[DRIVER].live.values() if DRIVER in app.groups else ():
@@ -322,11 +342,20 @@ class Desk:
         container = app.containers.get(request.container) if app else None
         if not (app and container and container.worker):
             raise GpuyardError(f"container {request.container} is not running")
-        _guard_root(call, app)
-        if isinstance(request, rq.OpenChannel) and request.argv:
-            program = request.argv[0][:200].decode(errors="replace")
-            self.cluster.audit(call.who.user, "exec", app.id, program)
-        self.fleet.relay(call, request, f"container {container.id}", container.worker)
+        ownership.check_may_enter(call.who, app.record)
+        if isinstance(request, rq.OpenChannel):
+            self._audit_channel(call.who.user, app, request)
+        self._relay(call, request, f"container {container.id}", container.worker)
+
+    def _audit_channel(self, user: str, app: App, request: rq.OpenChannel) -> None:
+        """A browser opens many connections, so a port is audited once for each user."""
+        if not request.port:
+            self._check_writable()
+            self.cluster.audit(user, "exec", app.id, request.argv[0][:200].decode(errors="replace"))
+        elif (user, request.port) not in app.forwarded:
+            self._check_writable()
+            self.cluster.audit(user, "forward", app.id, f"port {request.port}")
+            app.forwarded |= {(user, request.port)}
 
     def _read_log(self, call: Call, request: rq.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
@@ -337,12 +366,14 @@ class Desk:
         if container is None or container.worker is None:
             return rq.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
         request = replace(request, container=container.id, live=container.outcome is None)
-        self.fleet.relay(call, request, f"the log of {container.id}", container.worker)
+        self._relay(call, request, f"the log of {container.id}", container.worker)
         return None
 
 
-def _guard_root(call: Call, app: App) -> None:
-    if app.record.root and not call.who.root:
-        raise Forbidden(
-            f"application {app.id} may run as root, so that takes the master's own token"
-        )
+def _work_of(spec: AppSpec) -> list[object]:
+    """What a user would call the same submission. A driver's executors are no part of that."""
+    return [
+        (program.argv, program.cwd, program.files, group.array, group.count, group.ask.resources)
+        for group in spec.groups
+        if (program := group.program) and (group.serving or not group.pool)
+    ]

@@ -77,6 +77,10 @@ class Feed:
             for app in effects.apps.values():
                 journal.add(app.id, app.record.state.ended)
 
+    def take_over(self, earlier: "Feed") -> None:
+        """The viewers that wait there get a new copy at the next tick."""
+        self._waiting = earlier._waiting
+
     def read(self, call: Call, request: GetChanges) -> Answer | None:
         if request.wait_s:  # answered at a tick, so a busy cluster costs two replies a second
             self._waiting.append((call, request.cursor, self._cluster.now + request.wait_s))

@@ -18,7 +18,8 @@ class Identity(NamedTuple):
     role: Role
     user: str  # empty for a worker
     app: int | None = None  # a container's
-    root: bool = False  # the master's own, where it runs as root; or a container of that one's
+    root: bool = False  # the master's own token, where the master runs as root
+    token: str | None = None  # the id of this token; for a container, of the one that it came from
 
 
 class Keyring:
@@ -36,6 +37,7 @@ class Keyring:
 
     def reset(self, tokens: dict[str, TokenView]) -> None:
         self.tokens = tokens  # by public key
+        self._revoked = {token.id for token in tokens.values() if token.revoked_at is not None}
         self._changed: dict[str, TokenView] = {}
         self._app_tokens: dict[int, Token] = {}
         self._derived = dict(self._stock)
@@ -46,8 +48,16 @@ class Keyring:
     def identify(self, key: str) -> Identity | None:
         if token := self.tokens.get(key):
             root = token.local and token.user == "root"
-            return None if token.revoked_at else Identity(token.role, token.user or "", root=root)
+            who = Identity(token.role, token.user or "", root=root, token=token.id)
+            return None if token.id in self._revoked else who
         return self._derived.get(key)
+
+    def origin_is_revoked(self, who: Identity) -> bool:
+        if who.token:
+            return who.token in self._revoked
+        # Release 0.1.0 did not record which of its user's tokens an application came from.
+        own = {token.id for token in self.tokens.values() if token.user == who.user}
+        return bool(own) and own <= self._revoked
 
     def take_changes(self) -> dict[str, TokenView]:
         changed, self._changed = self._changed, {}
@@ -72,6 +82,7 @@ class Keyring:
         for key in keys:
             if self.tokens[key].revoked_at is None:
                 self.tokens[key] = self._changed[key] = replace(self.tokens[key], revoked_at=now)
+                self._revoked.add(self.tokens[key].id)
         return [self.tokens[key] for key in keys]
 
     def local_token(self, role: Role, user: str | None, now: float) -> Token:
@@ -89,7 +100,9 @@ class Keyring:
         if app.id not in self._app_tokens:
             keys = KeyPair(self._derive(f"application {app.id}"))
             self._app_tokens[app.id] = Token(self.server.public, keys)
-            self._derived[keys.public_text] = Identity(Role.CONTAINER, app.user, app.id, app.root)
+            self._derived[keys.public_text] = Identity(
+                Role.CONTAINER, app.user, app.id, token=app.token
+            )
         return self._app_tokens[app.id]
 
     def drop_app_token(self, app_id: int) -> None:

@@ -1,8 +1,10 @@
 """The master's process: it listens, and leads for as long as its store says that it may."""
 
+import errno
 import gc
 import getpass
 import logging
+import os
 import re
 import resource
 import socket
@@ -14,6 +16,7 @@ from pathlib import Path
 from gpuyard.master.core.config import Config, queues_of
 from gpuyard.master.core.state import Effects
 from gpuyard.master.keyring import Keyring
+from gpuyard.master.storage.database import StoreError
 from gpuyard.master.storage.store import Store
 from gpuyard.master.term import Term
 from gpuyard.master.web.launcher import Launcher
@@ -27,6 +30,7 @@ from gpuyard.wire.address import EVERYWHERE, Address, format_url, is_loopback, p
 from gpuyard.wire.codec import MAX_MESSAGE_BYTES
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
+from gpuyard.wire.machine import this_machine
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +55,18 @@ class Master:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
         self._web = Launcher(loop, settings)
         self._store = Store(state)
+        try:
+            self._start(address, web, rest_port)
+        except BaseException:
+            self._store.close()
+            raise
+
+    def _start(self, address: Address, web: Address, rest_port: int | None) -> None:
+        settings = self._settings
         self.state_name = self._store.db.name
         self._keyring = Keyring(self._store.secret(), settings[keys.WEB_STOCK_USER])
         self._term: Term | None = None
+        self._out_of_descriptors = False
         self._wire = self._listen(address)
         self._bound = bound = self._wire.address
         self.url = format_url(Address(address.host, bound.port).as_seen_from_outside())
@@ -93,7 +106,11 @@ class Master:
         self._store.db.lead(self.url)
         here = socket.gethostname() if self._bound.host == EVERYWHERE else None
         self._saved = home.Saved(home.FORMAT, self._all_urls(), admin, worker, here)
-        home.save_local(self._saved)
+        self._saved.machine = this_machine() if here else None
+        try:
+            home.save_local(self._saved)
+        except OSError as error:  # A full disk must not keep the master from answering.
+            log.warning("cannot save the master's own login in %s: %s", home.home(), error.strerror)
 
     def serve(self) -> None:
         # A full collection of a large cluster would stall it for a second, and find nothing.
@@ -112,6 +129,7 @@ class Master:
                 self._term = Term(*parts, self._read_settings, self._info)
                 if self._store.db.masters():
                     log.info("this master leads")
+                self._warn_if_restored(self._term)
         elif self._term and not leading:
             log.warning("this master has stopped leading; jobs run on")
             self._term = None
@@ -119,6 +137,17 @@ class Master:
             self._wire.close()  # so that all who wait for an answer hear of it
             self._wire = self._listen(self._bound)
         return leading
+
+    def _warn_if_restored(self, term: Term) -> None:
+        with suppress(StoreError):  # The next start says it instead.
+            if (copied_at := self._store.take_copy_mark()) is not None:
+                when = time.strftime("%F %T", time.localtime(copied_at))
+                term.cluster.audit("master", "restore", None, f"from a backup of {when}")
+                log.warning(
+                    "this state is a backup of %s, so tokens that were revoked since then work "
+                    "again. See `gpuyard token list`, and end each with `gpuyard token revoke ID`",
+                    when,
+                )
 
     def reload_queues(self) -> None:
         if self._term:
@@ -140,7 +169,24 @@ class Master:
             self._saved.url = urls
             with suppress(OSError):
                 home.save_local(self._saved)
+        self._check_descriptors()
         self._loop.later(TICK_S, self._tick)
+
+    def _check_descriptors(self) -> None:
+        """ZeroMQ goes on trying to accept connections when there are none left, and never says."""
+        before, self._out_of_descriptors = self._out_of_descriptors, False
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            self._out_of_descriptors = error.errno in (errno.EMFILE, errno.ENFILE)
+        if self._out_of_descriptors and not before:
+            log.error(
+                "out of file descriptors (the limit of open files is %d), so new connections wait "
+                "until others close. Raise the limit with `ulimit -n` or systemd's LimitNOFILE",
+                resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+            )
+        elif before and not self._out_of_descriptors:
+            log.warning("file descriptors are free again, and connections are accepted")
 
     def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
         if self._term:

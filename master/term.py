@@ -1,27 +1,33 @@
-"""A master while it leads: drain a batch, decide, commit once, then send."""
+"""A master while it leads: drain a batch, decide, commit once, then send.
+
+When a commit fails, the master goes back to what is on disk and becomes read-only. It then answers
+questions, relays logs and renews leases, but decides nothing until a trial write succeeds.
+"""
 
 import gc
 import logging
-import time
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from gpuyard.master import roles
 from gpuyard.master.core import apps, clock, recovery, scheduler
 from gpuyard.master.core.config import Config, Queue, queues_of
-from gpuyard.master.core.state import Cluster
+from gpuyard.master.core.state import Cluster, Effects
 from gpuyard.master.desk import Desk
 from gpuyard.master.feed import Feed
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.outbox import REVOKED, Call, Outbox
+from gpuyard.master.relays import Relays
+from gpuyard.master.steady_clock import SteadyClock
 from gpuyard.master.storage import retention
 from gpuyard.master.storage.database import StoreError
 from gpuyard.master.storage.files import Files
 from gpuyard.master.storage.store import Store
 from gpuyard.master.watches import Watches
 from gpuyard.model import keys
-from gpuyard.model.errors import GpuyardError, NotLeading
+from gpuyard.model.errors import GpuyardError, NotLeading, Unavailable
 from gpuyard.model.settings import Settings
 from gpuyard.wire import control
 from gpuyard.wire import requests as rq
@@ -30,8 +36,10 @@ from gpuyard.wire.listener import Listener, Peer
 
 log = logging.getLogger(__name__)
 
-MAX_STEP_S = 2.0
-"""The most that the core's clock moves at once. A stalled master must not blame its workers."""
+SAVE_CLOCK_S = 60.0
+"""A cluster with work saves its clock this often, even when nothing else changes."""
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
+"""Between trial writes to a store that has failed."""
 MAX_BUGS_IN_A_ROW = 3
 _FAILED = "the master failed ({!r}); its log has more"
 
@@ -53,7 +61,11 @@ class Term:
         self._files = Files(store.db.shelf, settings[keys.MAX_FILE_SIZE])
         self._rate = roles.SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
         self._outbox = Outbox()
+        self._relays = Relays(self._outbox)
+        self._clock = SteadyClock(store.clock())
         self._bugs, self._abandoned = 0, False
+        self._saved_at = self._retry_at = self._clock.now
+        self._pause_s, self._writable_since, self._relapsed = FIRST_PAUSE_S, -math.inf, False
         self._recover(self._queues_or(queues_of(settings)))
 
     def _queues_or(self, before: dict[str, Queue]) -> dict[str, Queue]:
@@ -66,7 +78,8 @@ class Term:
     def _recover(self, queues: dict[str, Queue]) -> None:
         """Builds all that is in memory from what is on disk. Workers then register again."""
         store, keyring, outbox = self._store, self._keyring, self._outbox
-        self.cluster = cluster = Cluster(Config.of(self._settings), queues, time.time())
+        self.cluster = cluster = Cluster(Config.of(self._settings), queues, self._clock.wall)
+        cluster.now = self._clock.now
         keyring.reset(store.tokens())
         try:
             gc.disable()  # all that is made here is to stay
@@ -79,35 +92,48 @@ class Term:
         shared = cluster, keyring, outbox, self._wire
         self._desk = Desk(
             *(cluster, store, keyring, self._files, outbox),
-            *(Fleet(*shared), Watches(*shared), Feed(cluster, store, keyring, outbox)),
+            *(
+                Fleet(*shared, self._relays),
+                Watches(*shared),
+                Feed(cluster, store, keyring, outbox),
+            ),
             *(self._info, lambda: queues_of(self._read_settings()), self._rate),
         )
         self._sweep: Iterator[None] = iter(())
         self._sweep_at = 0.0
-        self._stepped_at = time.monotonic()
+        self._clock.step()  # However long that took, the workers are not to blame.
 
     def reload_queues(self) -> None:
         apps.set_queues(self.cluster, "SIGHUP", self._queues_or(self.cluster.queues))
 
     def _set_clock(self) -> None:
-        before, self._stepped_at = self._stepped_at, time.monotonic()
-        self.cluster.now += min(self._stepped_at - before, MAX_STEP_S)
-        self.cluster.wall = time.time()
+        self._clock.step()
+        self.cluster.now, self.cluster.wall = self._clock.now, self._clock.wall
 
     def tick(self) -> None:
         self._set_clock()
+        if self.cluster.read_only and self.cluster.now >= self._retry_at:
+            self._try_writing()
         self._desk.fleet.tick()
         self._desk.watches.tick()
         self._desk.feed.tick()
-        self._store.scrub()
         if self._abandoned:  # the cluster that was in memory before a failed save
             self._abandoned = False
             gc.collect()
+        if not self.cluster.read_only:
+            self._clean_up()
+
+    def _clean_up(self) -> None:
+        self._store.scrub()
         try:
             if next(self._sweep, "done") and self.cluster.now >= self._sweep_at:
                 self._sweep_at = self.cluster.now + self._settings[keys.SWEEP_INTERVAL]
                 self._sweep = retention.sweep(
-                    self.cluster, self._store, self._files, self._settings
+                    self.cluster,
+                    self._store,
+                    self._files,
+                    self._settings,
+                    self._clock.believed_wall,
                 )
         except StoreError as error:
             log.error("cannot clean up: %s", error)
@@ -121,6 +147,8 @@ class Term:
                 self._outbox.reply(peer, ref, REVOKED)
                 return
             roles.check(who.role, message)
+            if self.cluster.read_only and isinstance(message, rq.Change) and not self._relapsed:
+                self._try_writing()  # Whoever has just made room need not sit out the pause.
             if isinstance(message, control.FromWorker):
                 self._desk.fleet.handle(Call(peer, ref, who), message)
             else:
@@ -152,12 +180,20 @@ class Term:
     def _commit(self) -> bool:
         """Sending can itself be news, when a worker turns out to be gone. True if it was."""
         cluster = self.cluster
+        if cluster.read_only:
+            cluster.take_effects()
+            self._desk.fleet.dispatch(Effects())
+            return False
         clock.advance(cluster)
         scheduler.schedule(cluster)
         effects = cluster.take_effects()
-        self._store.save(effects, self._keyring.take_changes())
+        tokens = self._keyring.take_changes()
+        clock_is_due = cluster.apps and cluster.now > self._saved_at + SAVE_CLOCK_S
+        if effects.must_be_saved or tokens or clock_is_due:
+            self._store.save(effects, tokens, self._clock.reading())
+            self._saved_at = cluster.now
         self._outbox.kept_promises()
-        self._desk.fleet.dispatch(effects.orders)
+        self._desk.fleet.dispatch(effects)
         self._desk.saved(effects)
         if log.isEnabledFor(logging.INFO):
             for note in effects.notes:
@@ -169,15 +205,41 @@ class Term:
     def _start_over(self, error: Exception) -> None:
         ours = not isinstance(error, GpuyardError)
         log.error("%s; going back to what is on disk", error, exc_info=ours)
-        why = _FAILED.format(error) if ours else str(error)
-        self._outbox.break_promises(GpuyardError(why))
-        self._desk.watches.release(lambda _: True)  # so that drivers attach again at once
-        self._desk.fleet.dismiss()
+        if not isinstance(error, StoreError):
+            self._outbox.break_promises(GpuyardError(_FAILED.format(error) if ours else str(error)))
+            self._reload()
+            return
+        why = f"{error}. Until it can, nothing starts or changes, and running work goes on"
+        self._outbox.break_promises(Unavailable(why))
+        self._reload()
+        self.cluster.read_only = why
+        # A store that takes the trial write and then fails again must not cost a reload each time.
+        self._relapsed = self.cluster.now < self._writable_since + LONGEST_PAUSE_S
+        if not self._relapsed:
+            self._pause_s = FIRST_PAUSE_S
+        self._pause()
+
+    def _pause(self) -> None:
+        self._retry_at = self.cluster.now + self._pause_s
+        self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+
+    def _try_writing(self) -> None:
+        try:
+            self._store.try_writing()
+        except StoreError:
+            if self.cluster.now >= self._retry_at:
+                self._pause()
+            return
+        log.warning("the master can save again")
+        self._writable_since = self.cluster.now
+        self._reload()  # so that every deadline starts afresh, and every worker reports again
+
+    def _reload(self) -> None:
         before = self._desk
-        with suppress(
-            NotLeading
-        ):  # then this term is over, and nothing more of it is saved or sent
+        before.watches.release(lambda _: True)  # so that drivers attach again at once
+        before.fleet.dismiss()
+        with suppress(NotLeading):  # then this term is over, and nothing more is saved or sent
             self._recover(self.cluster.queues)
         before.cluster = self.cluster  # answers that are held must show what is on disk
-        self.cluster.take_effects()
+        self._desk.feed.take_over(before.feed)
         self._abandoned = True

@@ -1,4 +1,4 @@
-"""Clients that are waiting: for news of an application, or as the client-mode driver of one."""
+"""Clients that are waiting: for news of an application, or as its driver or its input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -29,8 +29,8 @@ class Watches:
         self._watches.setdefault(app_id, []).append(watch)
 
     def attach(self, call: Call, app: App | None) -> None:
-        """A client-mode application lives as long as this connection does."""
-        if app and app.spec.attachment:
+        """A client-mode application, or an attended job, lives as long as this connection does."""
+        if app and app.needs_client:
             self._drivers[app.id] = call.peer
             apps.attached(self._cluster, app)
 

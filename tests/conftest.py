@@ -12,7 +12,7 @@ from tests.postgres import Postgres
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A shell starts background commands with SIGINT ignored, and the tests' children would inherit that.
+# A shell starts background commands with SIGINT ignored, which the tests' children would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

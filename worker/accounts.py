@@ -39,7 +39,8 @@ def account_for(launch: Launch, settings: Settings) -> Account | None:
     entry, fallback = entry_named(launch.owner), settings[keys.FALLBACK_ACCOUNT]
     if entry and entry.pw_uid == 0 and not (launch.may_be_root or settings[keys.ALLOW_ROOT]):
         raise GpuyardError(
-            f"it would run as root, which takes the master's own token or {keys.ALLOW_ROOT.name}"
+            f"it would run as root, which takes the master's own token or {keys.ALLOW_ROOT.name}. "
+            "A job's token does not pass that right on"
         )
     if not (entry := entry or entry_named(fallback or "")):
         raise GpuyardError(

@@ -5,22 +5,23 @@ killed or upgraded at any moment; the next one adopts them and registers again.
 """
 
 import logging
+import os
 import random
-import re
-import socket
+import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import assert_never
 
-from gpuyard.model import keys
+from gpuyard.model import features, keys
 from gpuyard.model.devices import Health, Reading
+from gpuyard.model.errors import BadInput, DuplicateWorker
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.states import Offer, Report
 from gpuyard.wire import control
 from gpuyard.wire.address import boot_id, host_id, route_to
-from gpuyard.wire.codec import Decoder, Message
+from gpuyard.wire.codec import Decoder, Malformed, Message
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
@@ -35,6 +36,8 @@ from gpuyard.wire.requests import (
     WriteChannel,
 )
 from gpuyard.wire.session import explain
+from gpuyard.worker.availability import Availability, most_containers
+from gpuyard.worker.background import Background
 from gpuyard.worker.cache import Cache
 from gpuyard.worker.command import free_port
 from gpuyard.worker.folder import WorkFolder
@@ -69,8 +72,10 @@ class Agent:
     def __init__(self, loop: Loop, contact: Contact, options: Options, settings: Settings) -> None:
         self._loop, self._contact, self._options = loop, contact, options
         self.on_registered: Callable[[Offer, str], object] = lambda *_: None
-        name = options.name or re.sub(r"^\W|[^\w.-]", "_", socket.gethostname(), flags=re.ASCII)
-        self.folder = WorkFolder(options.work_dir, name, not options.name, contact.token.cluster_id)
+        self.folder = WorkFolder(options.work_dir, options.name, contact.token.cluster_id)
+        self._daemon_id = os.urandom(8).hex()
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files[1], 1 << 20), open_files[1]))
         self._link: Link[control.ToWorker] | None = None
         self._offer: Offer | None = None
         self._welcomed = self._ever_welcomed = self._quitting = False
@@ -85,20 +90,28 @@ class Agent:
         env = {"GPUYARD_MASTER": contact.url} | (
             {"GPUYARD_HOST": options.host} if options.host else {}
         )
-        self._outfitter = Outfitter(self.folder, settings, env, self.folder.name)
+        self._outfitter = Outfitter(self.folder, settings, env, open_files, self.folder.name)
+        background = Background(loop)
+        self._availability = availability = Availability(loop, background, self.folder)
         self._runner = Runner(
             loop,
+            background,
             self.folder,
             cache,
-            Keepers(loop, self.folder.path / "keepers"),
+            Keepers(loop, background, self.folder.path / "keepers"),
             self._outfitter,
+            availability,
+            most_containers(settings),
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
             on_reply=self._send,
-            register_again=lambda: loop.soon(self._dial) if self._offer else None,
+            register_again=self._register_again,
         )
-        self._janitor = Janitor(loop, self.folder, settings, self._runner.known)
-        self._logs = LogService(loop, self._runner, self._send)
+        janitor = Janitor(loop, self.folder, settings, self._runner.known)
+        availability.on_change = self._register_again
+        availability.on_shortage = lambda: janitor.sweep(short_of_space=True)
+        self._logs = LogService(loop, background, self._runner, self._send)
+        self._unaccounted: str | None = None
         self._runner.adopt()
         self._inventory = Inventory(
             loop, settings, options.simulate_gpus, self.folder, self._runner.tenants
@@ -150,6 +163,10 @@ class Agent:
         self._link, self._welcomed = None, False
         self._logs.forget_readers()
 
+    def _register_again(self) -> None:
+        if self._offer:
+            self._loop.soon(self._dial)
+
     def _dial(self) -> None:
         """Always on a new connection, so that no older order can arrive after the report."""
         self._hang_up()
@@ -161,7 +178,7 @@ class Agent:
             self._down(down)
             return
         self._link, self._heard_at, self._outfitter.master_ip = link, now(), link.peer.host
-        link.serve(self._loop, self._receive, self._down)
+        link.serve(self._loop, self._receive, self._down, self._not_understood)
         if wary:  # a frozen master's kernel accepts the connection, and then nothing happens
             silent = LinkDown(Cause.SILENT)
             self._redial = self._loop.later(
@@ -172,7 +189,7 @@ class Agent:
         except OSError:
             self._down(LinkDown(Cause.NO_ANSWER))
             return
-        self._outfitter.host = host
+        self._outfitter.host, self._unaccounted = host, self._runner.unaccounted()
         self._offer = Offer(
             self.folder.name,
             self.folder.instance,
@@ -185,12 +202,37 @@ class Agent:
             options.labels,
             name_is_default=not options.name,
             problem=self._inventory.problem,
-            refusing=self._runner.refusing or self._inventory.refusing,
+            refusing=self._unaccounted or self._availability.refusing or self._inventory.refusing,
+            features=features.OF_WORKER,
+            folder=bytes(self.folder.path).decode(errors="backslashreplace"),
+            max_containers=self._runner.max_containers,
         )
         self._readings_sent = self._inventory.readings()
-        self._send(
-            control.Register(self._offer, self._runner.reports(), self._readings_sent, now())
-        )
+        state = self._runner.reports(), self._readings_sent
+        self._send(control.Register(self._offer, *state, now(), self._daemon_id))
+
+    def _not_understood(self, error: Malformed) -> None:
+        log.warning("the master sent something that this worker cannot read: %s", error)
+        self._send(Refusal.of(error), error.ref)
+
+    def _refused(self, refusal: Refusal) -> None:
+        error = refusal.error()
+        if isinstance(error, DuplicateWorker) and self._runner.disown():
+            log.warning("this work folder is a copy of a running worker's, so this is a new worker")
+            self.folder.take_new_identity()
+            self._inventory.instance = self.folder.instance
+            self._dial()
+        elif isinstance(error, BadInput) and self._welcomed:
+            log.warning("the master could not read a message: %s", error)
+        else:
+            raise error
+
+    def _check_offer(self) -> None:
+        """The host may have been renamed, and jobs that nobody knew of may have been found."""
+        if self._welcomed and self._offer:
+            renamed = self._offer.host_id != host_id()
+            if renamed or self._unaccounted != self._runner.unaccounted():
+                self._register_again()
 
     def _down(self, down: LinkDown) -> None:
         addresses = self._contact.addresses
@@ -219,8 +261,9 @@ class Agent:
             min(self._timeout_s / 4, max(control.BEAT_S, self._pace_s)), self._heartbeat
         )
         self._runner.keepers.tidy()
-        if not self._runner.check_space():
-            self._janitor.sweep(short_of_space=True)
+        self._runner.continue_keepers()
+        self._availability.check_space()
+        self._check_offer()
         patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
         if self._link and now() - self._heard_at > patience_s + 1:
             self._down(LinkDown(Cause.SILENT))
@@ -239,13 +282,16 @@ class Agent:
     def _receive(self, packet: Packet[control.ToWorker]) -> None:
         self._heard_at, runner = now(), self._runner
         match message := packet.message:
-            case control.Launch() if self._quitting or runner.knows(message.id):
+            case control.Launch() | control.Recover() if self._quitting or runner.knows(message.id):
                 pass
             case control.Launch():
                 if clash := runner.clash(message, self._inventory.devices):
                     self._retry(f"refused to launch container {message.id}: {clash}")
                 else:
                     runner.launch(message, self._inventory.to_hand_over())
+            case control.Recover():
+                runner.recover(message)
+                self._check_offer()
             case control.Prepare(container_id):
                 self._send(control.Prepared(container_id, free_port()))
             case control.Stop(container_id, grace_s):
@@ -270,7 +316,7 @@ class Agent:
             case Refusal(text, "standby"):
                 self._down(LinkDown(Cause.STANDBY, text))
             case Refusal():
-                raise message.error()
+                self._refused(message)
             case Ping():
                 pass
             case _:

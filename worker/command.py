@@ -71,7 +71,7 @@ def build(
     env |= program.env
     for name in VISIBILITY_VARIABLES:
         env.pop(name.encode(), None)
-    env[b"PWD"] = cwd
+    env[b"PWD"] = program.env.get(b"PWD", cwd)  # The keeper checks that it names that folder.
     if program.files:
         env[b"GPUYARD_FILES"] = work
     importable = [

@@ -22,6 +22,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.units import format_size, plural
 from gpuyard.wire import home
+from gpuyard.wire.machine import network_file_system
 from gpuyard.worker import discovery, health_script, isolation
 from gpuyard.worker.accounts import entry_named
 from gpuyard.worker.folder import open_to_all
@@ -140,7 +141,7 @@ def _folder(work_dir: Path) -> Findings:
     free_mib, fix = shutil.disk_usage(existing).free >> 20, "give the worker another --work-dir"
     if not os.access(existing, os.W_OK | os.X_OK):
         yield Finding("work folder", "problem", f"cannot write to {existing}", fix)
-    elif kind := home.network_file_system(existing):
+    elif kind := network_file_system(existing):
         yield Finding("work folder", "warning", f"{work_dir} is on {kind}", fix)
     else:
         detail = f"{work_dir} has {format_size(free_mib)} free"

@@ -2,6 +2,7 @@
 
     NAME@HOST/CLUSTER/
         instance            who this worker is
+        origin.json         where that identity was last used, by which a copy is recognised
         records/42-3        a container whose end the master has not acknowledged
         keepers/            their sockets
         cache/              shipped files, by hash
@@ -10,6 +11,8 @@
 
 A container that runs as another account gets its last two, and its files, in a folder that it can
 reach: NAME@HOST.jobs/CLUSTER/, or one in /var/tmp if that is out of its reach too.
+
+The host name may change. The folder is then found by its mark; see `wire/machine.py`.
 
 Records are not flushed. They must survive the daemon, not the machine: after a reboot the master
 treats whatever goes unreported as lost.
@@ -20,9 +23,12 @@ import hashlib
 import itertools
 import logging
 import os
+import re
 import shutil
 import socket
 import stat
+import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,7 +38,11 @@ from msgspec import Struct
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Serving
 from gpuyard.model.states import Allocation, ContainerId
+from gpuyard.wire.address import boot_id
 from gpuyard.wire.home import private_folder
+from gpuyard.wire.machine import Machine, mark_as_own, this_machine, under_earlier_host_names
+from gpuyard.worker.keeper import EXIT_FILE
+from gpuyard.worker.logs import read_small
 
 log = logging.getLogger(__name__)
 
@@ -71,44 +81,108 @@ def _ours(folder: Path) -> bool:
     return False
 
 
+class _Origin(Struct, frozen=True):
+    path: bytes
+    boot_id: str
+    machine: Machine
+
+
+def _default_name(host: str) -> str:
+    return re.sub(r"^\W|[^\w.-]", "_", host, flags=re.ASCII) or "worker"
+
+
+def _candidates(base: Path, name: str | None, cluster_id: str) -> Iterator[Path]:
+    """The folders that this worker might have, the likeliest first."""
+
+    def wanted(found: str, host: str) -> object:
+        return (
+            found == name
+            if name
+            else re.fullmatch(rf"{re.escape(_default_name(host))}(-\d+)?", found)
+        )
+
+    host = socket.gethostname()
+    usual = base / f"{name or _default_name(host)}@{host}"
+    earlier = [top for top in under_earlier_host_names(base, wanted) if (top / cluster_id).is_dir()]
+    yield from (top for top in earlier if any((top / cluster_id).glob("records/*")))
+    yield from [usual, *earlier] if (usual / cluster_id).is_dir() else [*earlier, usual]
+    if name:
+        raise GpuyardError(
+            f"a worker named {name} is already running from {usual}. "
+            "Stop it, or give this one another --name"
+        )
+    yield from (base / f"{_default_name(host)}-{n}@{host}" for n in itertools.count(2))
+
+
 class WorkFolder:
-    def __init__(self, base: Path, name: str, numbered: bool, cluster_id: str) -> None:
-        """With `numbered`, a name that a running worker has taken becomes NAME-2, and so on."""
-        for number in itertools.count(1):
-            self.name = name if number == 1 else f"{name}-{number}"
-            self.top = base.absolute() / f"{self.name}@{socket.gethostname()}"
-            self.path = private_folder(self.top) / cluster_id
+    def __init__(self, base: Path, name: str | None, cluster_id: str) -> None:
+        """Without a name it has the host's, or HOST-2 and so on if a running worker has that."""
+        for top in _candidates(base.absolute(), name, cluster_id):
+            self.top, self.name = top, top.name.rpartition("@")[0]
+            self.path = private_folder(top) / cluster_id
             self._records = private_folder(self.path / "records")
-            self._identity = identity = os.open(
-                self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600
-            )
+            self._identity = os.open(self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600)
             try:
-                fcntl.flock(identity, fcntl.LOCK_EX | fcntl.LOCK_NB)  # held until this process ends
+                fcntl.flock(
+                    self._identity, fcntl.LOCK_EX | fcntl.LOCK_NB
+                )  # until this process ends
                 break
             except BlockingIOError:
-                os.close(identity)
-                if not numbered:
-                    raise GpuyardError(
-                        f"a worker named {name} is already running from {self.top}. "
-                        "Stop it, or give this one another --name"
-                    ) from None
-        self.instance = os.read(identity, 32).decode(errors="replace")
-        if not self.instance:
-            self.instance = os.urandom(16).hex()
-            os.write(identity, self.instance.encode())
-            os.fsync(identity)
+                os.close(self._identity)
+        self._writing = threading.Lock()
+        self.cleaning = threading.Lock()
+        """Held while the janitor moves folders away. A launch waits for it."""
         self._apps = self.path / "apps"
-        self._lent = Path(
-            f"/var/tmp/gpuyard-jobs-{hashlib.sha256(self.instance.encode()).hexdigest()[:16]}"
-        )
-        if open_to_all(self.top.parent):
-            self._lent = self.top.with_name(f"{self.top.name}.jobs") / cluster_id
+        self.instance = os.read(self._identity, 32).decode(errors="replace")
+        if self.instance and (original := self._copied_from()):
+            log.warning("%s is a copy of %s, so this is a new worker", self.path, original)
+            self.instance = ""
+        if not self.instance:
+            self.take_new_identity()
+        mark_as_own(top)
+        with suppress(OSError):  # On a full disk, the next start does it.
+            origin = _Origin(bytes(self.path), boot_id(), this_machine())
+            (self.path / "origin.new").write_bytes(msgspec.json.encode(origin))
+            (self.path / "origin.new").replace(self.path / "origin.json")
+        self._lent_beside = open_to_all(top.parent)
+
+    def _copied_from(self) -> str | None:
+        """A folder that was moved is still the same worker, and one that was copied is not."""
+        with suppress(OSError, msgspec.DecodeError):
+            origin = msgspec.json.decode((self.path / "origin.json").read_bytes(), type=_Origin)
+            if origin.boot_id != boot_id() and this_machine().could_be_cloned_from(origin.machine):
+                return "another machine's folder"
+            other = Path(os.fsdecode(origin.path), "instance")
+            if not other.samefile(self.path / "instance") and other.read_text() == self.instance:
+                return str(other.parent)
+        return None
+
+    def take_new_identity(self) -> None:
+        """The records go first, since they describe the containers of the earlier identity."""
+        for record in list(self._records.iterdir()):
+            record.replace(self.path / f"earlier-{record.name}")
+        self.instance = os.urandom(16).hex()
+        os.pwrite(self._identity, self.instance.encode(), 0)
+        os.fsync(self._identity)
+
+    @property
+    def _lent(self) -> Path:
+        if self._lent_beside:
+            return self.top.with_name(f"{self.top.name}.jobs") / self.path.name
+        digest = hashlib.sha256(self.instance.encode()).hexdigest()
+        return Path(f"/var/tmp/gpuyard-jobs-{digest[:16]}")
 
     def close(self) -> None:
         os.close(self._identity)
 
     def container(self, container_id: str, lent: bool = False) -> Path:
         return (self._lent if lent else self._apps).joinpath(*container_id.split("-"))
+
+    def make_way_for(self, container_id: str) -> None:
+        """A master that was restored from a backup may give out an id that has run here before."""
+        with self.cleaning:
+            if (self.container(container_id) / EXIT_FILE).exists():
+                self.set_aside(self.container(container_id))
 
     def lend(self, container_id: str) -> None:
         """Makes a folder that only root can enter as yet, on a path that anyone can follow."""
@@ -132,14 +206,15 @@ class WorkFolder:
     def app_folders(self) -> list[Path]:
         return [folder for folder in (self._lent, self._apps) if _ours(folder)]
 
-    def shortage(self) -> str | None:
+    def shortage(self, margin: int = 1) -> str | None:
         for disk in map(shutil.disk_usage, [self.path, *self.app_folders()]):
-            if disk.free < min(LEAST_FREE_BYTES, disk.total // 20):
+            if disk.free < margin * min(LEAST_FREE_BYTES, disk.total // 20):
                 return "its work folder is short of space"
         return None
 
     def fault(self) -> str | None:
         """Why nothing can be written here, if that is so."""
+        self._restore()
         if short := self.shortage():
             return short
         trial = self.path / "trial"
@@ -152,10 +227,24 @@ class WorkFolder:
                 trial.unlink()
         return None
 
+    def _restore(self) -> None:
+        """If the folder was deleted under the running daemon, it is made again as it was."""
+        if not (self.path / "instance").exists():
+            private_folder(self.top)
+            private_folder(self._records)
+            identity = os.open(self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600)
+            os.dup2(identity, self._identity, inheritable=False)
+            os.close(identity)
+            fcntl.flock(self._identity, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.pwrite(self._identity, self.instance.encode(), 0)
+            mark_as_own(self.top)
+
     def write(self, record: Record) -> None:
-        scratch = self.path / "record.new"
-        scratch.write_bytes(msgspec.json.encode(record))
-        scratch.replace(self._records / record.id)
+        with self._writing:
+            self._records.mkdir(0o700, exist_ok=True)
+            scratch = self.path / "record.new"
+            scratch.write_bytes(msgspec.json.encode(record))
+            scratch.replace(self._records / record.id)
 
     def forget(self, container_id: str) -> None:
         (self._records / container_id).unlink(missing_ok=True)
@@ -166,8 +255,8 @@ class WorkFolder:
         found = []
         for path in sorted(self._records.iterdir()):
             try:
-                record = msgspec.json.decode(path.read_bytes(), type=Record)
-            except msgspec.DecodeError as error:
+                record = msgspec.json.decode(read_small(path), type=Record)
+            except (OSError, msgspec.DecodeError) as error:
                 kept = path.replace(self.path / f"damaged-{path.name}")
                 log.error(
                     "the record of container %s is damaged (%s): see %s", path.name, error, kept

@@ -39,7 +39,7 @@ class Inventory:
         self.devices: Devices = {}
         self.on_offer: Callable[[], object] = lambda: None
         self.on_readings: Callable[[], object] = lambda: None
-        self._settings, self._instance = settings, folder.instance
+        self._settings, self.instance = settings, folder.instance
         self._tenants = tenants
         self.history = Recorder()
         self._examiner = Examiner(folder.path / "faults.json")
@@ -100,7 +100,7 @@ class Inventory:
     def readings(self) -> dict[str, Reading]:
         """By `reading_key`. A device that nothing can be learned about has none."""
         if self._busy:
-            self._busy = locks.used_by_others(self._instance)
+            self._busy = locks.used_by_others(self.instance)
         age_s = time.monotonic() - self._read_at
         stale = self._probe and age_s > 2 + 2 * self._settings[keys.READING_INTERVAL]
         readings = {}
@@ -190,7 +190,7 @@ class Inventory:
                 "(divide GPUs with CUDA_VISIBLE_DEVICES)",
             )
         self.devices[resource] = tuple(d for d in found if not d.uuid or self._claims.get(d.uuid))
-        self._busy = locks.used_by_others(self._instance)
+        self._busy = locks.used_by_others(self.instance)
 
     def _visible(
         self, gpus: tuple[Device, ...], names: dict[str, list[str]] | None

@@ -1,26 +1,33 @@
 """The daemon's side of its keepers: starting, reusing and finding them again."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
+from gpuyard.driver import processes
 from gpuyard.model.states import Outcome
 from gpuyard.wire.loop import Loop
+from gpuyard.worker.background import Background, Result, outcome_of
 
+MODULE = "gpuyard.worker.keeper"
 ANSWER_TIMEOUT_S = 5
 RETRY_S = 0.002
 MAX_BEHIND_BYTES = 4 << 20
 IDLE_S = 30
 """Keepers beyond one spare are let go after this long. Reuse saves each launch a Python start."""
+
+
+_Started = tuple[str, socket.socket, subprocess.Popen[bytes]]
 
 
 class News(Struct):
@@ -34,11 +41,38 @@ class News(Struct):
     body: Raw = Raw()
 
 
+def running() -> dict[int, Path]:
+    """This account's keepers on this machine, each with the path that its socket was given.
+
+    Reading a command line can hang with its process, so that of a job is never read.
+    """
+    found, own_tag = {}, processes.tag_of(os.getpid())
+    for pid in processes.session_leaders():
+        with suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid == os.geteuid() and processes.tag_of(pid) == own_tag:
+                words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+                if words[-4:-3] == [MODULE]:
+                    found[pid] = Path(words[-2])
+    return found
+
+
+def holding(pids: Collection[int]) -> set[int]:
+    """The keepers whose children these processes are."""
+    tree = processes.parents()
+    return running().keys() & {tree.get(pid, 0) for pid in pids}
+
+
+def any_alive(pids: set[int]) -> bool:
+    return bool(pids and pids & running().keys())
+
+
 class Keeper:
     """A connection to one. Reaching its socket proves who it is, as a reused pid could not."""
 
-    def __init__(self, loop: Loop, name: str, connection: socket.socket, adopted: bool) -> None:
-        self.name, self.adopted = name, adopted
+    def __init__(
+        self, loop: Loop, name: str, connection: socket.socket, pid: int | None, adopted: bool
+    ) -> None:
+        self.name, self.adopted, self._pid = name, adopted, pid
         self.on_news: Callable[[News | None], object] = lambda _: None  # None: it is gone
         self.idle_since = time.monotonic()
         self._loop, self._connection, self._inbox = loop, connection, b""
@@ -60,6 +94,10 @@ class Keeper:
         self._outbox += encode({"op": op, **fields}) + b"\n"
         if not waiting:
             self._flush()
+
+    def signal(self, number: signal.Signals) -> None:
+        if self._pid and not self.closed:  # While the connection is open, the pid is its own.
+            processes.signal_all([self._pid], number)
 
     def _flush(self) -> None:
         try:
@@ -90,20 +128,39 @@ class Keeper:
 
 
 class Keepers:
-    def __init__(self, loop: Loop, folder: Path) -> None:
-        self._loop, self._folder = loop, folder
+    def __init__(self, loop: Loop, background: Background, folder: Path) -> None:
+        self._loop, self._background, self._folder = loop, background, folder
         folder.mkdir(exist_ok=True)
         self.log = folder / "errors.log"
-        # A socket's path may be 107 bytes at most, so it is spelled from an open folder.
-        self._short = f"/proc/self/fd/{os.open(folder, os.O_PATH)}"
         self._idle: list[Keeper] = []
         self._children: list[subprocess.Popen[bytes]] = []
+        real = folder.resolve()
+        self._earlier = {
+            path.name: pid
+            for pid, path in running().items()
+            if path.parts[-4:-1] == folder.parts[-3:] and path.parent.resolve() == real
+        }
 
-    def take(self) -> Keeper:
+    def take(self, lane: str, then: Callable[[Result[Keeper]], object], within_s: float) -> None:
+        """Gives an idle keeper at once, or else starts one."""
         while self._idle:
             if not (keeper := self._idle.pop()).closed:
-                return keeper
-        return self._spawn()
+                then(lambda: keeper)
+                return
+
+        def started(result: Result[_Started]) -> None:
+            then(outcome_of(lambda: self._welcome(*result())))
+
+        self._background.run(lane, self._spawn, started, within_s)
+
+    def strays(self) -> dict[int, int]:
+        """Keepers that an earlier daemon started from this folder, by the tags that they hold."""
+        alive = running() if self._earlier else {}
+        self._earlier = {name: pid for name, pid in self._earlier.items() if pid in alive}
+        if not (earlier := set(self._earlier.values())):
+            return {}
+        children = ((pid, up) for pid, up in processes.parents().items() if up in earlier)
+        return {tag: keeper for pid, keeper in children if (tag := processes.tag_of(pid))}
 
     def give_back(self, keeper: Keeper) -> None:
         keeper.idle_since = time.monotonic()
@@ -114,12 +171,14 @@ class Keepers:
 
     def adopt(self, name: str) -> Keeper | None:
         try:
-            return Keeper(self._loop, name, self._connect(name), adopted=True)
+            connection = self._connect(name)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
+        return Keeper(self._loop, name, connection, self._earlier.pop(name, None), adopted=True)
 
     def others(self, known: set[str | None]) -> Iterator[bytes]:
         """The records that are held by busy keepers which no file names."""
+        processes.signal_all(self._earlier.values(), signal.SIGCONT)
         for name in {path.name for path in self._folder.iterdir() if path.is_socket()} - known:
             try:
                 with self._connect(name) as connection, connection.makefile("rb") as lines:
@@ -132,7 +191,7 @@ class Keepers:
                 continue
 
     def discard(self, name: str) -> None:
-        (self._folder / name).unlink(missing_ok=True)
+        self._background.run(name, (self._folder / name).unlink)
 
     def tidy(self) -> None:
         """Keeps one spare ready, lets the long idle go, and reaps those that have exited."""
@@ -140,9 +199,12 @@ class Keepers:
         self._idle = [keeper for keeper in self._idle if not keeper.closed]
         while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_S:
             self._idle.pop(0).close()
-        if not self._idle:
-            with suppress(OSError):  # a launch will try again, and say why it failed
-                self._idle.append(self._spawn())
+        if not (self._idle or self._background.waiting("spare keeper")):
+            self._background.run("spare keeper", self._spawn, self._keep_spare)
+
+    def _keep_spare(self, result: Result[_Started]) -> None:
+        with suppress(OSError):  # a launch will try again, and say why it failed
+            self._idle.append(self._welcome(*result()))
 
     def close(self) -> None:
         for keeper in self._idle:
@@ -154,32 +216,44 @@ class Keepers:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(max(0, deadline - time.monotonic()))
 
-    def _connect(self, name: str) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
+    @contextmanager
+    def _short_path(self, name: str) -> Iterator[str]:
+        """A socket's path may be 107 bytes at most, so it is spelled from an open folder."""
+        folder = os.open(self._folder, os.O_PATH)
         try:
-            connection.connect(f"{self._short}/{name}")
-        except OSError:
-            connection.close()
-            raise
-        return connection
+            yield f"/proc/self/fd/{folder}/{name}"
+        finally:
+            os.close(folder)
 
-    def _spawn(self) -> Keeper:
+    def _connect(self, name: str) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as connection, self._short_path(name) as path:
+            connection.connect(path)
+            return socket.socket(fileno=connection.detach())
+
+    def _spawn(self) -> _Started:
         name = os.urandom(8).hex()
         env = {key: value for key, value in os.environ.items() if key != "GPUYARD_TOKEN"}
+        self._folder.mkdir(exist_ok=True)
         with socket.socket(socket.AF_UNIX) as listener, open(self.log, "ab") as errors:
-            listener.bind(f"{self._short}/{name}")
+            with self._short_path(name) as path:
+                listener.bind(path)
             listener.listen()
-            connection = self._connect(name)
-            module = [sys.executable, "-P", "-m", "gpuyard.worker.keeper"]
-            child = subprocess.Popen(
-                [*module, str(listener.fileno()), str(self._folder / name)],
-                stdin=subprocess.DEVNULL,
-                stdout=errors,
-                stderr=errors,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,
-                cwd="/",
-                env=env,
-            )
+            with self._connect(name) as connection:
+                module = [sys.executable, "-P", "-m", MODULE]
+                child = subprocess.Popen(
+                    [*module, str(listener.fileno()), str(self._folder / name)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=errors,
+                    stderr=errors,
+                    pass_fds=[listener.fileno()],
+                    start_new_session=True,
+                    cwd="/",
+                    env=env,
+                )
+                return name, socket.socket(fileno=connection.detach()), child
+
+    def _welcome(
+        self, name: str, connection: socket.socket, child: subprocess.Popen[bytes]
+    ) -> Keeper:
         self._children.append(child)
-        return Keeper(self._loop, name, connection, adopted=False)
+        return Keeper(self._loop, name, connection, child.pid, adopted=False)

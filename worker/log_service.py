@@ -1,32 +1,67 @@
 """Answers reads of containers' logs. One that finds nothing new waits for the next print."""
 
-import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
+from msgspec.structs import replace
+
+from gpuyard.model.errors import Unavailable
 from gpuyard.wire.loop import Loop, Timer
-from gpuyard.wire.requests import CHUNK_BYTES, LogData, ReadLog
+from gpuyard.wire.requests import CHUNK_BYTES, LogData, ReadLog, Refusal
 from gpuyard.worker import logs
+from gpuyard.worker.background import Background, Result
 from gpuyard.worker.runner import Runner
+
+MAX_QUEUED = 256
+"""Reads of one log that may wait for a disk that does not answer."""
 
 
 class LogService:
-    def __init__(self, loop: Loop, runner: Runner, send: Callable[[LogData, int], object]) -> None:
-        self._loop, self._runner, self._send = loop, runner, send
+    def __init__(
+        self,
+        loop: Loop,
+        background: Background,
+        runner: Runner,
+        send: Callable[[LogData | Refusal, int], object],
+    ) -> None:
+        self._loop, self._background, self._runner, self._send = loop, background, runner, send
         self._waiting: dict[str, dict[int, tuple[ReadLog, Timer]]] = {}
 
     def read(self, request: ReadLog, ref: int) -> None:
-        data = self._fetch(request)
-        if request.wait_s and _nothing_new(data):
-            timer = self._loop.later(request.wait_s, partial(self._expire, request, ref))
+        self._stop_waiting(request.container, ref)  # The master repeats a read when it has news.
+        lane, folder = f"log {request.container}", self._runner.folder.container(request.container)
+        if self._background.waiting(lane) < MAX_QUEUED:
+            # Whether it has ended is settled first, so that "ended" comes with the last bytes.
+            fetch = partial(_fetch, folder, request, self._has_ended(request))
+            self._background.run(lane, fetch, partial(self._fetched, request, ref))
+
+    def _has_ended(self, request: ReadLog) -> bool:
+        """The master's word counts only for a container that this worker has never heard of."""
+        ended = self._runner.has_ended(request.container)
+        return not request.live if ended is None else ended
+
+    def _fetched(self, request: ReadLog, ref: int, result: Result[LogData]) -> None:
+        try:
+            data = result()
+        except OSError as error:
+            why = f"cannot read the log of {request.container}: {error.strerror}"
+            self._loop.later(1, partial(self._send, Refusal.of(Unavailable(why)), ref))
+            return
+        if any(data.streams) or data.ended or not (data.caught_up and request.wait_s):
+            self._send(data, ref)
+        elif self._has_ended(request):
+            self.read(request, ref)
+        else:
+            self._stop_waiting(request.container, ref)
+            timer = self._loop.later(
+                request.wait_s, lambda: self.read(replace(request, wait_s=0), ref)
+            )
             self._waiting.setdefault(request.container, {})[ref] = request, timer
             self._runner.watch_output(request.container)
-        else:
-            self._send(data, ref)
 
     def wake(self, container_id: str) -> None:
-        for ref, (request, timer) in self._waiting.pop(container_id, {}).items():
-            timer.cancel()
+        for ref, (request, _) in list(self._waiting.get(container_id, {}).items()):
             self.read(request, ref)
 
     def forget_readers(self) -> None:
@@ -36,25 +71,19 @@ class LogService:
                 timer.cancel()
         self._waiting.clear()
 
-    def _expire(self, request: ReadLog, ref: int) -> None:
-        readers = self._waiting[request.container]
-        del readers[ref]
-        if not readers:
-            del self._waiting[request.container]
-        self._send(self._fetch(request), ref)
-
-    def _fetch(self, request: ReadLog) -> LogData:
-        folder = str(self._runner.folder.container(request.container))
-        read = logs.read_tail if request.tail else logs.read
-        (out, out_at, out_all), (err, err_at, err_all) = (
-            read(folder, stream, offset, min(request.tail or CHUNK_BYTES, CHUNK_BYTES))
-            for stream, offset in zip(logs.STREAMS, request.offsets, strict=True)
-        )
-        known = self._runner.knows(request.container)
-        ended = not (self._runner.is_live(request.container) if known else request.live)
-        gone = ended and not os.path.exists(folder)
-        return LogData((out, err), (out_at, err_at), out_all and err_all, ended, gone=gone)
+    def _stop_waiting(self, container_id: str, ref: int) -> None:
+        readers = self._waiting.get(container_id, {})
+        if ref in readers:
+            readers.pop(ref)[1].cancel()
+            if not readers:
+                del self._waiting[container_id]
 
 
-def _nothing_new(data: LogData) -> bool:
-    return data.caught_up and not data.ended and not any(data.streams)
+def _fetch(folder: Path, request: ReadLog, ended: bool) -> LogData:
+    read = logs.read_tail if request.tail else logs.read
+    (out, out_at, out_all), (err, err_at, err_all) = (
+        read(str(folder), stream, offset, min(request.tail or CHUNK_BYTES, CHUNK_BYTES))
+        for stream, offset in zip(logs.STREAMS, request.offsets, strict=True)
+    )
+    gone = ended and not logs.exists(str(folder))
+    return LogData((out, err), (out_at, err_at), out_all and err_all, ended, gone=gone)

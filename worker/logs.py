@@ -4,7 +4,9 @@ A stream is cut into segments, each named for the offset at which it starts. Pas
 oldest but the first is deleted, since a long run's start and its latest lines matter most.
 """
 
+import errno
 import os
+import stat
 from contextlib import suppress
 
 STREAMS = ("stdout", "stderr")
@@ -15,15 +17,36 @@ def _segment(folder: str, stream: str, start: int) -> str:
     return f"{folder}/{stream}.{start}" if start else f"{folder}/{stream}"
 
 
+def open_plain(path: str | os.PathLike[str], flags: int) -> int:
+    """Opens a regular file. A job can put a FIFO or a link in its place, and neither is opened."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY, 0o600)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    return descriptor
+
+
+def read_small(path: str | os.PathLike[str], owner: int | None = None) -> bytes:
+    with open(path, "rb", opener=open_plain) as file:
+        return file.read(1 << 20) if owner in (None, os.fstat(file.fileno()).st_uid) else b""
+
+
+def create(folder: str, stream: str, start: int = 0) -> int:
+    return open_plain(_segment(folder, stream, start), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+
 class LogWriter:
     def __init__(self, folder: str, stream: str, limit_bytes: int) -> None:
         self._folder, self._stream = folder, stream
-        disk = os.statvfs(folder)
-        room = max(disk.f_bavail * disk.f_frsize // 4, 1 << 20)  # one job must not fill the disk
-        self._segment_bytes = min(limit_bytes, room) // SEGMENTS
-        self._starts = [0]
-        self._offset = 0
-        self._file: int | None = self._open(0)
+        self._starts, self._offset, self._segment_bytes = [0], 0, limit_bytes // SEGMENTS
+        self._file: int | None = None
+        with suppress(OSError):
+            disk = os.statvfs(folder)
+            room = max(
+                disk.f_bavail * disk.f_frsize // 4, 1 << 20
+            )  # one job must not fill the disk
+            self._segment_bytes = min(limit_bytes, room) // SEGMENTS
+            self._file = create(folder, stream)
 
     def write(self, data: bytes) -> None:
         """Never fails: on a full disk the job goes on, and readers are shown the gap."""
@@ -42,22 +65,26 @@ class LogWriter:
             os.close(self._file)
             self._file = None
 
-    def _open(self, start: int) -> int:
-        path = _segment(self._folder, self._stream, start)
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-
     def _roll(self) -> None:
         self.close()
         if len(self._starts) >= SEGMENTS:
             with suppress(FileNotFoundError):
                 os.unlink(_segment(self._folder, self._stream, self._starts.pop(1)))
-        self._file = self._open(self._offset)
+        self._file = create(self._folder, self._stream, self._offset)
         self._starts.append(self._offset)
 
 
 def _starts(folder: str, stream: str) -> list[int]:
     suffixes = (name.removeprefix(f"{stream}.") for name in os.listdir(folder))
-    return sorted([0, *(int(suffix) for suffix in suffixes if suffix.isdigit())])
+    return sorted([0, *(int(suffix) for suffix in suffixes if suffix.isdecimal())])
+
+
+def segments(folder: str) -> list[str]:
+    return [_segment(folder, name, start) for name in STREAMS for start in _starts(folder, name)]
+
+
+def exists(folder: str) -> bool:
+    return os.path.lexists(_segment(folder, STREAMS[0], 0))
 
 
 def read_tail(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, bool]:
@@ -79,12 +106,14 @@ def read(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, 
     try:
         starts = _starts(folder, stream)
         start = max(each for each in starts if each <= offset)
-        with open(_segment(folder, stream, start), "rb") as file:
+        with open(_segment(folder, stream, start), "rb", opener=open_plain) as file:
             file.seek(offset - start)
             data = file.read(most)
     except FileNotFoundError:  # not started yet; or dropped just now, and the next read says so
         return b"", offset, not os.path.exists(_segment(folder, stream, 0))
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.EIO):  # So there may well be more.
+            raise
         return b"", offset, True
     later = [each for each in starts if each > offset]
     if data or not later:

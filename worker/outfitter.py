@@ -1,5 +1,6 @@
 """From the master's launch to a keeper's order: whose account, which folder, what it may touch."""
 
+import json
 import math
 import os
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import Raw
 from msgspec.structs import asdict
 
 from gpuyard.model import keys
@@ -26,6 +28,7 @@ class Outfitter:
     folder: WorkFolder
     settings: Settings
     shared_env: dict[str, str]
+    open_files: tuple[int, int]  # the worker's limit as it was started, before it raised it
     name: str  # these three are the agent's to keep up to date
     master_ip: str = ""
     host: str = "localhost"
@@ -72,7 +75,8 @@ class Outfitter:
             "fallback": built.fallback and [part.decode("latin-1") for part in built.fallback],
             "stdin": program.stdin,
             "terminal": program.terminal,
-            "folder": str(logs),
+            "folder": Raw(json.dumps(str(logs))),  # which keeps bytes that are not UTF-8
+            "inherited": program.inherited or {"limits": [("NOFILE", *self.open_files)]},
             "worker": self.name,
             "instance": self.folder.instance,
             "uuids": [device.uuid for held in devices.values() for device in held if device.uuid],

@@ -1,56 +1,64 @@
-"""The containers on this worker, from the master's order to the proof that their processes died."""
+"""The containers on this worker, from the master's order to the proof that their processes died.
+
+Apart from `adopt`, which runs before the worker connects, nothing here waits for a disk.
+"""
 
 import logging
 import os
 import signal
 import threading
-import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.driver import processes
 from gpuyard.model.devices import GPU, Devices
-from gpuyard.model.errors import GpuyardError, Unavailable
-from gpuyard.model.spec import Program
-from gpuyard.model.states import Cause, ContainerState, Outcome, Report
+from gpuyard.model.errors import Forbidden, Unavailable
+from gpuyard.model.states import ContainerState, Outcome, Report
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
-from gpuyard.wire.control import Launch
-from gpuyard.wire.loop import Loop
-from gpuyard.wire.requests import MAX_REASON, Refusal, RelayedReply, Talk
-from gpuyard.worker import command, readiness
-from gpuyard.worker.accounts import Account, account_for
-from gpuyard.worker.cache import Cache, Cancelled
+from gpuyard.wire.control import Launch, Recover
+from gpuyard.wire.loop import Loop, Timer
+from gpuyard.wire.requests import MAX_REASON, OpenChannel, Refusal, RelayedReply, Talk
+from gpuyard.worker import command, logs, ports, readiness
+from gpuyard.worker.availability import DISK_PATIENCE_S, Availability, fault_from
+from gpuyard.worker.background import Background, Result
+from gpuyard.worker.cache import Cache
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
 from gpuyard.worker.health import Tenant
 from gpuyard.worker.keeper import EXIT_FILE, now
 from gpuyard.worker.keepers import Keeper, Keepers, News
-from gpuyard.worker.logs import STREAMS
+from gpuyard.worker.launcher import Launcher, Ready
+from gpuyard.worker.orphans import Orphan
 from gpuyard.worker.outfitter import Outfitter
 
 log = logging.getLogger(__name__)
 
-RETRY_S = 5.0
+KEEPER_PATIENCE_S = 10.0
+"""A keeper that has reported no end this long after a grace period is killed, with its job."""
+END_PATIENCE_S = 3.0
+"""How long the report of an end waits for the disk, which can only add to its reason."""
 
 _REPLY: msgspec.json.Decoder[RelayedReply | Refusal] = msgspec.json.Decoder(RelayedReply | Refusal)
 
 
 @dataclass(eq=False)
 class _Run:
+    """It has a launcher, a keeper or an orphan; or none, as a reservation or once it has ended."""
+
     record: Record
     report: Report
+    launcher: Launcher | None = None
     keeper: Keeper | None = None
+    orphan: Orphan | None = None
+    concluded: bool = False  # no process is left, though the report may not say so yet
     spent: Keeper | None = None  # not reused while this run's record still names it
-    staging: threading.Event | None = None  # while its files are on their way; set to cancel
     ended_at: float | None = None
-    kill_at: float | None = None  # while its processes are hunted by their tag
+    overdue: list[Timer] = field(default_factory=list)  # one for each order to stop
     checking: threading.Event | None = None  # a replica; set to end that
     talks: set[int] = field(default_factory=set)  # requests that its keeper has yet to answer
 
@@ -58,16 +66,18 @@ class _Run:
 @dataclass
 class Runner:
     loop: Loop
+    background: Background
     folder: WorkFolder
     cache: Cache
     keepers: Keepers
     outfitter: Outfitter
+    availability: Availability
+    max_containers: int
     on_report: Callable[[Report], object]
     on_output: Callable[[str], object]
     on_reply: Callable[[RelayedReply | Refusal, int], object]
     register_again: Callable[[], object]
     heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
-    refusing: str | None = None  # why nothing can start here for now
     _runs: dict[str, _Run] = field(default_factory=dict)
     _gone: deque[tuple[float, _Run]] = field(default_factory=lambda: deque(maxlen=1000))
 
@@ -84,37 +94,51 @@ class Runner:
     def knows(self, container_id: str) -> bool:
         return container_id in self._runs
 
-    def reports(self) -> list[Report]:
-        def aged(run: _Run) -> Report:
-            outcome = run.report.outcome
-            if outcome is None or run.ended_at is None or run.record.boot_id != self._boot_id:
-                return run.report
-            return replace(run.report, outcome=replace(outcome, age_s=max(0, now() - run.ended_at)))
+    def has_ended(self, container_id: str) -> bool | None:
+        """None for a container that has not come yet, or that ended long ago."""
+        if run := self._runs.get(container_id):
+            return run.report.outcome is not None
+        return any(run.record.id == container_id for _, run in self._gone) or None
 
-        return list(map(aged, self._runs.values()))
+    def reports(self) -> list[Report]:
+        return list(map(self._aged, self._runs.values()))
+
+    def _aged(self, run: _Run) -> Report:
+        outcome = run.report.outcome
+        if outcome is None or run.ended_at is None or run.record.boot_id != self._boot_id:
+            return run.report
+        return replace(run.report, outcome=replace(outcome, age_s=max(0, now() - run.ended_at)))
+
+    def _holding(self) -> list[_Run]:
+        return [run for run in self._runs.values() if run.report.holding]
 
     def tenants(self, within_s: float) -> list[Tenant]:
         """Those that run, and those that did in the last so many seconds."""
-        runs = [run for run in self._runs.values() if run.report.holding]
-        runs += [run for at, run in self._gone if at > now() - within_s]
+        runs = self._holding() + [run for at, run in self._gone if at > now() - within_s]
         return [
             Tenant(run.record.id, run.record.tag, run.report.pid, addresses.get(GPU, []))
             for run in runs
             for addresses in [run.record.allocation.addresses()]
         ]
 
-    def is_live(self, container_id: str) -> bool:
-        return container_id in self._runs and self._runs[container_id].report.outcome is None
+    def unaccounted(self) -> str | None:
+        """Why no work may start: a job still runs here, and nobody knows what it holds."""
+        strays = self.keepers.strays()
+        known = {run.record.tag for run in self._runs.values()}
+        if pids := sorted({keeper for tag, keeper in strays.items() if tag not in known}):
+            listed = " ".join(map(str, pids))
+            return f"jobs whose records are lost still run here; `kill {listed}` there ends them"
+        return None
+
+    # Containers that this daemon did not start
 
     def adopt(self) -> None:
         """Picks up what an earlier daemon left."""
         records = self.folder.records()
         for saved in self.keepers.others({record.keeper for record in records}):
-            records.append(msgspec.json.decode(saved, type=Record))
-            log.warning(
-                "the record of container %s was gone, but its keeper had it", records[-1].id
-            )
-            self.folder.write(records[-1])
+            records.append(record := msgspec.json.decode(saved, type=Record))
+            log.warning("the record of container %s was gone, but its keeper had it", record.id)
+            self.folder.write(record)
         for record in records:
             run = self._runs[record.id] = _Run(record, Report(record.id, record.allocation))
             end, rebooted = self._saved_end(run), record.boot_id != self._boot_id
@@ -128,12 +152,36 @@ class Runner:
             else:
                 self._keeper_gone(run, adopted=True)
 
+    def recover(self, order: Recover) -> None:
+        """It gets no record, since the master would tell the next daemon the same."""
+        record = Record(FORMAT, order.id, order.allocation, self._boot_id, order.tag, None)
+        run = self._runs[order.id] = _Run(record, Report(order.id, order.allocation))
+        # A keeper that has outlived the folder saves the outcome there, if it is there again.
+        make_folder = partial(self.folder.container(order.id).mkdir, parents=True, exist_ok=True)
+        self.background.run(order.id, make_folder)
+        lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} has no record of it")
+        untraced = partial(self._conclude, run, News("state", outcome=order.otherwise))
+        withdrawn = order.otherwise.state is ContainerState.WITHDRAWN
+        self._follow_by_tag(run, lost if withdrawn else order.otherwise, untraced)
+
+    def disown(self) -> bool:
+        """Drops every container, as a copy of another worker must. False if one runs here."""
+        if any(run.keeper or run.launcher for run in self._runs.values()):
+            return False
+        for run in self._runs.values():
+            if run.orphan:
+                run.orphan.cancel()
+            run.concluded = True
+        self._runs.clear()
+        return True
+
+    # The master's orders
+
     def clash(self, launch: Launch, offered: Devices) -> str | None:
         """Why this worker's own ledger forbids a launch. The master should never ask for one."""
         used: Counter[tuple[str, str]] = Counter()
-        for run in self._runs.values():
-            if run.report.holding:
-                used.update({(h.resource, h.address): h.share for h in run.record.allocation.holds})
+        for run in self._holding():
+            used.update({(h.resource, h.address): h.share for h in run.record.allocation.holds})
         for hold in launch.allocation.holds:
             if all(device.address != hold.address for device in offered.get(hold.resource, ())):
                 return f"{hold.resource} {hold.address} is not offered here"
@@ -142,97 +190,67 @@ class Runner:
         return None
 
     def launch(self, launch: Launch, offered: Devices) -> None:
-        record = Record(
-            FORMAT, launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
-        )
+        holding = self._holding()
+        taken = (cpu for other in holding for cpu in other.record.cpus)
+        cpus = self.outfitter.cpus(launch, launch.allocation.among(offered), taken)
+        facts = launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
+        record = Record(FORMAT, *facts, cpus=cpus)
         run = self._runs[launch.id] = _Run(record, Report(launch.id, launch.allocation))
-        with self._failing(run):
-            if (program := launch.program) is None:
-                self.folder.write(record)
-                self._update(run, News("state", started=True))
-                return
-            if account := account_for(launch, self.outfitter.settings):
-                run.record = replace(record, uid=account.entry.pw_uid)
-                self.folder.lend(launch.id)
-            start = partial(self._start, run, launch, program, offered, account)
-            if program.files:
-                self.folder.set_aside(self._own_folder(run) / "work")
-                run.staging = threading.Event()
-                arguments = run, program, account, run.staging, start
-                threading.Thread(target=self._stage, args=arguments, daemon=True).start()
-            else:
-                start(None)
-
-    @contextmanager
-    def _failing(self, run: _Run) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, GpuyardError) as error:
-            problem = f"cannot start on worker {self.name}: {error}"
-            text = problem[:MAX_REASON].encode(errors="replace").decode()
-            self._conclude(run, News("state", outcome=Outcome(ContainerState.FAILED, 125, text)))
-
-    def _own_folder(self, run: _Run) -> Path:
-        return self.folder.container(run.record.id, lent=run.record.uid is not None)
-
-    def _stage(
-        self,
-        run: _Run,
-        program: Program,
-        account: Account | None,
-        cancelled: threading.Event,
-        start: Callable[[str | None], None],
-    ) -> None:
-        own, problem = self._own_folder(run), None
-        for file in sorted(program.files, key=lambda file: not file.spread):
-            try:
-                (own / "work").mkdir(parents=True, exist_ok=True)
-                self.cache.provide(file, own.parent, own / "work", cancelled)
-            except Cancelled:
-                return
-            except Exception as error:  # whatever it is, the container must not wait for ever
-                problem = f"cannot set up {file.name.decode(errors='replace')}: {error}"
-                break
-        if account and not problem:
-            with suppress(OSError):  # the job will say what it cannot open
-                account.receive(own / "work", whole=True)
-        self.loop.soon(partial(start, problem))
-
-    def _start(
-        self,
-        run: _Run,
-        launch: Launch,
-        program: Program,
-        offered: Devices,
-        account: Account | None,
-        problem: str | None,
-    ) -> None:
-        run.staging = None
-        if run.report.outcome:
-            return
-        if launch.serving and (port := launch.serving.port) and readiness.is_taken(port):
-            stray = f"port {port} is in use by another program"
-            outcome = Outcome(ContainerState.WITHDRAWN, reason=stray, cause=Cause.PORT_TAKEN)
-            self._conclude(run, News("state", outcome=outcome))
-            return
-        with self._failing(run):
-            if problem:
-                raise GpuyardError(problem)
-            own = self._own_folder(run)
-            order, built = self.outfitter.order(launch, program, offered, account, own)
-            if built.cwd.startswith(bytes(own)):
-                run.report = replace(run.report, folder=built.cwd.decode(errors="replace"))
-            taken = (cpu for r in self._runs.values() if r.report.holding for cpu in r.record.cpus)
-            cpus = self.outfitter.cpus(launch, launch.allocation.among(offered), taken)
-            self._attach(run, keeper := self.keepers.take())
-            run.record = replace(
-                run.record, keeper=keeper.name, serving=launch.serving, port=built.port, cpus=cpus
+        if launch.program is None:  # If this write fails, the master sends the launch again.
+            self.background.run(launch.id, partial(self.folder.write, record))
+            self._update(run, News("state", started=True))
+        elif len(holding) >= self.max_containers:  # Release 0.1.0's master does not count them.
+            self._withdraw(run, f"it holds its limit of {self.max_containers} containers")
+        else:
+            run.launcher = launcher = Launcher(
+                *(self.background, self.folder, self.cache, self.keepers, self.outfitter),
+                *(launch, launch.program, offered, record),
+                on_ready=partial(self._start, run),
+                on_failed=lambda outcome: self._conclude(run, News("state", outcome=outcome)),
+                on_worker_fault=partial(self._withdraw, run),
             )
-            self.folder.write(run.record)
-            lease_until = None if launch.lease_s is None else self.heard_at + launch.lease_s
-            keeper.tell("start", **order, cpus=cpus, lease_until=lease_until, record=run.record)
+            launcher.begin()
+
+    def _start(self, run: _Run, ready: Ready) -> None:
+        run.launcher, run.record, record = None, ready.record, ready.record
+        run.report = replace(run.report, folder=ready.folder)
+        if ready.keeper.closed:
+            self._keeper_gone(run, adopted=False)
+            return
+        self._attach(run, ready.keeper)
+        until = None if record.lease_s is None else self.heard_at + record.lease_s
+        ready.keeper.tell(
+            "start", **ready.order, cpus=record.cpus, lease_until=until, record=record
+        )
+
+    def _withdraw(self, run: _Run, fault: str) -> None:
+        self._conclude(run, News("state", outcome=self._refuse(fault)))
+
+    def _refuse(self, fault: str) -> Outcome:
+        self.availability.refuse(fault)
+        return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {fault}")
 
     def talk(self, request: Talk, ref: int) -> None:
+        """On a worker that runs jobs as their owners, other ports may be other people's."""
+        run = self._runs.get(request.container)
+        if not (run and isinstance(request, OpenChannel) and request.port and os.geteuid() == 0):
+            self._pass_on(request, ref)
+            return
+
+        def checked(is_own: Result[bool]) -> None:
+            with suppress(OSError):
+                if is_own():
+                    self._pass_on(request, ref)
+                    return
+            why = (
+                f"cannot open port {request.port}: container {run.record.id} does not listen on it"
+            )
+            self.on_reply(Refusal.of(Forbidden(why)), ref)
+
+        check = partial(ports.belongs_to, run.record.tag, request.port)
+        self.background.run(f"ports {run.record.id}", check, checked)
+
+    def _pass_on(self, request: Talk, ref: int) -> None:
         run = self._runs.get(request.container)
         if run and run.keeper and run.keeper.behind:
             self.on_reply(Refusal.of(Unavailable("its keeper is not keeping up")), ref)
@@ -244,27 +262,43 @@ class Runner:
 
     def stop(self, container_id: str, grace_s: float) -> None:
         run = self._runs.get(container_id)
-        if run is None or run.report.outcome:
+        if run is None or run.concluded or run.report.outcome:
             return
-        killed = News("state", run.report.started, outcome=Outcome(ContainerState.KILLED))
         if run.keeper:
             run.keeper.tell("stop", grace_s=grace_s)
-        elif run.staging:
-            run.staging.set()
-            self._conclude(run, killed)
-        elif run.kill_at is not None:
-            run.kill_at = min(run.kill_at, time.monotonic() + grace_s)
+            run.keeper.signal(signal.SIGCONT)
+            overdue = partial(self._kill_with_keeper, run, run.keeper)
+            run.overdue.append(self.loop.later(grace_s + KEEPER_PATIENCE_S, overdue))
+        elif run.orphan:
+            run.orphan.stop(grace_s, signal.SIGTERM, signal.SIGCONT)
+        elif run.launcher:
+            self._conclude(run, News("state", outcome=Outcome(ContainerState.KILLED)))
         else:  # a client-mode driver: `submit` sends the SIGTERM, if it is still there
-            run.kill_at = time.monotonic() + grace_s
-            self._hunt(run, killed)
+            self._follow_by_tag(run, Outcome(ContainerState.KILLED)).stop(grace_s)
+
+    def _kill_with_keeper(self, run: _Run, keeper: Keeper) -> None:
+        if run.keeper is keeper and not run.report.outcome:
+            log.warning("the keeper of container %s does not answer, and is killed", run.record.id)
+            keeper.signal(signal.SIGKILL)
+            keeper.close()
+            self._keeper_gone(run, keeper.adopted)
+            assert run.orphan
+            run.orphan.stop(0)
 
     def forget(self, container_id: str) -> None:
         run = self._runs.get(container_id)
         if run and not run.report.holding:
             del self._runs[container_id]
-            self.folder.forget(container_id)
-            if run.spent:
-                self.keepers.give_back(run.spent)
+
+            def forgotten(result: Result[None]) -> None:
+                if run.spent:
+                    try:
+                        result()
+                        self.keepers.give_back(run.spent)
+                    except OSError:
+                        run.spent.close()
+
+            self.background.run(container_id, partial(self.folder.forget, container_id), forgotten)
 
     def renew(self, heard_at: float) -> None:
         self.heard_at = heard_at
@@ -272,10 +306,18 @@ class Runner:
             if run.keeper and run.record.lease_s is not None:
                 run.keeper.tell("renew", until=heard_at + run.record.lease_s)
 
+    def continue_keepers(self) -> None:
+        """A keeper that someone has stopped with a signal would enforce no lease."""
+        for run in self._runs.values():
+            if run.keeper:
+                run.keeper.signal(signal.SIGCONT)
+
     def watch_output(self, container_id: str) -> None:
         """Has `on_output` called once, when the container next prints."""
         if (run := self._runs.get(container_id)) and run.keeper:
             run.keeper.tell("watch")
+
+    # News of a container
 
     def _attach(self, run: _Run, keeper: Keeper) -> None:
         def on_news(news: News | None) -> None:
@@ -296,88 +338,106 @@ class Runner:
         run.keeper, keeper.on_news = keeper, on_news
 
     def _keeper_gone(self, run: _Run, adopted: bool) -> None:
+        def never_launched() -> None:
+            """The last daemon died in the instant between the record and the order."""
+            del self._runs[run.record.id]  # so the master learns that the launch never came
+            self.background.run(run.record.id, partial(self.folder.forget, run.record.id))
+            self.register_again()
+
         run.keeper = None
         self.keepers.discard(run.record.keeper or "")
-        end = self._saved_end(run)
-        if end and not end.lingering:
-            self._conclude(run, end)
-            return
-        started = (self.folder.container(run.record.id) / STREAMS[0]).exists()
-        if started:
-            outcome = Outcome(ContainerState.LOST, reason=f"its keeper on {self.name} was killed")
-        elif adopted:  # the last daemon died in the instant between the record and the order
-            del self._runs[run.record.id]  # so the master learns that the launch never came
-            self.folder.forget(run.record.id)
-            self.register_again()
-            return
-        else:
-            outcome = self._refuse(f"its keepers do not start; see {self.keepers.log}")
-        run.kill_at = time.monotonic()
-        self._hunt(run, end or News("state", started, run.report.pid, outcome))
+        broken = partial(self._withdraw, run, f"its keepers do not start; see {self.keepers.log}")
+        lost = Outcome(ContainerState.LOST, reason=f"its keeper on {self.name} was killed")
+        self._follow_by_tag(run, lost, never_launched if adopted else broken)
 
-    def _hunt(self, run: _Run, end: News) -> None:
-        """With no keeper to wait for them, processes are looked for until none is found."""
-        assert run.kill_at is not None and end.outcome
-        left = processes.tagged(run.record.tag)
-        if not left:
-            self._conclude(run, end)
-            return
-        overdue_s = time.monotonic() - run.kill_at
-        if overdue_s >= 0:
-            processes.signal_all(left, signal.SIGKILL)
-        if overdue_s > processes.UNKILLABLE_AFTER_S and not run.report.lingering:
-            reason = "; ".join(filter(None, [end.outcome.reason, processes.survivors(left)]))
-            end = replace(end, outcome=replace(end.outcome, reason=reason))
-            self._update(run, replace(end, lingering=True))
-        self.loop.later(1 if run.report.lingering else 0.05, partial(self._hunt, run, end))
+    def _follow_by_tag(
+        self, run: _Run, presumed: Outcome, untraced: Callable[[], object] | None = None
+    ) -> Orphan:
+        """Once no process is left, the end is the one that the keeper saved, or else `presumed`.
 
-    def _refuse(self, why: str) -> Outcome:
-        """The fault is this worker's. Failing the job would go on to fail the whole queue."""
-        if self.refusing is None:
-            log.error("taking no work for now: %s", why)
-            self.refusing = why
-            self.loop.later(RETRY_S, self._try_again)
-            self.register_again()
-        return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {why}")
+        `untraced` is called instead if there is no sign that the container ever started.
+        """
 
-    def check_space(self) -> bool:
-        if why := self.folder.shortage():
-            self._refuse(why)
-        return why is None
+        def end() -> News:
+            outcome = Outcome(ContainerState.KILLED) if orphan.stopped else presumed
+            return News("state", True, run.report.pid, run.report.outcome or outcome)
 
-    def _try_again(self) -> None:
-        self.refusing = self.folder.fault()
-        self.loop.later(RETRY_S, self._try_again) if self.refusing else self.register_again()
+        def unkillable(survivors: str) -> None:
+            outcome = end().outcome or presumed
+            outcome = replace(outcome, reason="; ".join(filter(None, [outcome.reason, survivors])))
+            self._update(run, replace(end(), outcome=outcome, lingering=True))
+
+        def look() -> tuple[News | None, bool]:
+            return self._saved_end(run), logs.exists(str(self.folder.container(run.record.id)))
+
+        def looked(result: Result[tuple[News | None, bool]]) -> None:
+            saved, has_log = None, True
+            with suppress(OSError):
+                saved, has_log = result()
+            if run.concluded:
+                return
+            if saved:
+                # After a reboot, the time of the end is on a clock that is gone.
+                self._conclude(run, replace(saved, at=saved.at if orphan.seen else None))
+            elif untraced and not (has_log or orphan.seen or run.report.started):
+                untraced()
+            else:
+                self._conclude(run, end())
+
+        gone = partial(self.background.run, run.record.id, look, looked, END_PATIENCE_S)
+        run.orphan = orphan = Orphan(self.loop, run.record.tag, gone, unkillable)
+        return orphan
 
     def _saved_end(self, run: _Run) -> News | None:
         with suppress(OSError, msgspec.DecodeError):
-            saved = (self.folder.container(run.record.id) / EXIT_FILE).read_bytes()
-            return msgspec.json.decode(saved, type=News)
+            saved = logs.read_small(self.folder.container(run.record.id) / EXIT_FILE)
+            end = msgspec.json.decode(saved, type=News)
+            return end if end.outcome else None
         return None
 
     def _conclude(self, run: _Run, end: News) -> None:
         """No process of the container is left."""
-        if run.keeper:
-            run.keeper.on_news = lambda _: None
-            run.spent, run.keeper = run.keeper, None
+        run.spent = run.launcher.keeper if run.launcher else run.keeper
+        if run.spent:
+            run.spent.on_news = lambda _: None
+        if run.launcher:
+            run.launcher.cancelled.set()
+        run.concluded, run.launcher, run.keeper, run.orphan = True, None, None, None
         self._gone.append((now(), run))
+        while run.overdue:
+            run.overdue.pop().cancel()
         while run.talks:
             self.on_reply(Refusal(f"container {run.record.id} has ended"), run.talks.pop())
-        outcome = end.outcome
-        if outcome and outcome.state is ContainerState.FAILED and (fault := self.folder.fault()):
-            outcome = self._refuse(fault)
-        failed = outcome and outcome.state is ContainerState.EXITED and outcome.exit_code
-        if outcome and failed and (complaint := self._complaint(run)):
-            outcome = Outcome(ContainerState.FAILED, outcome.exit_code, complaint)
-        self._update(run, replace(end, outcome=outcome, lingering=False))
+        outcome, lane = end.outcome, f"end {run.record.id}"
+        assert outcome
 
-    def _complaint(self, run: _Run) -> str | None:
+        def report(final: Outcome) -> None:
+            if self._runs.get(run.record.id) is run:
+                self._update(run, replace(end, outcome=final, lingering=False))
+
+        def blame(result: Result[str | None]) -> None:
+            fault = fault_from(result)
+            report(self._refuse(fault) if fault else outcome)
+
+        def explain(result: Result[str]) -> None:
+            complaint = None
+            with suppress(OSError):
+                complaint = result()
+            failed = Outcome(ContainerState.FAILED, outcome.exit_code, complaint)
+            report(failed if complaint else outcome)
+
+        if outcome.state is ContainerState.FAILED:
+            self.background.run(lane, self.folder.fault, blame, DISK_PATIENCE_S)
+        elif outcome.state is ContainerState.EXITED and outcome.exit_code:
+            self.background.run(lane, partial(self._complaint, run.record), explain, END_PATIENCE_S)
+        else:
+            report(outcome)
+
+    def _complaint(self, record: Record) -> str:
         """How our own programs say that this worker will not do. A job can put anything there."""
-        path, flags = self._own_folder(run) / command.COMPLAINT_FILE, os.O_NOFOLLOW | os.O_NONBLOCK
-        with suppress(OSError), open(os.open(path, flags), "rb", buffering=0) as file:
-            if run.record.uid in (None, os.fstat(file.fileno()).st_uid):
-                return (file.read(MAX_REASON) or b"").decode(errors="replace")
-        return None
+        own = self.folder.container(record.id, lent=record.uid is not None)
+        text = logs.read_small(own / command.COMPLAINT_FILE, record.uid)
+        return text[:MAX_REASON].decode(errors="replace")
 
     def _update(self, run: _Run, news: News) -> None:
         run.ended_at = news.at
@@ -401,7 +461,7 @@ class Runner:
             )
         if news.lingering and news.outcome:
             log.warning("container %s: %s", run.record.id, news.outcome.reason)
-        self.on_report(run.report)
+        self.on_report(self._aged(run))
 
     def _heard(self, run: _Run, ready: bool) -> None:
         if run.report.outcome is None:

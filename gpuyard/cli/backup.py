@@ -3,6 +3,7 @@
 import click
 
 from gpuyard.driver.notices import notify
+from gpuyard.model.errors import BadInput
 from gpuyard.model.units import plural
 from gpuyard.wire import home
 
@@ -13,7 +14,10 @@ from gpuyard.wire import home
     "--state", metavar="DIR|URL", envvar="GPUYARD_STATE", help="As given to `gpuyard master`."
 )
 @click.option("--move", is_flag=True, help="And retire the original. Stop its master first.")
-def backup(target: str, state: str | None, move: bool) -> None:
+@click.option(
+    "--salvage", is_flag=True, help="Copy what is left of a state that has lost its last changes."
+)
+def backup(target: str, state: str | None, move: bool, salvage: bool) -> None:
     """Copy the master's state to a folder or a database.
 
     The master may be running. To restore the copy, start a master with it as --state.
@@ -21,7 +25,9 @@ def backup(target: str, state: str | None, move: bool) -> None:
     """
     from gpuyard.master.storage.backup import copy
 
-    count, running = copy(state or str(home.master_folder()), target, move)
+    if move and salvage:
+        raise BadInput("--salvage leaves the damaged state as it is, so drop --move")
+    count, running = copy(state or str(home.master_folder()), target, move, salvage)
     notify(f"copied {plural(count, 'application')}, with the tokens and shipped files")
     if running:
         notify("its master has gone on since; to move a cluster, stop the master and use --move")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuyard.cli.stream import conclusion, killed_on_interrupt
-from gpuyard.driver import processes, spark
+from gpuyard.driver import environment, processes, spark
 from gpuyard.driver.attach import Attached
 from gpuyard.driver.client import Client
 from gpuyard.driver.notices import notify
@@ -56,6 +56,7 @@ def run_client_mode(
 
 def _program(settings: Settings, todo: list[Parcel], argv: list[str]) -> Program:
     env = {os.fsencode(name): os.fsencode(value) for name, value in os.environ.items()}
+    env[b"PWD"] = os.fsencode(environment.logical_folder())
     importable = [p.path.parent if p.path.suffix == ".py" else p.path for p in todo if p.importable]
     if importable:
         paths = [*map(os.fsencode, importable), *filter(None, [env.get(b"PYTHONPATH")])]

@@ -22,7 +22,7 @@ from gpuyard.model.settings import Settings, parse_pairs
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import Offer
 from gpuyard.model.units import WHOLE, parse_cores, parse_size
-from gpuyard.wire import home
+from gpuyard.wire import home, machine
 from gpuyard.wire.address import DEFAULT_PORT, EVERYWHERE, LOOPBACK, Address
 from gpuyard.wire.loop import Loop
 
@@ -103,7 +103,7 @@ def master(
     loop, _ = _begin("master", log_level, conf, properties_file)
     read_settings = partial(options.load_settings, conf, properties_file)
     address, web = Address(host or EVERYWHERE, port), Address(webui_host, webui_port)
-    where = state or home.master_folder()
+    where = state or _default_state()
     with closing(Master(loop, address, where, read_settings, web, rest_port)) as server:
         loop.on_signal(server.reload_queues, signal.SIGHUP)
         line = f"master listening at {server.url}, with its state in {server.state_name}"
@@ -112,6 +112,19 @@ def master(
         if lifeline:
             _hold_lifeline(loop, loop.stop)
         server.serve()
+
+
+def _default_state() -> Path:
+    folder = home.private_folder(home.master_folder())
+    if not (folder / "state.db").exists():
+        for other in folder.parent.glob("master@*/state.db"):
+            log.warning(
+                "starting an empty cluster, since %s seems to belong to another machine. "
+                "If it is this cluster's state, give it as --state",
+                other.parent,
+            )
+    machine.mark_as_own(folder)
+    return folder
 
 
 def _await_contact(loop: Loop, url: str | None, token_file: str | None) -> home.Contact | None:
@@ -187,6 +200,9 @@ def worker(
     from gpuyard.worker.agent import Agent, Options
 
     loop, settings = _begin(name or "worker", log_level, conf, properties_file)
+    if lifeline:
+        # Jobs of root's own local cluster can read its token anyway, so they may submit more jobs.
+        settings = Settings({keys.ALLOW_ROOT.name: True}, settings.text)
     labels = {k: v.strip() for k, v in parse_pairs(label, "--label").items()}
     if (contact := _await_contact(loop, url or master, token_file)) is None:
         return

@@ -5,8 +5,9 @@ import re
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
 
@@ -15,11 +16,11 @@ from gpuyard.driver.channel import STDIN, Channel
 from gpuyard.driver.client import App
 from gpuyard.driver.follow import Event, Missing, Output
 from gpuyard.driver.notices import notify
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.model.spec import EXECUTOR
 from gpuyard.model.states import AppState, ContainerState
 from gpuyard.model.views import AppView, ContainerView, exit_status
-from gpuyard.wire.requests import AppStatus, Kill
+from gpuyard.wire.requests import LONG_POLL_S, AppStatus, Detach, GetApp, Kill
 from gpuyard.wire.session import FOREVER
 
 
@@ -31,6 +32,7 @@ class Printer:
         self._label, self._as_json = label and isinstance(view.id, int), as_json
         self._open_line: dict[str, str | None] = {}
         self._said: object = None
+        self._warned = set(map(_gist, view.warnings))
 
     def show(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -39,12 +41,20 @@ class Printer:
             elif isinstance(event, Missing):
                 self.missed = True
                 notify(event.why)
-            elif event.reason and not (event.ending or event.state.ended):
-                gist = re.sub(r"\d+", "", event.reason.partition(". ")[0])  # not each countdown
-                working = event.elements and event.state is AppState.RUNNING
-                if gist != self._said and not working:
-                    self._said = gist
-                    notify(f"application {event.id}: {event.reason}")
+            else:
+                self._explain(event)
+
+    def _explain(self, view: AppView) -> None:
+        for warning in view.warnings:
+            if (gist := _gist(warning)) not in self._warned:
+                self._warned.add(gist)
+                notify(f"warning: {warning}")
+        if view.reason and not (view.ending or view.state.ended):
+            gist = _gist(view.reason)
+            working = view.elements and view.state is AppState.RUNNING
+            if gist != self._said and not working:
+                self._said = gist
+                notify(f"application {view.id}: {view.reason}")
 
     def _write(self, output: Output) -> None:
         data, name = output.data, output.container.id
@@ -65,6 +75,11 @@ class Printer:
         stream = sys.stdout if output.stream == "stdout" else sys.stderr
         stream.buffer.write(data)
         stream.buffer.flush()
+
+
+def _gist(text: str) -> str:
+    """Without its numbers, so that a countdown is not shown at every step."""
+    return re.sub(r"[\d.]*\d", "", text.partition(". ")[0])
 
 
 def _label(container: ContainerView) -> bytes:
@@ -89,6 +104,8 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
     But nobody could get back to a job with a terminal of its own, so that one goes with ours.
     """
     with killed_on_interrupt(app, [signal.SIGHUP] * pty), ExitStack() as joined:
+        if stdin:
+            threading.Thread(target=_show_presence, args=(app,), daemon=True).start()
 
         def events() -> Iterator[Event]:
             waiting = stdin
@@ -110,6 +127,31 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
                 notify(f"application {app.id} runs on; `gpuyard kill {app.id}` ends it")
             raise
     return conclusion(app.view)
+
+
+def _show_presence(app: App) -> None:
+    """The master ends a job whose input depends on a client that is gone.
+
+    This has a thread and a connection of its own, since showing output can block for any time.
+    """
+    view = app.view
+    with suppress(GpuyardError):
+        while not view.state.ended:
+            request = GetApp(int(app.id), view.version, LONG_POLL_S, attach=True, brief=True)
+            view = app.client.call(request, AppStatus, FOREVER).app
+
+
+def _detach(app: App) -> None:
+    """Once it has had all of its input, the job does not need this process any more."""
+    while True:
+        try:
+            app.client.call(Detach(int(app.id)), AppStatus, FOREVER)
+        except Unavailable:  # The master cannot write to its store for now.
+            time.sleep(1)
+        except GpuyardError:  # An older master ends no job for this reason anyway.
+            return
+        else:
+            return
 
 
 @contextmanager

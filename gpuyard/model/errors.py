@@ -31,3 +31,7 @@ class Forbidden(GpuyardError):
 
 class NotFound(GpuyardError):
     """What was named does not exist."""
+
+
+class DuplicateWorker(GpuyardError):
+    """Another running daemon has this worker's identity, so one work folder is a copy."""

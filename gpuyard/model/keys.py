@@ -158,6 +158,7 @@ KEEP_ACCOUNTING = Key("gpuyard.master.keepAccounting", _time, 400 * 86400.0)
 KEEP_FILES = Key("gpuyard.master.keepFiles", _time, 7 * 86400.0)
 SWEEP_INTERVAL = Key("gpuyard.master.cleanupInterval", _time, 600.0)
 GRANT_TIMEOUT = Key("gpuyard.master.grantTimeout", _time, 120.0)
+CLIENT_GRACE = Key("gpuyard.master.clientGrace", _time, 30.0)
 IDLE_AFTER = Key("gpuyard.master.idleAfter", _time, 300.0)
 
 # Its status page
@@ -194,6 +195,7 @@ ISOLATION = Key("gpuyard.worker.isolation", boolean, False)
 PIN_CORES = Key("gpuyard.worker.pinCores", boolean, False)
 ALLOW_ROOT = Key("gpuyard.worker.allowRoot", boolean, False)
 FALLBACK_ACCOUNT = Key("gpuyard.worker.fallbackAccount", user_name, None)
+MAX_CONTAINERS = Key("gpuyard.worker.maxContainers", _number, None)
 MAX_UNPACKED_SIZE = Key("gpuyard.worker.maxUnpackedSize", _size, 256 * 1024)
 
 # An application

@@ -23,6 +23,7 @@ Text = Annotated[str, Meta(max_length=200)]
 Priority = Annotated[int, Meta(ge=-(10**9), le=10**9)]
 Amounts = frozenset[Literal["cores", "memory"]]
 _Side = Annotated[int, Meta(gt=0, lt=1 << 16)]
+_Limit = Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)]
 Window = tuple[_Side, _Side]  # rows, columns
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
@@ -44,6 +45,7 @@ class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     min_gpu_memory_mib: Count = 0
     gpu_models: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()  # any one of them
     labels: Annotated[tuple[tuple[Text, Text], ...], Meta(max_length=100)] = ()
+    features: Annotated[frozenset[Name], Meta(max_length=100)] = frozenset()  # see features.py
 
     def __post_init__(self) -> None:
         if len(dict(self.resources)) < len(self.resources):
@@ -110,6 +112,15 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     required: bool = False  # the user named this interpreter, so the worker's will not do
 
 
+class Inherited(Struct, frozen=True, cache_hash=True):
+    """What a shell's child gets from its parent, besides the environment and the folder."""
+
+    umask: Annotated[int, Meta(ge=0, le=0o777)]
+    nice: Annotated[int, Meta(ge=-20, le=19)]
+    # Each is a name such as NOFILE, a soft limit and a hard limit. -1 means unlimited.
+    limits: Annotated[tuple[tuple[Name, _Limit, _Limit], ...], Meta(max_length=32)]
+
+
 class Program(Struct, frozen=True, omit_defaults=True):
     argv: tuple[bytes, ...]
     env: dict[bytes, bytes] = {}
@@ -120,6 +131,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
     stdin: bool = False  # its submitter will write to it
     terminal: Window | None = None
     cwd_optional: bool = False  # where it cannot be entered, a folder of its own will do
+    inherited: Inherited | None = None  # None: the worker's own
 
     def __post_init__(self) -> None:
         if not self.argv and self.entry is None:
@@ -219,6 +231,7 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     kind: Text = "GPUYARD"  # these two are YARN's, for its clients to filter by
     tags: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()
     shown_conf: dict[str, str] = {}  # redacted by the submitter, since the pattern is theirs
+    attended: bool = False  # its client gives it input, so it ends if that client is gone for long
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):

@@ -162,6 +162,9 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     name_is_default: bool = False  # the master may add a suffix to tell two such workers apart
     problem: str | None = None
     refusing: str | None = None  # why it can start nothing for now
+    features: frozenset[str] = frozenset()  # see features.py
+    folder: str | None = None  # its work folder, by which it is known if that has been wiped
+    max_containers: Count | None = None
 
 
 class Place(Struct, frozen=True, omit_defaults=True):

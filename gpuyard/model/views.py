@@ -223,6 +223,8 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     drained: bool = False
     drain_deadline: float | None = None
     heard_at: float = 0
+    features: list[str] = []  # what it can do that release 0.1.0 could not
+    max_containers: int | None = None
 
     @property
     def condition(self) -> str:

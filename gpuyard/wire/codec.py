@@ -63,4 +63,7 @@ class Decoder(Generic[T]):
         try:
             return envelope.ref, self._body.decode(envelope.body)
         except _BAD as error:
-            raise Malformed(f"malformed message: {str(error)[:500]}", envelope.ref) from None
+            problem = f"malformed message: {str(error)[:500]}"
+            if problem.endswith("at `$.type`"):
+                problem = f"{problem}. This gpuyard does not know that message; upgrade it"
+            raise Malformed(problem, envelope.ref) from None

@@ -6,7 +6,7 @@ with the previous connection needs no retry of its own.
 
 from gpuyard.model.devices import Reading
 from gpuyard.model.spec import Amounts, Program, Serving, Stopping
-from gpuyard.model.states import Allocation, ContainerId, Offer, Place, Report
+from gpuyard.model.states import Allocation, ContainerId, Offer, Outcome, Place, Report
 from gpuyard.wire.codec import Message
 from gpuyard.wire.requests import Ping, Refusal, Relayed, RelayedReply
 
@@ -18,6 +18,7 @@ class Register(Message, frozen=True):
     reports: list[Report]
     readings: dict[str, Reading]  # by GPU address
     sent_at: float  # on the worker's clock; only ever echoed
+    daemon: str | None = None  # chosen by each daemon at its start
 
 
 class Heartbeat(Message, frozen=True):
@@ -80,6 +81,19 @@ class Launch(Message, frozen=True):
     firm: Amounts = frozenset()
 
 
+class Recover(Message, frozen=True):
+    """The master has this container here, and the worker has no record of it.
+
+    The worker looks for its processes and for the outcome that its keeper saved, and reports what
+    it finds. Only a worker with the feature `recover` is sent this.
+    """
+
+    id: ContainerId
+    allocation: Allocation
+    tag: int
+    otherwise: Outcome  # what to report if there is no trace of it
+
+
 class Stop(Message, frozen=True):
     id: ContainerId
     grace_s: float
@@ -97,5 +111,5 @@ class Pardon(Message, frozen=True):
     gpus: tuple[str, ...]
 
 
-_Order = Prepare | Launch | Stop | Forget | Pardon
+_Order = Prepare | Launch | Recover | Stop | Forget | Pardon
 ToWorker = Welcome | Heard | Resync | _Order | Relayed | Ping | Refusal

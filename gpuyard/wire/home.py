@@ -14,15 +14,16 @@ from msgspec import Struct
 from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.model.settings import read_text
 from gpuyard.wire.address import LOOPBACK, Address, format_url, parse_url
+from gpuyard.wire.machine import (
+    Machine,
+    network_file_system,
+    this_machine,
+    under_earlier_host_names,
+)
 from gpuyard.wire.tokens import Token
 
 LOGIN, LOCAL = "login.json", "local.json"
 FORMAT = 1
-
-_NETWORK_FILE_SYSTEMS = (
-    *("nfs", "cifs", "smb", "afs", "ceph", "lustre", "gpfs", "beegfs", "panfs", "wekafs", "9p"),
-    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs", "fuse.gcsfuse", "fuse.s3fs"),
-)
 
 
 class Contact(NamedTuple):
@@ -44,11 +45,14 @@ class Saved(Struct, omit_defaults=True):
     token: str | None = None
     worker_token: str | None = None
     loopback_on: str | None = None  # the host on which that master also answers on loopback
+    machine: Machine | None = None  # that host, should its name change
 
     def addresses(self) -> tuple[Address, ...]:
         found = parse_url(self.url)
         if self.loopback_on == socket.gethostname():
             return (Address(LOOPBACK, found[0].port), *found[1:])
+        if self.machine and self.machine.is_same(this_machine()):
+            return (*found, Address(LOOPBACK, found[0].port))
         return found
 
 
@@ -71,16 +75,6 @@ def private_folder(path: Path) -> Path:
     return path
 
 
-def network_file_system(path: Path) -> str | None:
-    """The type of the file system under `path`, if it is a network one."""
-    import psutil
-
-    real = path.resolve()
-    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest.fstype if nearest and nearest.fstype.startswith(_NETWORK_FILE_SYSTEMS) else None
-
-
 def local_disk() -> Path:
     """The home, or a stand-in on this host's own disk when the home is a network share."""
     if not network_file_system(home()):
@@ -94,7 +88,11 @@ def local_disk() -> Path:
 
 
 def master_folder() -> Path:
-    return local_disk() / f"master@{socket.gethostname()}"
+    """The one for this host's name, unless this machine's state is under an earlier name."""
+    base = local_disk()
+    earlier = under_earlier_host_names(base, lambda name, _: name == "master")
+    folders = [base / f"master@{socket.gethostname()}", *earlier]
+    return next((folder for folder in folders if (folder / "state.db").exists()), folders[0])
 
 
 def save(name: str, saved: Saved) -> None:

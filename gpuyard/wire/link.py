@@ -19,7 +19,7 @@ import zmq
 
 from gpuyard.model.errors import BadInput, Unavailable
 from gpuyard.wire.address import Address
-from gpuyard.wire.codec import MAX_MESSAGE_BYTES, Decoder, Message, encode
+from gpuyard.wire.codec import MAX_MESSAGE_BYTES, Decoder, Malformed, Message, encode
 from gpuyard.wire.loop import Loop
 from gpuyard.wire.tokens import Token
 
@@ -159,8 +159,12 @@ class Link(Generic[T]):
         loop: Loop,
         on_packet: Callable[[Packet[T]], object],
         on_down: Callable[[LinkDown], object],
+        on_malformed: Callable[[Malformed], object] = lambda _: None,
     ) -> None:
-        """Has `loop` deliver this link's messages, and close it when it fails."""
+        """Has `loop` deliver this link's messages, and close it when it fails.
+
+        A message that cannot be read, such as one from a later release, does not end the link.
+        """
 
         def drain() -> None:
             for _ in range(BATCH):
@@ -170,6 +174,9 @@ class Link(Generic[T]):
                     self.close()
                     on_down(down)
                     return
+                except Malformed as error:
+                    packet = None
+                    on_malformed(error)
                 if packet:
                     on_packet(packet)
                 if self._socket.closed or not readable(self._socket):

@@ -13,6 +13,7 @@ from gpuyard.model.devices import Devices
 from gpuyard.model.errors import (
     BadInput,
     Denied,
+    DuplicateWorker,
     Forbidden,
     GpuyardError,
     NotFound,
@@ -60,6 +61,11 @@ MAX_REASON = 2000
 
 Reason = Annotated[str, Meta(max_length=MAX_REASON)]
 Wait = Annotated[float, Meta(ge=0, le=LONG_POLL_S)]
+After = Annotated[str, Meta(max_length=400)] | None
+"""Where a page starts: "" for the first, and then the `next` of the page before.
+
+None asks for every row in one reply, as clients of release 0.1.0 do.
+"""
 
 
 class Hello(Message, frozen=True):
@@ -91,7 +97,7 @@ class GetApp(Message, frozen=True):
     app: Count
     seen: int = -1  # the version that is no news
     wait_s: Wait = 0
-    attach: bool = False  # this connection is the client-mode driver's sign of life
+    attach: bool = False  # this connection is the sign of life of its driver or its client
     index: Count | None = None  # only this element of an array
     brief: bool = False  # with just the last few of its ended containers
 
@@ -140,6 +146,12 @@ class Finish(Message, frozen=True):
     app: Count
     exit_code: Count
     reason: Reason | None = None
+
+
+class Detach(Message, frozen=True):
+    """An attended job has had all of its input, so it may now outlive its client."""
+
+    app: Count
 
 
 class SetGroup(Message, frozen=True):
@@ -217,7 +229,7 @@ class GetNews(Message, frozen=True):
 
 
 class ListWorkers(Message, frozen=True):
-    pass
+    after: After = None
 
 
 class ListQueues(Message, frozen=True):
@@ -231,10 +243,11 @@ class ReloadQueues(Message, frozen=True):
 class GetUsage(Message, frozen=True):
     since: Annotated[float, Meta(ge=-1e12, le=1e12)]
     until: Annotated[float, Meta(ge=-1e12, le=1e12)] | None = None
+    after: After = None
 
 
 class ListGpus(Message, frozen=True):
-    pass
+    after: After = None
 
 
 class ReadLog(Message, frozen=True):
@@ -365,7 +378,15 @@ class ListAudit(Message, frozen=True):
 
 FromAppMaster = Announce | Demand | StartContainer | StopContainer | Conclude
 Steering = (
-    Kill | Finish | SetGroup | Resize | SetPriority | ResizeService | StopService | FromAppMaster
+    Kill
+    | Finish
+    | Detach
+    | SetGroup
+    | Resize
+    | SetPriority
+    | ResizeService
+    | StopService
+    | FromAppMaster
 )
 Change = (
     Steering
@@ -417,6 +438,7 @@ class ClusterInfo(Message, frozen=True):
     spark_placement: bool
     web_url: str | None = None
     at: float = 0
+    features: frozenset[str] = frozenset()
 
 
 class AppStatus(Message, frozen=True):
@@ -466,14 +488,17 @@ class Queues(Message, frozen=True):
 
 class Usages(Message, frozen=True):
     rows: list[UsageView]
+    next: After = None
 
 
 class Workers(Message, frozen=True):
     rows: list[WorkerView]
+    next: After = None
 
 
 class Gpus(Message, frozen=True):
     rows: list[GpuView]
+    next: After = None
 
 
 class Tokens(Message, frozen=True):
@@ -549,6 +574,7 @@ _ERRORS = {
     "denied": Denied,
     "forbidden": Forbidden,
     "missing": NotFound,
+    "duplicate": DuplicateWorker,
 }
 
 

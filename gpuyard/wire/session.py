@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from gpuyard.model.errors import Denied, GpuyardError, Unavailable
+from gpuyard.wire import negotiation
 from gpuyard.wire.address import Address
 from gpuyard.wire.codec import Decoder
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown
-from gpuyard.wire.requests import Refusal, Reply, Request
+from gpuyard.wire.requests import ClusterInfo, Hello, Refusal, Reply, Request
 
 R = TypeVar("R")
 
@@ -19,6 +20,7 @@ PATIENCE_S = 5.0
 FAILOVER_S = 12.0
 FOREVER = math.inf
 REPLY_TIMEOUT_S = 10.0
+_HELLO_REF = -1
 
 _decode = Decoder[Reply](Reply)
 _LEADERS: dict[tuple[Address, ...], int] = {}
@@ -62,6 +64,9 @@ class Session:
         self._dials = self._first = _LEADERS.get(contact.addresses, 0)
         self._refs = 0
         self._open: dict[int, Request] = {}
+        self._features: frozenset[str] | None = None  # of the master on this connection
+        self._unsent: list[int] = []  # these wait until its features are known
+        self._refused: list[tuple[int, Refusal]] = []
         self._heard_at = 0.0
         self._failing_since: float | None = None
         self._notified = self._standby = False
@@ -80,9 +85,30 @@ class Session:
         if not self._open:
             self._heard_at = time.monotonic()
         if self._link:
-            self._link.send(request, self._refs)
+            self._send(self._link, request, self._refs)
         self._open[self._refs] = request
         return self._refs
+
+    def _send(self, link: Link[Reply], request: Request, ref: int) -> None:
+        """Asks each new connection for its features first, since a standby may be older."""
+        used = negotiation.uses(request)
+        if self._unsent or (used and self._features is None):
+            if not self._unsent:
+                link.send(Hello(), _HELLO_REF)
+            self._unsent.append(ref)
+        elif used and (refusal := negotiation.objection(used, self._features or frozenset())):
+            self._refused.append((ref, refusal))
+        else:
+            link.send(request, ref)
+
+    def _greeted(self, link: Link[Reply], reply: Reply) -> None:
+        unsent, self._unsent = [ref for ref in self._unsent if ref in self._open], []
+        if isinstance(reply, Refusal):
+            self._refused += ((ref, reply) for ref in unsent)
+            return
+        self._features = expect(reply, ClusterInfo).features
+        for ref in unsent:
+            self._send(link, self._open[ref], ref)
 
     def take(self, timeout_s: float = FOREVER) -> tuple[int, Reply] | None:
         """The next reply to any open request, or None once the time has run out."""
@@ -105,6 +131,7 @@ class Session:
         if self._link:
             self._link.close()
             self._link = None
+        self._features, self._unsent, self._refused = None, [], []
 
     @property
     def _address(self) -> Address:
@@ -117,7 +144,10 @@ class Session:
             )
             self._heard_at = time.monotonic()
             for ref, request in self._open.items():
-                self._link.send(request, ref)
+                self._send(self._link, request, ref)
+        if self._refused:
+            refused = self._refused.pop(0)
+            return refused if self._open.pop(refused[0], None) else None
         held_s = max((getattr(r, "wait_s", 0) for r in self._open.values()), default=0)
         was_up = self._link.up
         silent_at = self._heard_at + (held_s + REPLY_TIMEOUT_S if was_up else CONNECT_TIMEOUT_S)
@@ -135,6 +165,8 @@ class Session:
             return None
         self._heard_at, self._failing_since = time.monotonic(), None
         _LEADERS[self.contact.addresses] = self._dials
+        if packet.ref == _HELLO_REF:
+            self._greeted(self._link, packet.message)
         return (packet.ref, packet.message) if self._open.pop(packet.ref, None) else None
 
     def _reached(self) -> None:

@@ -7,7 +7,7 @@ from gpuyard.master.core.config import DEFAULT_QUEUE
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import Shape
 from gpuyard.master.core.state import App, Cluster, Group, Held
-from gpuyard.model import keys
+from gpuyard.model import features, keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import DRIVER, MAX_REPLICAS, REPLICA, AppSpec, Ask, GroupSpec, Policy
@@ -20,6 +20,10 @@ _WAY_FORWARD = "Ask for less, or pass --wait-for-workers if such a worker will j
 
 def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
     config, ask = cluster.config, group.ask
+    if unknown := ask.features - features.OF_MASTER:
+        raise GpuyardError(
+            f"the master is too old for {features.describe(unknown)}. Ask an admin to upgrade it"
+        )
     if "cores" in group.unstated:
         ask = replace(ask, millicores=config.millicores_per_gpu * max(1, ask.gpus // WHOLE))
     if "memory" in group.unstated:
@@ -118,18 +122,22 @@ def _holders(cluster: Cluster, shape: Shape, alive: bool = False) -> int:
 
 
 def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
-    """An application needs one start of each of its groups at the same time."""
+    """An application needs one start of each of its groups at the same time.
+
+    A worker that is only too old counts, since the application can wait for its upgrade.
+    """
     if not cluster.nodes:
         return
-    for group in groups:
-        if not (holders := _holders(cluster, group.shape)):
-            raise GpuyardError(_too_large(cluster, group.spec.name, group.shape))
+    shapes = [replace(g.shape, ask=replace(g.shape.ask, features=frozenset())) for g in groups]
+    for group, shape in zip(groups, shapes, strict=True):
+        if not (holders := _holders(cluster, shape)):
+            raise GpuyardError(_too_large(cluster, group.spec.name, shape))
         if holders < group.width:
             raise GpuyardError(
                 f"--nodes {group.width} takes that many workers with {group.spec.ask} each, and "
                 f"the cluster has {holders}. {_WAY_FORWARD}"
             )
-    if len(groups) == 2 and not _fit_together(cluster, groups[0].shape, groups[1].shape):
+    if len(groups) == 2 and not _fit_together(cluster, *shapes):
         both = " and ".join(f"one {group.spec.name} ({group.spec.ask})" for group in groups)
         raise GpuyardError(f"{both} do not fit in this cluster at the same time. {_WAY_FORWARD}")
 

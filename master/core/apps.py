@@ -39,6 +39,8 @@ def submit(
         raise BadInput("an application needs either one main program or a client-mode driver")
     if (spec.attachment or len(spec.groups) > 1) and any(group.name != DRIVER for group in mains):
         raise BadInput("beside executors, the main group is the driver, and is named so")
+    if spec.attachment and spec.attended:
+        raise BadInput("a client-mode driver has its own input, so it is not attended")
     if spec.attachment and after:
         raise BadInput("a client-mode driver is running already, so it cannot start after another")
 
@@ -170,13 +172,27 @@ def attached(cluster: Cluster, app: App) -> None:
     cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
 
 
-def detached(cluster: Cluster, app: App, patience_s: float = REATTACH_S) -> None:
-    if app.record.verdict is None:
-        cluster.timers.set(Alarm.DRIVER_GONE, app.id, cluster.now + patience_s)
+def detached(cluster: Cluster, app: App, at_least_s: float = 0) -> None:
+    """The connection of its client-mode driver, or of the client that attends it, is gone."""
+    if app.needs_client and app.record.verdict is None:
+        patience_s = REATTACH_S if app.spec.attachment else cluster.config.client_grace_s
+        cluster.timers.set(Alarm.DRIVER_GONE, app.id, cluster.now + max(patience_s, at_least_s))
+
+
+def detach(cluster: Cluster, app: App) -> None:
+    """An attended job has had all of its input, so it runs on whatever becomes of its client."""
+    if app.spec.attended and not app.record.detached:
+        app.record.detached = True
+        cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
+        cluster.changed(app)
 
 
 def driver_gone(cluster: Cluster, app: App) -> None:
-    assert app.spec.attachment
+    if app.spec.attachment is None:
+        reason = "its client was killed or lost its connection, so no more input could come"
+        cluster.audit("master", "kill", app.id, reason)
+        policy.conclude(cluster, app, Verdict(AppState.KILLED, reason=reason))
+        return
     reason = f"its client-mode driver on {app.spec.attachment.host} died or lost its connection"
     policy.conclude(cluster, app, Verdict(AppState.FAILED, reason=reason))
     # Nobody is left to tell the driver's own processes, so a grace period would be idle time.

@@ -68,6 +68,7 @@ class Config(Struct, frozen=True, kw_only=True):
     max_grace_s: float
     idle_after_s: float
     grant_timeout_s: float
+    client_grace_s: float
 
     @classmethod
     def of(cls, settings: Settings) -> "Config":
@@ -101,6 +102,7 @@ class Config(Struct, frozen=True, kw_only=True):
             memory_mib_per_gpu=settings[keys.MEMORY_PER_GPU],
             half_life_s=settings[keys.USAGE_HALF_LIFE],
             grant_timeout_s=settings[keys.GRANT_TIMEOUT],
+            client_grace_s=settings[keys.CLIENT_GRACE],
             idle_after_s=settings[keys.IDLE_AFTER],
             max_grace_s=settings[keys.MAX_PREEMPTION_GRACE],
         )

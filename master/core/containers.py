@@ -21,6 +21,8 @@ FAREWELL_S = 30.0
 
 def create(cluster: Cluster, group: Group, node: Node | None, allocation: Allocation) -> Container:
     app = group.app
+    if node:
+        node.check_free(allocation)
     app.record.launched += 1
     attachment = app.spec.attachment
     devices = node.devices if node else attachment.found if attachment else {}
@@ -84,7 +86,10 @@ def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
     elif group.app.record.verdict and not container.stopping:
         deadlines[Alarm.CONTAINER_TIME_UP] = FAREWELL_S
     elif limit_s is not None and since is not None and group.spec.program and not group.spec.pool:
-        deadlines[Alarm.CONTAINER_TIME_UP] = limit_s - max(0, cluster.wall - since)
+        if container.started_steady is None:  # Release 0.1.0 started it, so it counts from now.
+            container.started_steady = cluster.now
+            cluster.changed(group.app, container)
+        deadlines[Alarm.CONTAINER_TIME_UP] = container.started_steady + limit_s - cluster.now
     for alarm, within_s in deadlines.items():
         cluster.timers.set(alarm, container.id, cluster.now + within_s)
 
@@ -106,7 +111,7 @@ def started(
         return
     app = cluster.apps[container.app]
     container.started_at, container.pid, container.folder = cluster.wall, pid, folder
-    container.port, container.program = port, None
+    container.port, container.program, container.started_steady = port, None, cluster.now
     set_deadlines(cluster, cluster.group_of(container), container)
     cluster.changed(app, container)
     if app.record.service:
@@ -117,6 +122,7 @@ def started(
 
 def mark_running(cluster: Cluster, app: App) -> None:
     cluster.move(app, AppState.RUNNING)
+    app.record.running_steady = None
     set_whole_time_limit(cluster, app)
 
 
@@ -124,8 +130,10 @@ def set_whole_time_limit(cluster: Cluster, app: App) -> None:
     limit_s, record = app.spec.time_limit_s, app.record
     whole = app.spec.attachment or record.service
     if whole and limit_s and record.state is AppState.RUNNING and not record.verdict:
-        due = cluster.now + limit_s - max(0, cluster.wall - record.history[-1].at)
-        cluster.timers.set(Alarm.APP_TIME_UP, app.id, due)
+        if record.running_steady is None:
+            record.running_steady = cluster.now
+            cluster.changed(app)
+        cluster.timers.set(Alarm.APP_TIME_UP, app.id, record.running_steady + limit_s)
 
 
 def stop(

@@ -10,6 +10,7 @@ from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import Room, obstacle
 from gpuyard.master.core.state import App, Cluster, Group, Line
 from gpuyard.master.core.timers import Alarm
+from gpuyard.model import features
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import WorkerState
 from gpuyard.model.units import WHOLE, format_duration, plural
@@ -36,7 +37,7 @@ class Explainer:
         self._obstacles: dict[Line, Counter[str]] = {}
 
     def __call__(self, app: App) -> Wait:
-        if reason := self._trouble(app):
+        if reason := self._cluster.read_only or self._trouble(app):
             return Wait(reason)
         for group in app.groups.values():
             content = group.progress.target is None and group.active and not group.progress.elements
@@ -61,7 +62,8 @@ class Explainer:
                 parts.append(f"worker {node.name} is out of reach; waiting for it{left}")
                 break
         if not parts and cluster.timers.get(Alarm.DRIVER_GONE, app.id) is not None:
-            parts.append("waiting for its client-mode driver to connect again")
+            who = "client-mode driver" if app.spec.attachment else "client"
+            parts.append(f"waiting for its {who} to connect again")
         for group in () if parts else app.groups.values():
             if group.progress.rerun:
                 parts.append(f"stopping, to run again; {group.progress.last_failure}")
@@ -94,6 +96,7 @@ class Explainer:
         width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
         ruled_out = "; ".join(f"{count} of {total}: {why}" for why, count in counts.most_common(4))
         sentences = [f"no room for {which} ({width}{group.spec.ask})", ruled_out]
+        sentences.append(self._too_old(group))
         starts_in_s = self._starts_in_s(group) if not ahead or group in cluster.claims else None
         sentences += [self._fragmentation(group, counts) or "", self._standing(group, ahead)]
         if starts_in_s is not None:
@@ -121,6 +124,8 @@ class Explainer:
             return "dead" if node.state is WorkerState.DEAD else "not connected"
         if why := node.refusing or node.bars(shape):
             return node.refusing or demand.barred(self._cluster, group).get(node.name, why)
+        if node.full:
+            return f"holds its limit of {plural(node.max_containers, 'container')}"
         room = node.narrowed(node.room, shape)
         if (room, shape.ask) not in self._lacks:
             self._lacks[room, shape.ask] = obstacle(room, shape.ask)
@@ -134,6 +139,14 @@ class Explainer:
         if group.is_driver and not drivers.leaves_room(self._cluster, group, node, picks):
             return drivers.NO_ROOM_LEFT
         return HAS_ROOM
+
+    def _too_old(self, group: Group) -> str:
+        needed, kinds = group.spec.ask.features, self._cluster.index.kinds
+        lacking = {name for hardware in kinds for name in needed - hardware.features}
+        count = sum(alike for hardware, alike in kinds.items() if needed - hardware.features)
+        verb = "is" if count == 1 else "are"
+        what = features.describe(lacking)
+        return f"{plural(count, 'worker')} {verb} too old for {what}" if count else ""
 
     def _fragmentation(self, group: Group, counts: Counter[str]) -> str | None:
         ask, wanted = group.spec.ask, group.width * group.spec.ask.gpus

@@ -46,7 +46,7 @@ def review(cluster: Cluster, node: Node) -> None:
 def _quiet_s(cluster: Cluster, container: Container) -> dict[str, float]:
     node = cluster.nodes.get(container.worker or "")
     since = node.quiet_since if node else {}
-    running_s = cluster.wall - (container.started_at or cluster.wall)
+    running_s = 0 if container.started_at is None else cluster.now - (container.started_steady or 0)
     return {
         hold.address: min(running_s, cluster.now - since.get(hold.address, cluster.now))
         for hold in container.allocation.holds

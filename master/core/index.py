@@ -54,7 +54,7 @@ class Index:
             (r, replace(device, uuid=None, pci=None, cpus=(), files=()))
             for r, device in slots_of(offer)
         ]
-        facts = offer.millicores, offer.memory_mib, offer.labels, slots
+        facts = offer.millicores, offer.memory_mib, offer.labels, slots, offer.features
         if (key := encode(facts, order="deterministic")) not in self._interned:
             self._interned[key] = Hardware(*facts)
         return self._interned[key]
@@ -77,7 +77,9 @@ class Index:
     def _refile(self) -> None:
         for node in self._stale:
             room = node.open_room if node.state is WorkerState.ALIVE else None
-            unusual = room is None or node.held_back or node.has_unusable or node.refusing
+            unusual = (
+                room is None or node.held_back or node.has_unusable or node.refusing or node.full
+            )
             self.unusual.add(node) if unusual else self.unusual.discard(node)
             if old := self._homes.get(node):
                 if old.room == room:

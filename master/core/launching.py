@@ -9,6 +9,7 @@ from gpuyard.master.core import arrays, containers, demand, policy
 from gpuyard.master.core.placement import Plan
 from gpuyard.master.core.records import Container
 from gpuyard.master.core.state import Cluster, Group, Prepare, Start
+from gpuyard.model import features
 from gpuyard.model.states import ContainerState, Outcome, WorkerState
 
 
@@ -30,7 +31,14 @@ def launch(cluster: Cluster, group: Group, plan: Plan) -> None:
 
 def start(cluster: Cluster, container: Container) -> None:
     assert container.worker
-    cluster.effects.orders.append(Start(container.worker, container, cluster.group_of(container)))
+    group, offer = cluster.group_of(container), cluster.nodes[container.worker].offer
+    cluster.effects.orders.append(Start(container.worker, container, group))
+    program, record = container.program or group.spec.program, group.app.record
+    if program and program.inherited and features.INHERIT not in offer.features:
+        lack = f"is too old for {features.describe([features.INHERIT])}, so it uses its own"
+        if not any(warning.endswith(lack) for warning in record.warnings):
+            record.warnings += (f"worker {offer.name} {lack}",)
+            cluster.changed(group.app)
 
 
 def prepared(cluster: Cluster, container: Container, port: int) -> None:

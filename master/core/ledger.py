@@ -1,12 +1,13 @@
 """One worker's resources and who holds them. The only code that counts free and used."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 
 from gpuyard.master.core import room as rooms
 from gpuyard.master.core.records import Container, Drain
 from gpuyard.master.core.room import Hardware, Picks, Room, Shape
-from gpuyard.model.devices import GPU, Device, Reading, natural, reading_key
+from gpuyard.model.devices import GPU, Device, Health, Reading, natural, reading_key
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import Allocation, Hold, Offer, WorkerState
 from gpuyard.model.units import WHOLE
@@ -18,16 +19,23 @@ def slots_of(offer: Offer) -> list[tuple[str, Device]]:
     return sorted(slots, key=lambda slot: (slot[0] != GPU, slot[0], natural(slot[1].address)))
 
 
+class Overbooked(AssertionError):
+    """A placement would give a device two owners. That is a bug, so its batch is not saved."""
+
+
 class Node:
     def __init__(
         self, offer: Offer, hardware: Hardware, on_change: Callable[["Node"], None]
     ) -> None:
         self.name = offer.name
+        self.sort_key = natural(offer.name), offer.name
         self.containers: dict[str, Container] = {}
         self.holdings: dict[str, Allocation] = {}
         """By container id. Besides `containers`, it has those that have ended for the master but
         may still have a process, and the unmanaged drivers on the same host."""
-        self.readings: dict[str, Reading] = {}
+        self.reported: dict[str, Reading] = {}
+        self.duplicates: dict[str, str] = {}  # GPUs that are another worker's, with the reason
+        self.readings: dict[str, Reading] = {}  # those two together
         self.quiet_since: dict[str, float] = {}  # these two are by GPU address; see idleness.py
         self.idle: set[str] = set()
         self.drain: Drain | None = None
@@ -47,6 +55,7 @@ class Node:
             for resource in offer.devices
         }
         self._unusable: list[tuple[int, int]] = []
+        self.max_containers = sys.maxsize if offer.max_containers is None else offer.max_containers
         self._used = [0] * len(self._slots)
         self._used_millicores = self._used_memory_mib = 0
         for allocation in self.holdings.values():
@@ -68,6 +77,10 @@ class Node:
 
     def set_readings(self, readings: dict[str, Reading]) -> bool:
         """True if that changes which devices may be handed out."""
+        self.reported = readings
+        if self.duplicates:
+            taken = self.duplicates.items()
+            readings = readings | {address: Reading(Health.FOREIGN, why) for address, why in taken}
         out = {key for key, reading in readings.items() if not reading.usable}
         sick = [(at, WHOLE) for key, at in self._positions.items() if reading_key(*key) in out]
         before, self.readings, self._unusable = self._unusable, readings, sick
@@ -83,7 +96,21 @@ class Node:
         self.held_back = asks
         self._changed()
 
+    @property
+    def full(self) -> bool:
+        return len(self.holdings) >= self.max_containers
+
+    def check_free(self, allocation: Allocation) -> None:
+        """Call before a new container is placed here."""
+        used = list(self._used)
+        for at, share in self.picks_of(allocation.holds):
+            used[at] += share
+            if used[at] > WHOLE:
+                resource, device = self._slots[at]
+                raise Overbooked(f"{resource} {device.address} of {self.name} is booked twice")
+
     def hold(self, holder: str, allocation: Allocation) -> None:
+        """Records a fact. What a worker reports may overlap, and then nothing of it is free."""
         self.release(holder)
         self.holdings[holder] = allocation
         self._count(allocation, 1)
@@ -122,7 +149,9 @@ class Node:
 
     @property
     def room(self) -> Room:
-        if self._room is None:
+        if self._room is None and self.full:
+            self._room = self.hardware.empty.used_up
+        elif self._room is None:
             hardware, millicores, memory_mib, free = self.room_beside(())
             self._room = Room(
                 hardware,
@@ -141,10 +170,12 @@ class Node:
         """What would be free if only these were here."""
         room = self.hardware.empty
         if self.refusing:
-            room = room.less(room.millicores, room.memory_mib, enumerate(room.free))
+            room = room.used_up
         elif self._unusable:
             room = room.less(0, 0, self._unusable)
-        for each in allocations:
+        for count, each in enumerate(allocations, 1):
+            if count >= self.max_containers:
+                return room.used_up
             room = room.less(each.millicores, each.memory_mib, self.picks_of(each.holds))
         return room
 

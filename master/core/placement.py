@@ -39,8 +39,13 @@ def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
         descending = policy.endswith("_DESC")
         fits = sorted(fits, key=lambda fit: (value(fit[1].room), fit[1].name), reverse=descending)
     if group.spec.prefer:
-        preferred = filter(None, map(cluster.nodes.get, group.spec.prefer))
-        fits = _one_by_one(cluster, group, preferred, let_in) or fits
+        named = filter(None, map(cluster.nodes.get, dict.fromkeys(group.spec.prefer)))
+        preferred = _one_by_one(cluster, group, named, let_in)
+        if group.spec.gang:  # Its other ranks go wherever they fit.
+            others = (fit for fit in fits if fit[1].name not in group.spec.prefer)
+            fits = itertools.chain(preferred, others)
+        else:
+            fits = preferred or fits
     if group.spec.grows or (config.spark and not group.spec.gang):
         spread = config.spark.spread if config.spark else True
         return _in_steps(group, [node for _, node, _ in fits], let_in, spread)
@@ -88,6 +93,7 @@ def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) 
     rooms = {node: node.room if node in let_in else node.open_room for node in nodes}
     planned: Plan = []
     growing: dict[Node, int] = {}
+    places = {node: node.max_containers - len(node.holdings) for node in nodes}
 
     def take_step(node: Node) -> bool:
         nonlocal budget
@@ -98,7 +104,10 @@ def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) 
             so_far = planned[at][1]
             planned[at] = node, replace(so_far, millicores=so_far.millicores + ask.millicores)
             rooms[node] = room.less(ask.millicores, 0, ())
-        elif len(planned) < wanted and (picks := node.pick(room, group.shape)) is not None:
+        elif len(planned) >= wanted or places[node] <= 0:
+            return False
+        elif (picks := node.pick(room, group.shape)) is not None:
+            places[node] -= 1
             if group.spec.grows:
                 growing[node] = len(planned)
             planned.append((node, node.allocation(ask, picks)))

@@ -271,6 +271,18 @@ def _element_ended(
 def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
     progress = group.progress
     progress.succeeded += _succeeded(outcome)
+    silent = (each for each in group.live.values() if not _within_reach(cluster, each))
+    if (
+        outcome.state is ContainerState.EXITED
+        and outcome.exit_code
+        and (peer := next(silent, None))
+    ):
+        # A rank fails when its peer dies, so this counts as a lost worker and uses up no retry.
+        reason = (
+            f"exited with code {outcome.exit_code} on {container.worker}, "
+            f"after worker {peer.worker} of rank {peer.rank} went silent"
+        )
+        outcome = Outcome(ContainerState.LOST, outcome.exit_code, reason)
     if progress.succeeded == group.width:  # even if a preemption was on its way
         conclude(cluster, group.app, _verdict(container, outcome))
     elif progress.rerun or _succeeded(outcome) or outcome.state is ContainerState.WITHDRAWN:
@@ -279,7 +291,7 @@ def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome
         conclude(cluster, group.app, _verdict(container, outcome))
     else:
         progress.retries_used += cost
-        brief = cluster.wall - (container.started_at or cluster.wall) <= STEADY_RUN_S
+        brief = cluster.now - (container.started_steady or cluster.now) <= STEADY_RUN_S
         progress.failures = progress.failures + 1 if brief else 1
         _abandon_attempt(cluster, group, Rerun.AFTER_BACKOFF, _describe(container, outcome))
 

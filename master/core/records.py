@@ -61,6 +61,9 @@ class Container(Struct, omit_defaults=True):
     version: int = 0
     ready: bool = False
     ready_at: float | None = None  # the first time
+    # The same two moments on `Cluster.now`. Deadlines count from these, never from a wall clock.
+    started_steady: float | None = None
+    ready_steady: float | None = None
 
     @property
     def id(self) -> str:
@@ -160,6 +163,9 @@ class AppRecord(Struct, omit_defaults=True):
     warnings: tuple[str, ...] = ()
     progress: float | None = None  # as its application master last reported
     tracking_url: str | None = None
+    running_steady: float | None = None  # on `Cluster.now`, if the whole has a time limit
+    token: str | None = None  # the id of the person's token that it, or its ancestor, came from
+    detached: bool = False  # it was attended, and has had all of its input
 
     @property
     def state(self) -> AppState:
@@ -173,7 +179,8 @@ class AppRecord(Struct, omit_defaults=True):
 class Drain(Struct, frozen=True):
     by: str
     reason: str
-    deadline: float | None
+    deadline: float | None  # as it is shown
+    deadline_steady: float | None = None  # as it is kept, on `Cluster.now`
 
     def __str__(self) -> str:
         return f"drained by {self.by}" + f": {self.reason}" * bool(self.reason)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuyard.master.core import apps, containers, demand, upkeep, workers
+from gpuyard.master.core import apps, containers, demand, duplicates, upkeep, workers
 from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRecord
 from gpuyard.master.core.room import Shape
 from gpuyard.master.core.state import App, Cluster, Group
@@ -41,8 +41,7 @@ def recover(cluster: Cluster, stored: Stored) -> None:
             cluster.index.learn(each.ask)
         for other in record.waits_for:
             cluster.dependants.setdefault(other, []).append(app.id)
-        if spec.attachment:
-            apps.detached(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
+        apps.detached(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
         containers.set_whole_time_limit(cluster, app)
     for container in stored.containers:
         containers.index(cluster, cluster.group_of(container), container)
@@ -50,3 +49,4 @@ def recover(cluster: Cluster, stored: Stored) -> None:
         demand.reconsider(cluster, app)
     for node in dead:
         workers.declare_dead(cluster, node)
+    duplicates.review(cluster)

@@ -77,5 +77,9 @@ def next_retry(cluster: Cluster, group: Group) -> float:
     for worker in [name for name, skip in skipped.items() if skip.until + AVOID_S <= cluster.wall]:
         del skipped[worker]
         cluster.changed(group.app)
+    for worker, skip in skipped.items():
+        if skip.until > cluster.wall + AVOID_S:  # The wall clock has been set back.
+            skipped[worker] = Skip(skip.why, cluster.wall + AVOID_S)
+            cluster.changed(group.app)
     waits = (skip.until - cluster.wall for skip in skipped.values())
     return cluster.now + min((s if s > 0 else s + AVOID_S for s in waits), default=math.inf) + 0.001

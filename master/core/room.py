@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gpuyard.master.core.topology import Topology
+from gpuyard.model import features
 from gpuyard.model.devices import GPU, Device, is_model
 from gpuyard.model.spec import Ask
 from gpuyard.model.units import CORE, WHOLE, format_size, plural, ratio
@@ -43,8 +44,9 @@ class Hardware:
         memory_mib: int,
         labels: dict[str, str],
         slots: list[tuple[str, Device]],
+        features: frozenset[str] = frozenset(),
     ) -> None:
-        self.labels, self.slots = labels, slots
+        self.labels, self.slots, self.features = labels, slots, features
         self.gpus = sum(resource == GPU for resource, _ in slots)
         self.topology = Topology([device for _, device in slots[: self.gpus]])
         self.empty = Room(self, millicores, memory_mib, (WHOLE,) * len(slots))
@@ -77,6 +79,8 @@ class Hardware:
             return f"does not have {plural(ratio(ask.millicores, CORE), 'core')}"
         if self.empty.memory_mib < ask.memory_mib:
             return f"does not have {format_size(ask.memory_mib)} of memory"
+        if lacking := ask.features - self.features:
+            return f"too old for {features.describe(lacking)}"
         return tuple(wants)
 
 
@@ -102,6 +106,10 @@ class Room(NamedTuple):
     @property
     def free_gpus(self) -> int:
         return sum(self.free[: self.hardware.gpus])
+
+    @property
+    def used_up(self) -> "Room":
+        return Room(self.hardware, 0, 0, (0,) * len(self.free))
 
     def less(self, millicores: int, memory_mib: int, picks: Iterable[tuple[int, int]]) -> "Room":
         free = list(self.free)

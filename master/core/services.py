@@ -70,7 +70,8 @@ def heard(cluster: Cluster, container: Container, ready: bool) -> None:
         return
     container.ready = ready
     if ready:
-        container.ready_at = container.ready_at or cluster.wall
+        if container.ready_at is None:
+            container.ready_at, container.ready_steady = cluster.wall, cluster.now
         cluster.timers.cancel(Alarm.NOT_READY, container.id)
         group.rollout.skipped.pop(container.worker or "", None)
     else:
@@ -111,8 +112,10 @@ def _steer(cluster: Cluster, group: Group) -> None:
     def unproven_s() -> float:
         """How much longer the new ones must stay ready before they are relied on."""
         new = (c for c in group.active.values() if rollout.updating and c.version == version)
-        since = max(((c.ready and c.ready_at) or math.inf for c in new), default=-math.inf)
-        return max(0, since + serving.min_ready_s - cluster.wall)
+        since = max(
+            ((c.ready_steady or 0) if c.ready else math.inf for c in new), default=-math.inf
+        )
+        return max(0, since + serving.min_ready_s - cluster.now)
 
     while (excess := len(group.active) - target - bool(old() and unproven_s())) > 0:
         policy.stop(cluster, _least_needed(group)[:excess], reason="it is not needed any more")

@@ -15,7 +15,7 @@ from gpuyard.master.core.room import Shape
 from gpuyard.master.core.stranding import Appetite
 from gpuyard.master.core.timers import Timers
 from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec, Shipped
-from gpuyard.model.states import NEXT_APP_STATES, AppState, Transition
+from gpuyard.model.states import NEXT_APP_STATES, AppState, Outcome, Transition
 from gpuyard.model.views import AuditEntry, Event
 
 MAX_HISTORY = 200
@@ -104,10 +104,16 @@ class App:
     groups: dict[str, Group] = field(default_factory=dict)
     containers: dict[str, Container] = field(default_factory=dict)  # the live ones
     warned: dict[str, float] = field(default_factory=dict)  # when each idle container is taken back
+    forwarded: frozenset[tuple[str, int]] = frozenset()  # users and ports, as audited so far
     id: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.id = self.record.id
+
+    @property
+    def needs_client(self) -> bool:
+        """Whether it ends when the connection of its driver, or of its client, is gone."""
+        return bool(self.spec.attachment) or (self.spec.attended and not self.record.detached)
 
     def files(self) -> list[Shipped]:
         programs = (container.program for container in self.containers.values())
@@ -161,6 +167,13 @@ class Start:
 
 
 @dataclass(frozen=True, slots=True)
+class Recover:
+    worker: str
+    container: Container
+    otherwise: Outcome
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     worker: str
     container_id: str
@@ -179,7 +192,7 @@ class Pardon:
     gpus: tuple[str, ...]
 
 
-Order = Prepare | Start | Stop | Forget | Pardon
+Order = Prepare | Start | Recover | Stop | Forget | Pardon
 
 
 class Usage(NamedTuple):
@@ -206,17 +219,25 @@ class Effects:
     notes: list[Event] = field(default_factory=list)  # for the master's log, and for viewers
     touched: set[str] = field(default_factory=set)  # workers that look different to a viewer
 
+    @property
+    def must_be_saved(self) -> bool:
+        return bool(self.apps or self.workers or self.audit or self.reserved)
+
 
 class Cluster:
     def __init__(self, config: Config, queues: dict[str, Queue], wall: float) -> None:
         self.config, self.queues = config, queues
-        self.now = 0.0  # steady, for deadlines
+        self.now = 0.0  # steady, for deadlines; it carries on across restarts of the master
         self.wall = wall  # epoch seconds, for the record
+        self.read_only: str | None = None  # why nothing can be saved, and so nothing may change
         self.timers = Timers()
         self.effects = Effects()
 
         self.nodes: dict[str, Node] = {}
         self.names: dict[str, str] = {}  # a worker's, by its instance
+        self.names_by_folder: dict[tuple[str, str], str] = {}  # see identity.py
+        self.offered_by: dict[str, list[Node]] = {}  # by a GPU's UUID; see duplicates.py
+        self.offered_twice: set[str] = set()
         self.capacity = 0  # GPU shares, on workers that are not dead
         self.index = Index(Appetite(config.millicores_per_gpu, config.memory_mib_per_gpu))
 

@@ -17,9 +17,10 @@ def find(cluster: Cluster, name: str) -> Node:
 
 
 def drain(cluster: Cluster, node: Node, by: str, reason: str, within_s: float | None) -> None:
-    set_drain(
-        cluster, node, Drain(by, reason, None if within_s is None else cluster.wall + within_s)
-    )
+    order = Drain(by, reason, None)
+    if within_s is not None:
+        order = Drain(by, reason, cluster.wall + within_s, cluster.now + within_s)
+    set_drain(cluster, node, order)
     cluster.effects.workers[node.name] = node
     cluster.audit(by, "drain", None, f"{node.name}: {reason}" if reason else node.name)
 
@@ -28,7 +29,9 @@ def set_drain(cluster: Cluster, node: Node, order: Drain | None) -> None:
     node.set_drain(order)
     cluster.worth_scheduling = True
     cluster.timers.cancel(Alarm.DRAIN_DUE, node.name)
-    if order and order.deadline is not None:
+    if order and order.deadline_steady is not None:
+        cluster.timers.set(Alarm.DRAIN_DUE, node.name, order.deadline_steady)
+    elif order and order.deadline is not None:  # Release 0.1.0 kept only the date.
         cluster.timers.set(Alarm.DRAIN_DUE, node.name, cluster.now + order.deadline - cluster.wall)
 
 

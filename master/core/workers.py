@@ -1,16 +1,22 @@
 """Events that come from workers, or from their silence."""
 
-import itertools
-
 from msgspec.structs import replace
 
-from gpuyard.master.core import containers, idleness, launching, policy, services
+from gpuyard.master.core import (
+    containers,
+    duplicates,
+    identity,
+    idleness,
+    launching,
+    policy,
+    services,
+)
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.records import Container
-from gpuyard.master.core.state import Cluster, Forget, Stop
+from gpuyard.master.core.state import Cluster, Forget, Recover, Stop
 from gpuyard.master.core.timers import Alarm
-from gpuyard.model.devices import Health, Reading
-from gpuyard.model.errors import GpuyardError
+from gpuyard.model import features
+from gpuyard.model.devices import GPU, Health, Reading
 from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
 from gpuyard.model.units import WHOLE
@@ -23,10 +29,10 @@ def register(
     cluster: Cluster, offer: Offer, reports: list[Report], readings: dict[str, Reading]
 ) -> Node:
     """A worker says all that it has and runs, and the master's view is made to match."""
-    offer = replace(offer, name=_name_for(cluster, offer))
+    offer = replace(offer, name=identity.name_for(cluster, offer))
     before = cluster.nodes[offer.name].offer if offer.name in cluster.nodes else offer
     node = enrol(cluster, offer)
-    _set_state(cluster, node, WorkerState.ALIVE)
+    set_state(cluster, node, WorkerState.ALIVE)
     cluster.effects.workers[node.name] = node
     cluster.note(f"worker {node.name} registered from {offer.host}")
     if offer.refusing:
@@ -39,18 +45,7 @@ def register(
     for driver in cluster.unmanaged.get(offer.host_id, {}).values():
         node.hold(driver.id, driver.allocation)
 
-    # Only a worker that cannot have lost a record is believed when it says "never started".
-    remembers = (before.instance, before.boot_id) == (offer.instance, offer.boot_id)
-    reported = {each.id for each in reports}
-    sent = (c for c in node.containers.values() if not c.unused)
-    unknown = [container for container in sent if container.id not in reported]
-    for container in unknown:
-        if remembers and container.started_at is None:
-            launching.withdraw(cluster, container)
-    what = "has no record of it" if before.boot_id == offer.boot_id else "was rebooted"
-    gone = [c for c in unknown if not (remembers and c.started_at is None)]
-    _lose(cluster, gone, f"worker {node.name} {what}")
-
+    _account_for_unreported(cluster, node, before, {each.id for each in reports})
     for container in node.containers.values():
         cluster.timers.cancel(Alarm.CONTAINER_LOST, container.id)
         if container.stop_grace_s is not None:
@@ -59,7 +54,46 @@ def register(
         report(cluster, node, each)
     node.quiet_since, node.idle = {}, set()
     heartbeat(cluster, node, readings)
+    duplicates.review(cluster)
     return node
+
+
+def visit(cluster: Cluster, node: Node, readings: dict[str, Reading]) -> Node:
+    """A known worker connects to a read-only master, which can renew leases and relay logs."""
+    set_state(cluster, node, WorkerState.ALIVE)
+    node.heard_at = cluster.now
+    node.set_readings(readings)
+    return node
+
+
+def _account_for_unreported(
+    cluster: Cluster, node: Node, before: Offer, reported: set[str]
+) -> None:
+    """The launch may never have arrived, or the worker may have lost its record.
+
+    A master that was restored from a backup also lacks ends that the worker has long forgotten.
+    So a worker that is able to is asked to look, and the resources stay booked until it answers.
+    """
+    offer, lost = node.offer, []
+    what = "has no record of it" if before.boot_id == offer.boot_id else "was rebooted"
+    gone = Outcome(ContainerState.LOST, reason=f"worker {node.name} {what}")
+    # Only a worker that cannot have lost a record is believed when it says "never started".
+    remembers = (before.instance, before.boot_id) == (offer.instance, offer.boot_id)
+    for container in list(node.containers.values()):
+        if container.unused or container.outcome or container.id in reported:
+            continue
+        never_came = remembers and container.started_at is None
+        belongs_here = container.rank is not None or container.program
+        if cluster.group_of(container).spec.reservation and before.boot_id == offer.boot_id:
+            launching.start(cluster, container)  # It is only a record, which can be made again.
+        elif features.RECOVER in offer.features and not (never_came and belongs_here):
+            otherwise = Outcome(ContainerState.WITHDRAWN) if never_came else gone
+            cluster.effects.orders.append(Recover(node.name, container, otherwise))
+        elif never_came:
+            launching.withdraw(cluster, container)
+        else:
+            lost.append(container)
+    _lose(cluster, lost, gone.reason or "")
 
 
 def enrol(cluster: Cluster, offer: Offer) -> Node:
@@ -67,45 +101,31 @@ def enrol(cluster: Cluster, offer: Offer) -> Node:
     hardware = cluster.index.hardware(offer)
     if node := cluster.nodes.get(offer.name):
         _count(cluster, node, -1)
+        identity.remove(cluster, node.offer)
+        duplicates.remove(cluster, node, frozenset(d.uuid for d in offer.devices.get(GPU, ())))
+        node.duplicates = {}
         node.set_offer(offer, hardware)
     else:
         node = cluster.nodes[offer.name] = Node(offer, hardware, cluster.node_changed)
     _count(cluster, node, 1)
+    identity.add(cluster, offer)
+    duplicates.add(cluster, node)
     return node
 
 
 def _count(cluster: Cluster, node: Node, sign: int) -> None:
     cluster.index.kinds[node.hardware] += sign
-    if sign > 0:
-        cluster.names[node.offer.instance] = node.name
-    else:
-        del cluster.names[node.offer.instance]
+    if sign < 0:
         cluster.index.kinds = +cluster.index.kinds
     if node.state is not WorkerState.DEAD:
         cluster.capacity += sign * node.hardware.gpus * WHOLE
 
 
-def _set_state(cluster: Cluster, node: Node, state: WorkerState) -> None:
+def set_state(cluster: Cluster, node: Node, state: WorkerState) -> None:
     _count(cluster, node, -1)
     node.set_state(state)
     _count(cluster, node, 1)
     cluster.worth_scheduling = True
-
-
-def _name_for(cluster: Cluster, offer: Offer) -> str:
-    if offer.instance in cluster.names:
-        return cluster.names[offer.instance]
-    for number in itertools.count(1):
-        name = offer.name if number == 1 else f"{offer.name[:120]}-{number}"
-        other = cluster.nodes.get(name)
-        if other is None or (other.state is not WorkerState.ALIVE and not other.containers):
-            return name
-        if not offer.name_is_default:
-            break
-    raise GpuyardError(
-        f"a worker named {offer.name} is registered already, at {cluster.nodes[name].offer.host}. "
-        "Give this one another --name, or first stop that one and kill its applications"
-    )
 
 
 def heartbeat(cluster: Cluster, node: Node, readings: dict[str, Reading] | None = None) -> None:
@@ -116,12 +136,14 @@ def heartbeat(cluster: Cluster, node: Node, readings: dict[str, Reading] | None 
         _note_health(cluster, node, readings)
         cluster.worth_scheduling |= node.set_readings(readings)
         cluster.effects.touched.add(node.name)
+    if node.duplicates:  # The other worker's jobs may have ended.
+        duplicates.review(cluster)
     idleness.review(cluster, node)
 
 
 def _note_health(cluster: Cluster, node: Node, readings: dict[str, Reading]) -> None:
-    for address in sorted(node.readings.keys() | readings.keys()):
-        before, now = (each.get(address, Reading()) for each in (node.readings, readings))
+    for address in sorted(node.reported.keys() | readings.keys()):
+        before, now = (each.get(address, Reading()) for each in (node.reported, readings))
         if now.health is not before.health and not (now.usable and before.usable):
             how = "is back in service" if now.usable else f"is {now.health}: {now.reason}"
             cluster.note(f"GPU {address} of {node.name} {how}", now.health is not Health.OK)
@@ -141,6 +163,8 @@ def report(cluster: Cluster, node: Node, news: Report) -> None:
             reason = outcome.reason or f"worker {node.name} lost track of it"
             outcome = Outcome(ContainerState.LOST, reason=reason)
         policy.ended(cluster, container, outcome)
+    else:
+        _never_reuse(cluster, news.id)
     if news.holding:
         # It is over for the master, but what it holds is not free until the worker says so.
         node.hold(news.id, news.allocation)
@@ -151,10 +175,18 @@ def report(cluster: Cluster, node: Node, news: Report) -> None:
         cluster.effects.orders.append(Forget(node.name, news.id))
 
 
+def _never_reuse(cluster: Cluster, container_id: str) -> None:
+    """After a restore from a backup, a worker can hold an id that the master has yet to give."""
+    app_id, serial = map(int, container_id.split("-"))
+    if (app := cluster.apps.get(app_id)) and app.record.launched < serial < 1 << 47:
+        app.record.launched = serial
+        cluster.changed(app)
+
+
 def disconnected(cluster: Cluster, node: Node) -> None:
     """Its containers run on. It gets no more, and has until the timeout to come back."""
     if node.state is WorkerState.ALIVE:
-        _set_state(cluster, node, WorkerState.UNKNOWN)
+        set_state(cluster, node, WorkerState.UNKNOWN)
         cluster.note(f"worker {node.name} is disconnected", warning=True)
 
 
@@ -165,8 +197,8 @@ def goodbye(cluster: Cluster, node: Node) -> None:
 
 
 def declare_dead(cluster: Cluster, node: Node) -> None:
-    """Executors are replaced at once. A lone job may well be running still, so it is waited for."""
-    _set_state(cluster, node, WorkerState.DEAD)
+    """Executors are replaced at once. A job or a rank may well be running, so it is waited for."""
+    set_state(cluster, node, WorkerState.DEAD)
     cluster.effects.workers[node.name] = node
     cluster.note(f"worker {node.name} is dead", warning=True)
     cluster.timers.cancel(Alarm.WORKER_SILENT, node.name)
@@ -182,14 +214,13 @@ def declare_dead(cluster: Cluster, node: Node) -> None:
         elif policy.awaits_lease(cluster, container):
             wait_s = (container.lease_s or 0) + group.app.spec.stopping.grace_s + LEASE_MARGIN_S
             cluster.timers.set(Alarm.CONTAINER_LOST, container.id, node.heard_at + wait_s)
-            if group.width > 1:
-                policy.interrupt(cluster, container, f"rank {container.rank}: {reason}")
-        elif container.stopping or group.width > 1 or group.spec.pool:
+        elif container.stopping or group.spec.pool:
             lost.append(container)
         else:
             wait_s = cluster.config.return_grace_s
             cluster.timers.set(Alarm.CONTAINER_LOST, container.id, cluster.now + wait_s)
     _lose(cluster, lost, reason)
+    duplicates.review(cluster)
 
 
 def give_up(cluster: Cluster, container: Container) -> None:
@@ -202,6 +233,9 @@ def forget(cluster: Cluster, node: Node) -> None:
         cluster.timers.set(Alarm.WORKER_FORGOTTEN, node.name, again)
         return
     _count(cluster, node, -1)
+    identity.remove(cluster, node.offer)
+    duplicates.remove(cluster, node)
+    duplicates.review(cluster)
     cluster.index.forget(node)
     del cluster.nodes[node.name]
     cluster.effects.workers[node.name] = None

@@ -26,14 +26,14 @@ _KEYS = {
 }
 
 
-def copy(source: str, target: str, move: bool = False) -> tuple[int, bool]:
+def copy(source: str, target: str, move: bool = False, salvage: bool = False) -> tuple[int, bool]:
     """Returns the number of applications, and whether a master was using the source.
 
     What has moved cannot be started again, since two masters with one key would both be obeyed.
     """
     if move:  # opening it to write would make an empty store of a mistyped name
         Store(source, read_only=True).close()
-    with closing(Store(source, read_only=not move)) as old, closing(Store(target)) as new:
+    with closing(Store(source, not move, salvage)) as old, closing(Store(target)) as new:
         old.check_usable()
         if move and old.db.in_use:
             raise GpuyardError(f"a master is using {old.db.name}; stop it, and then move")
@@ -41,6 +41,7 @@ def copy(source: str, target: str, move: bool = False) -> tuple[int, bool]:
             raise GpuyardError(f"{new.db.name} is not empty; a backup overwrites nothing")
         mark = "INSERT INTO meta VALUES ('unfinished', ?)"
         new.db.write([(mark, [(b"",)])])
+        new.raise_format(old.db.version())
         running = old.db.in_use
         with old.db.snapshot():
             for table, key in _KEYS.items():
@@ -50,6 +51,8 @@ def copy(source: str, target: str, move: bool = False) -> tuple[int, bool]:
                 for at in () if size is None else range(0, max(1, size), CHUNK_BYTES):
                     data = old.db.shelf.read(user, digest, at)
                     new.db.shelf.write(user, digest, at, data, at + len(data) == size)
+        if not move:
+            new.mark_as_copy(time.time())
         gap = [(last_id + SKIPPED_IDS, "", time.time())]
         unmark = "DELETE FROM meta WHERE name = ?"
         new.db.write([("INSERT INTO reserved VALUES (?, ?, ?)", gap), (unmark, [("unfinished",)])])

@@ -57,6 +57,9 @@ class Database(Protocol):
     def scrub(self) -> bool:
         """Overwrites what has been deleted. False if it has to be tried again."""
 
+    def leave_untouched(self) -> None:
+        """Damage has been found, so closing must change no byte of what is left."""
+
     def lead(self, url: str) -> bool:
         """Whether this master may act now. The first call enters it in the election."""
 
@@ -75,12 +78,12 @@ def upsert(table: str, key: str, rest: str) -> str:
     return f"{head} ON CONFLICT ({key}) DO UPDATE SET {changes}"
 
 
-def open_database(where: str | Path, read_only: bool = False) -> Database:
+def open_database(where: str | Path, read_only: bool = False, salvage: bool = False) -> Database:
     scheme, is_url, _ = str(where).partition("://")
     if not is_url:
         from gpuyard.master.storage.sqlite import SQLite
 
-        return SQLite(Path(where), read_only)
+        return SQLite(Path(where), read_only, salvage)
     if scheme.lower() not in ("postgresql", "postgres"):
         raise BadInput(f"{scheme}://… is neither a folder nor a postgresql:// URL")
     try:

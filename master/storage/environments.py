@@ -3,13 +3,14 @@
 It is most of a spec, and a sweep of a hundred thousand jobs sends the same one with each.
 """
 
+import functools
 import hashlib
 from collections import Counter
 
 from msgspec.json import encode
 from msgspec.structs import force_setattr, replace
 
-from gpuyard.model.spec import AppSpec, GroupSpec, Program
+from gpuyard.model.spec import AppSpec, GroupSpec, Inherited, Program
 
 Env = dict[bytes, bytes]
 DIGEST_BYTES = 16
@@ -22,6 +23,12 @@ def _programs(spec: AppSpec) -> list[Program]:
 
 def _digests(joined: bytes) -> list[bytes]:
     return [joined[at : at + DIGEST_BYTES] for at in range(0, len(joined), DIGEST_BYTES)]
+
+
+@functools.lru_cache(maxsize=1000)
+def _shared(inherited: Inherited | None) -> Inherited | None:
+    """The first one seen that equals this one, so that a sweep's jobs hold only that."""
+    return inherited
 
 
 class Environments:
@@ -53,6 +60,7 @@ class Environments:
         for program, digest in zip(_programs(spec), _digests(joined), strict=False):
             self._of_app[app_id] = joined
             self._users[digest] += 1
+            force_setattr(program, "inherited", _shared(program.inherited))
             if digest != _EMPTY:
                 force_setattr(program, "env", self._known[digest])
         return spec

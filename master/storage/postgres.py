@@ -103,6 +103,9 @@ class Postgres:
     def scrub(self) -> bool:
         return True  # that is for its own vacuum
 
+    def leave_untouched(self) -> None:
+        pass  # Closing a connection writes nothing.
+
     def lead(self, url: str) -> bool:
         if self._election is None:
             self._election = election.Election(self._connect, url)

@@ -14,21 +14,21 @@ from gpuyard.model.settings import Settings
 AT_ONCE = 500
 
 
-def sweep(cluster: Cluster, store: Store, files: Files, settings: Settings) -> Iterator[None]:
-    yield from _applications(
-        store, cluster.wall - settings[keys.KEEP_HISTORY], settings[keys.KEEP_APPS]
-    )
-    before = cluster.wall - settings[keys.KEEP_ACCOUNTING]
+def sweep(
+    cluster: Cluster, store: Store, files: Files, settings: Settings, today: float
+) -> Iterator[None]:
+    yield from _applications(store, today - settings[keys.KEEP_HISTORY], settings[keys.KEEP_APPS])
+    before = today - settings[keys.KEEP_ACCOUNTING]
     for table, column, oldest in (
         ("usage", "until", before),
         ("audit", "at", before),
-        ("reserved", "at", cluster.wall - RESERVED_S),
+        ("reserved", "at", today - RESERVED_S),
     ):
         page = f"SELECT id, {column} FROM {table} ORDER BY id LIMIT {AT_ONCE}"
         while old := [(at,) for at, when in store.db.rows(page)[:-1] if when < oldest]:
             store.db.write([(f"DELETE FROM {table} WHERE id = ?", old)])
             yield
-    yield from _files(cluster, files, cluster.wall - settings[keys.KEEP_FILES])
+    yield from _files(cluster, files, today - settings[keys.KEEP_FILES])
 
 
 def _applications(store: Store, before: float, count: int) -> Iterator[None]:

@@ -1,23 +1,34 @@
-"""The store in a folder: one SQLite file, and the shipped files beside it."""
+"""The store in a folder: one SQLite file, and the shipped files beside it.
+
+SQLite takes damage in its write-ahead log for the log's end, and drops the later commits without a
+word. So commits are counted in the database, and the count is copied to the file `committed` after
+each one. A database that is behind that file has lost something that was acknowledged.
+"""
 
 import fcntl
 import os
+import shlex
 import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from gpuyard.master.storage.database import Batch, Row, Shelf, StoreError
 from gpuyard.model.errors import GpuyardError
-from gpuyard.wire.home import network_file_system, private_folder
+from gpuyard.model.units import plural
+from gpuyard.wire.home import private_folder
+from gpuyard.wire.machine import network_file_system
 from gpuyard.wire.requests import CHUNK_BYTES
 
 CHECKED_BYTES = 256 << 20
 """A larger file is not read through at the start, which would keep the cluster waiting."""
 FLUSH_BYTES = 2 << 20
 """Flushing an upload as it goes keeps each flush, during which the master waits, short."""
+_COUNT_FILE = "committed"
+_COUNT_TABLE = "CREATE TABLE IF NOT EXISTS commits (id INTEGER PRIMARY KEY, count INTEGER NOT NULL)"
+_NOT_DAMAGE = ("SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_IOERR_SHM")
 _SETTINGS = (
     *("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"),
     # A full batch dirties a thousand pages, which by default would spill and checkpoint each time.
@@ -26,19 +37,18 @@ _SETTINGS = (
 
 
 class SQLite:
-    def __init__(self, folder: Path, read_only: bool = False) -> None:
+    def __init__(self, folder: Path, read_only: bool = False, salvage: bool = False) -> None:
         if kind := network_file_system(folder):
             raise GpuyardError(
                 f"{folder} is on a network file system ({kind}), where SQLite is not safe. "
                 "Use a folder on this machine's own disk"
             )
         path, mark = folder / "state.db", folder / "lock"
-        self.name = str(path)
+        self.name, self._path, self._untouched = str(path), path, False
         if read_only and not path.exists():
             raise GpuyardError(f"{folder} holds no master's state")
-        self._lock = os.open(private_folder(folder) / mark.name, os.O_CREAT | os.O_RDWR, 0o600)
-        self._db: sqlite3.Connection
-        try:
+        with ExitStack() as opened:
+            self._lock = _open(private_folder(folder) / mark.name, opened)
             self.in_use = not _locked(self._lock)
             if self.in_use and not read_only:
                 raise GpuyardError(
@@ -46,30 +56,64 @@ class SQLite:
                 )
             if mark.stat().st_size and not (path.exists() and path.stat().st_size):
                 raise self._damaged("it is missing or empty")
-            self._connect(path)
-        except BaseException:
-            os.close(self._lock)
-            raise
+            try:
+                self._connect(opened, read_only, salvage)
+            except sqlite3.Error as error:
+                raise self._damaged(error) from None
+            self._opened = opened.pop_all()
         self.shelf: Shelf = _Folder(private_folder(folder / "files"))
 
-    def _connect(self, path: Path) -> None:
+    def _connect(self, opened: ExitStack, read_only: bool, salvage: bool) -> None:
+        path = self._path
+        if self.in_use:
+            self._db = opened.enter_context(closing(_reader(path)))
+            return
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-        try:
-            self._db = sqlite3.connect(path, timeout=0)  # an outside writer must not stall us
-            if path.stat().st_size < CHECKED_BYTES:
-                (found,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
-                if found != "ok":
-                    raise sqlite3.DatabaseError(found.rpartition("\n")[2])
-            for setting in _SETTINGS:
-                self._db.execute(f"PRAGMA {setting}")
-        except sqlite3.Error as error:
-            raise self._damaged(error) from None
+        with ExitStack() as inspection:
+            self._db = inspection.enter_context(_harmless_reader(path.resolve()))
+            self._commits = self._inspect(salvage)
+            if read_only:
+                opened.push(inspection.pop_all())
+                return
+        # With no time-out, an outside writer cannot stall the master.
+        self._db = opened.enter_context(closing(sqlite3.connect(path, timeout=0)))
+        self._count_file = _open(path.with_name(_COUNT_FILE), opened)
+        for setting in _SETTINGS:
+            self._db.execute(f"PRAGMA {setting}")
+
+    def _inspect(self, salvage: bool) -> int:
+        """Returns the number of commits so far."""
+        if self._path.stat().st_size < CHECKED_BYTES:
+            (found,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
+            if found != "ok":
+                raise sqlite3.DatabaseError(found.rpartition("\n")[2])
+        commits = acknowledged = 0
+        if self._db.execute("SELECT 1 FROM sqlite_master WHERE name = 'commits'").fetchall():
+            (commits,) = self._db.execute("SELECT coalesce(max(count), 0) FROM commits").fetchone()
+        with suppress(OSError, ValueError):
+            acknowledged = int(self._path.with_name(_COUNT_FILE).read_bytes())
+        if commits < acknowledged and not salvage:
+            folder = shlex.quote(str(self._path.parent))
+            raise StoreError(
+                f"the cluster's state in {self.name} has lost its last "
+                f"{plural(acknowledged - commits, 'commit')}, so its write-ahead log is damaged or "
+                "missing. The files were left as they are. Start from a backup; or keep what is "
+                f"left with `gpuyard backup --salvage --state {folder} NEW`, and start with "
+                "--state NEW"
+            )
+        return int(commits)
 
     def _damaged(self, why: object) -> StoreError:
+        self.leave_untouched()
+        if getattr(why, "sqlite_errorname", "").startswith(_NOT_DAMAGE):
+            return StoreError(f"cannot use {self.name}: {why}. Check that its disk takes writes")
         return StoreError(
             f"cannot read the cluster's state in {self.name}: {why}. It was left as it is. "
             "Start from a backup, or give another --state to start an empty cluster"
         )
+
+    def leave_untouched(self) -> None:
+        self._untouched = True
 
     def rows(self, query: str, *values: object) -> list[Row]:
         try:
@@ -82,8 +126,14 @@ class SQLite:
             with self._db:
                 for statement, rows in batch:
                     self._db.executemany(statement, rows)
+                if not self._commits:
+                    self._db.execute(_COUNT_TABLE)
+                self._db.execute("REPLACE INTO commits VALUES (1, ?)", [self._commits + 1])
         except sqlite3.Error as error:
             raise StoreError(f"the master cannot save to {self.name}: {error}") from None
+        self._commits += 1
+        with suppress(OSError):  # It is not flushed either. A count that lags accuses nobody.
+            os.pwrite(self._count_file, b"%020d\n" % self._commits, 0)
 
     def version(self) -> int:
         return int(self.rows("PRAGMA user_version")[0][0])
@@ -119,8 +169,37 @@ class SQLite:
         return []
 
     def close(self) -> None:
-        self._db.close()
-        os.close(self._lock)
+        with ExitStack() as last:
+            if self._untouched:  # The last connection to close would fold the log into the file.
+                with suppress(sqlite3.Error):
+                    last.enter_context(closing(_reader(self._path))).execute("PRAGMA user_version")
+            self._db.close()
+        self._opened.close()
+
+
+def _open(path: Path, opened: ExitStack) -> int:
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    opened.callback(os.close, descriptor)
+    return descriptor
+
+
+def _reader(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+
+
+@contextmanager
+def _harmless_reader(path: Path) -> Iterator[sqlite3.Connection]:
+    """Even a reader rebuilds the log's index, so it opens hard links in a folder of their own."""
+    scratch = path.with_name("inspection")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(0o700)
+    try:
+        for file in filter(Path.exists, (path, path.with_name(f"{path.name}-wal"))):
+            os.link(file, scratch / file.name)
+        with closing(_reader(scratch / path.name)) as db:
+            yield db
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _locked(descriptor: int) -> bool:

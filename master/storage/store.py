@@ -2,6 +2,9 @@
 
 Records are JSON, with columns only for what is looked up. A new field with a default needs no
 migration; anything else appends a step to `MIGRATIONS`, whose length is the format's version.
+
+A store is raised to a later format only once it holds something that an older master would misread.
+Until then an upgrade can be undone.
 """
 
 import functools
@@ -17,8 +20,10 @@ from msgspec.json import encode
 from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRecord
 from gpuyard.master.core.recovery import Stored
 from gpuyard.master.core.state import Effects
+from gpuyard.master.steady_clock import ClockReading
 from gpuyard.master.storage.database import Batch, StoreError, open_database, upsert
 from gpuyard.master.storage.environments import Env, Environments
+from gpuyard.model import features
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import AppSpec
 from gpuyard.model.states import AppState, ContainerState
@@ -51,8 +56,12 @@ MIGRATIONS = [
     CREATE TABLE workers (name TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE tokens (public_key TEXT PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE audit (id INTEGER PRIMARY KEY, at REAL NOT NULL, record BLOB NOT NULL);
-    """
+    """,
+    # In format 2, `meta` has a row "feature NAME" for each feature that stored work needs.
+    "SELECT 1",
 ]
+FIRST_FORMAT, WITH_FEATURES = 1, 2
+TRIAL_BYTES = 256 << 10
 
 _APP = upsert("apps", "id", "owner, submit_key, ended_at, record").replace(
     "owner = excluded.owner, submit_key = excluded.submit_key, ", ""
@@ -62,6 +71,8 @@ _CONTAINER = upsert("containers", "app, serial", "element, verdict, ended_at, ne
 _WORKER = upsert("workers", "name", "record")
 _ACCOUNT = upsert("accounts", "owner", "record")
 _TOKEN = upsert("tokens", "public_key", "record")
+_META = upsert("meta", "name", "value")
+_META_VALUE = "SELECT value FROM meta WHERE name = ?"
 _NEXT_ID = "(SELECT coalesce(max(id), 0) + 1 FROM {})".format
 
 
@@ -69,8 +80,8 @@ _decoder = functools.cache(msgspec.json.Decoder)
 
 
 class Store:
-    def __init__(self, where: str | Path, read_only: bool = False) -> None:
-        self.db = db = open_database(where, read_only)
+    def __init__(self, where: str | Path, read_only: bool = False, salvage: bool = False) -> None:
+        self.db = db = open_database(where, read_only, salvage)
         self._secrets_in_log = True
         self._environments = Environments()
         try:
@@ -79,10 +90,10 @@ class Store:
                     f"{db.name} has format {version}, and this gpuyard reads up to "
                     f"{len(MIGRATIONS)}. Upgrade gpuyard"
                 )
-            if read_only and version < len(MIGRATIONS):
+            if read_only and version < FIRST_FORMAT:
                 raise GpuyardError(f"start a master of this release on {db.name} first")
-            for number, step in enumerate(MIGRATIONS[version:], version + 1):
-                db.migrate(step, number)
+            self.raise_format(FIRST_FORMAT)
+            self._features = self._needed_features()
         except BaseException:
             db.close()
             raise
@@ -90,10 +101,55 @@ class Store:
     def close(self) -> None:
         self.db.close()
 
-    def save(self, effects: Effects, tokens: dict[str, TokenView] | None = None) -> None:
+    def raise_format(self, to: int) -> None:
+        for number in range(self.db.version() + 1, to + 1):
+            self.db.migrate(MIGRATIONS[number - 1], number)
+
+    def _needed_features(self) -> set[str]:
+        names = (name.partition(" ") for (name,) in self.db.rows("SELECT name FROM meta"))
+        needed = {feature for kind, _, feature in names if kind == "feature"}
+        if unknown := needed - features.OF_MASTER:
+            raise GpuyardError(
+                f"{self.db.name} holds work that needs {features.describe(unknown)}, which this "
+                "gpuyard lacks. Upgrade gpuyard"
+            )
+        return needed
+
+    def save(
+        self,
+        effects: Effects,
+        tokens: dict[str, TokenView] | None = None,
+        clock: ClockReading | None = None,
+    ) -> None:
         """All of a batch or none of it. On return it is on disk."""
-        if effects.apps or effects.workers or effects.audit or effects.reserved or tokens:
-            self.db.write([step for step in self._batch(effects, tokens or {}) if step[1]])
+        if not (effects.must_be_saved or tokens or clock):
+            return
+        groups = (group for app_id in effects.specs for group in effects.apps[app_id].spec.groups)
+        if needed := {name for group in groups for name in group.ask.features} - self._features:
+            self.raise_format(WITH_FEATURES)
+        meta = [(f"feature {name}", b"") for name in needed]
+        meta += [("clock", encode(clock))] if clock else []
+        self.db.write([s for s in (*self._batch(effects, tokens or {}), (_META, meta)) if s[1]])
+        self._features |= needed
+
+    def try_writing(self) -> None:
+        """Writes about as much as a busy batch does, and leaves nothing behind."""
+        self.db.scrub()  # A write-ahead log may be all that fills the disk.
+        self.db.write([(_META, [("trial", os.urandom(TRIAL_BYTES))])])
+        self.db.write([("DELETE FROM meta WHERE name = ?", [("trial",)])])
+
+    def clock(self) -> ClockReading | None:
+        return next(iter(self._rows(ClockReading, _META_VALUE, "clock")), None)
+
+    def mark_as_copy(self, at: float) -> None:
+        self.db.write([(_META, [("copied at", encode(at))])])
+
+    def take_copy_mark(self) -> float | None:
+        """When this store was copied from another, if no master has led from it since."""
+        for at in self._rows(float, _META_VALUE, "copied at"):
+            self.db.write([("DELETE FROM meta WHERE name = ?", [("copied at",)])])
+            return at
+        return None
 
     def _batch(self, effects: Effects, tokens: dict[str, TokenView]) -> Batch:
         apps, specs, containers, withdrawn = [], [], [], []
@@ -164,6 +220,7 @@ class Store:
         try:
             return _decoder(kind).decode(data)  # type: ignore[no-any-return,arg-type]
         except (ValueError, TypeError) as error:
+            self.db.leave_untouched()
             raise StoreError(
                 f"a record in {self.db.name} is damaged ({error}). It was left as it is. "
                 "Start from a backup, or give another --state to start an empty cluster"
@@ -178,6 +235,7 @@ class Store:
 
     def load(self) -> Stored:
         """All that is live."""
+        self._features = self._needed_features()  # A later master may have led in the meantime.
         live = "app IN (SELECT id FROM apps WHERE ended_at IS NULL) AND ended_at IS NULL"
         rows = self.db.rows("SELECT digest, record FROM environments")
         self._environments = Environments({digest: self._decode(env, Env) for digest, env in rows})

@@ -177,7 +177,9 @@ def test_a_large_output_arrives_whole_and_a_flood_is_capped(master):
     assert len(text) < 9 << 20
 
 
-def test_a_job_can_submit_more_work_until_it_ends(yard):
+def test_a_job_can_submit_more_work_until_it_ends(master):
+    yard = master
+    yard.start_worker(gpus=4, settings={"gpuyard.worker.allowRoot": True})
     inner = yard.cli("run", *GPUYARD, "run", "--gpus", 1, "printenv", "GPUYARD_APP_ID")
     assert inner.out == "2\n"
     token = yard.cli("run", "printenv", "GPUYARD_TOKEN").out

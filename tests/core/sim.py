@@ -20,6 +20,7 @@ from gpuyard.master.core import (
 from gpuyard.master.core.config import Config, queues_of
 from gpuyard.master.storage.store import Store
 from gpuyard.model.devices import Device
+from gpuyard.model.features import OF_WORKER
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Ask, Attachment, GroupSpec, Policy, Program, Serving
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report, WorkerState
@@ -70,12 +71,14 @@ class Sim:
         self.refusals = {}  # by worker: how each launch there ends
         self.obedient = True  # a container that is asked to stop does so at once
 
-    def join(self, name, gpus=0, cores=16, memory=65536, host=None, labels=None, **resources):
+    def join(
+        self, name, gpus=0, cores=16, memory=65536, host=None, labels=None, states=None, **resources
+    ):
         found = {k: devices(v) for k, v in ({"gpu": gpus} | resources).items() if v}
         offer = Offer(
             name, f"{name}-id", "boot", host or name, "h", cores * CORE, memory, found, labels or {}
         )
-        self.workers[name] = FakeWorker(offer)
+        self.workers[name] = FakeWorker(replace(offer, **{"features": OF_WORKER} | (states or {})))
         self.reconnect(name)
 
     def reconnect(self, name):
@@ -141,8 +144,9 @@ class Sim:
             self.settle()
 
     def restart_master(self):
-        store, wall = self.store, self.cluster.wall
+        store, wall, now = self.store, self.cluster.wall, self.cluster.now
         self.cluster = state.Cluster(self.config, self.queues, wall)
+        self.cluster.now = now
         recovery.recover(self.cluster, store.load())
         for worker in self.workers.values():
             worker.connected = False
@@ -196,6 +200,8 @@ class Sim:
                 )
             case state.Start(container=container) if container.outcome is None:
                 self._report(name, Report(container.id, container.allocation, True, 1))
+            case state.Recover(container=container, otherwise=outcome):
+                self._report(name, Report(container.id, container.allocation, outcome=outcome))
             case state.Stop(container_id=container_id, grace_s=grace_s):
                 worker.stopping[container_id] = grace_s
                 report = worker.reports.get(container_id)

@@ -214,19 +214,41 @@ class TestGangs:
         assert (status.state, status.exit_code) == ("FAILED", 3)
         assert status.reason == "rank 1 failed first: exited with code 3 on b"
 
-    def test_so_does_the_loss_of_its_worker(self, three):
+    def test_a_silent_worker_is_waited_for_as_for_a_single_job(self, three):
+        gang = three.run(gpu=2, nodes=3)
+        three.disconnect("b")
+        three.advance(10 * TIMEOUT_S)
+        assert "b is out of reach; waiting for it" in three.status(gang).reason
+        three.reconnect("b")
+        three.finish(gang)
+        assert three.status(gang).state == "FINISHED"
+
+    def test_one_that_never_returns_ends_it(self, three):
+        gang = three.run(gpu=2, nodes=3)
+        three.disconnect("b")
+        three.advance(TIMEOUT_S + three.config.return_grace_s)
+        reason = "rank 1 failed first: worker b went silent and did not return"
+        assert (three.status(gang).reason, three.cluster.held.by_user.total()) == (reason, 0)
+
+    def test_so_does_the_failure_of_the_ranks_that_miss_it(self, three):
         gang = three.run(gpu=2, nodes=3)
         three.disconnect("b")
         three.advance(TIMEOUT_S)
-        assert three.status(gang).reason == "rank 1 failed first: worker b went silent"
-        assert three.cluster.held.by_user.total() == 0
+        three.exit(f"{gang}-1", 7)
+        status = three.status(gang)
+        assert (status.state, status.exit_code) == ("FAILED", 7)
+        assert status.reason.endswith("after worker b of rank 1 went silent")
 
-    def test_with_retries_it_runs_again_only_after_the_lost_ranks_lease(self, three):
-        gang = three.run(gpu=2, nodes=2, retries=1)
+    @pytest.mark.parametrize("peer_fails", [False, True])
+    def test_it_runs_again_only_after_the_lost_ranks_lease(self, three, peer_fails):
+        """Being preemptible, it has no retries to use up."""
+        gang = three.run(gpu=2, nodes=2, preemptible=True)
         three.disconnect("b")
         three.advance(LEASE_S)
-        assert [c.worker for c in three.live(gang)] == ["b"]
-        three.advance(15)
+        if peer_fails:
+            three.exit(f"{gang}-1", 1)
+        assert [c.worker for c in three.live(gang)] == ["a", "b"][peer_fails:]
+        three.advance(30)
         assert sorted((c.worker, c.attempt) for c in three.live(gang)) == [("a", 2), ("c", 2)]
 
     def test_killing_one_that_waits_leaves_nothing_reserved(self, three):

@@ -13,6 +13,7 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.spec import GroupSpec
 from gpuyard.model.states import ContainerState
 from gpuyard.model.units import WHOLE
+from gpuyard.wire.requests import GetUsage
 from tests.core.sim import PROGRAM, ask, executors
 
 DAY_S = 86400
@@ -72,7 +73,9 @@ class TestFairShare:
         sim.advance(3600)
 
         def hours(since, until):
-            rows = cluster_views.usage(sim.cluster, sim.store, start + since, start + until)
+            rows = cluster_views.usage(
+                sim.cluster, sim.store, GetUsage(start + since, start + until)
+            ).rows
             return [(row.user, row.queue, row.gpu_hours) for row in rows]
 
         assert hours(0, 1e6) == [("ana", "lab", 4), ("bob", "default", 1.5)]

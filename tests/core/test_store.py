@@ -67,14 +67,15 @@ def test_any_history_is_kept_and_copied_whole(sim, where, tmp_path):
     sim.store.close()
     assert backup.copy(where, str(tmp_path / "b")) == (len(before[0]["apps"]), False)
     sim.store = Store(tmp_path / "b")
+    assert sim.store.take_copy_mark() and not sim.store.take_copy_mark()
     before[0]["reserved"] += sim.store.db.rows("SELECT * FROM reserved WHERE owner = ''")
     assert contents(sim.store) == before
     tables = sim.store.db.rows("SELECT name FROM sqlite_master WHERE type = 'table'")
-    assert {name for (name,) in tables} == backup._KEYS.keys()
+    assert {name for (name,) in tables} == {*backup._KEYS, "commits"}
     sim.restart_master()
     assert sim.run(wait_for_workers=True) > backup.SKIPPED_IDS
     sim.cluster.wall = 1e9
-    list(retention.sweep(sim.cluster, sim.store, Files(sim.store.db.shelf, 10), Settings()))
+    list(retention.sweep(sim.cluster, sim.store, Files(sim.store.db.shelf, 10), Settings(), 1e9))
     assert sim.store.app(1) and any(record.state.ended for record in sim.store.apps(True, 0, 99))
     assert len(sim.store.db.shelf.read("ana", shipped[2].digest, CHUNK_BYTES)) == 1
 
@@ -105,7 +106,7 @@ def test_old_history_and_unused_files_go_and_ids_never_repeat(sim):
         sim.advance(1)
 
     def sweep(**settings):
-        list(retention.sweep(sim.cluster, sim.store, files, Settings(settings)))
+        list(retention.sweep(sim.cluster, sim.store, files, Settings(settings), sim.cluster.wall))
         return [record.id for record in sim.store.apps(True, 0, 99)]
 
     assert sweep() == [live, 2, 3, 4, 5]

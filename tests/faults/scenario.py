@@ -3,8 +3,10 @@
     python -m tests.faults.scenario 10000      # that many seeds
     python -m tests.faults.scenario 4711 4712  # from one up to another: replays seed 4711
 
-In a gentle run only daemons crash and connections break, briefly, and every job must then end with
-its own exit code, having run once. A harsh one adds long absences, reboots and killed keepers.
+In a gentle run daemons crash and are upgraded, connections break, disks hang or refuse writes for a
+moment, machines are cloned and renamed, and the date is wrong. Every job must then end with its own
+exit code, having run once, and no reader of its log may be left waiting for a time-out. A harsh run
+adds long absences and outages, reboots, killed keepers and deleted work folders.
 """
 
 import multiprocessing
@@ -14,14 +16,23 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpuyard.driver.job import job_spec
+from gpuyard.model import features
 from gpuyard.model.states import Role
 from gpuyard.model.units import WHOLE
 from gpuyard.wire import requests as rq
 from gpuyard.wire.codec import Decoder
-from tests.faults.world import Connection, Host, Life, World
+from tests.faults.host import Host
+from tests.faults.world import Connection, Life, World
 
 _decode = Decoder(rq.Reply)
+
+GENTLE = ["master", "worker", "connection", "partition", "clock", "kill"]
+GENTLE += ["clone", "rename", "hung disk", "refused writes", "upgrade"]
+HARSH = [*GENTLE, "reboot", "keeper", "lost records"]
+TIME_LIMIT_S = 5000  # longer than any run
 
 
 class Scenario(World):
@@ -49,11 +60,26 @@ class Scenario(World):
         assert self.store.container(*map(int, keeper.container.split("-"))), (
             "launched, but not on disk"
         )
+        needs_new = env.get("NEEDS_NEW_WORKER")
+        assert not (needs_new and keeper.host.runs_old), "an old worker dropped what a job needs"
         self.live.append(keeper)
 
     def ended(self, keeper):
         self.live.remove(keeper)
         self.true_codes[keeper.container] = keeper.outcome
+        if not self.harsh:
+            self.at(self.rng.uniform(0, 0.01), lambda: self.read_log(keeper.container))
+
+    def read_log(self, container):
+        """Just as the container ends, which is when a wake-up is most easily missed."""
+
+        def answered(data):
+            if not data.ended:
+                assert self.now < asked_at + rq.LONG_POLL_S, "a read waited for its time-out"
+                self.read_log(container)
+
+        asked_at = self.now
+        self.ask(rq.ReadLog(container, wait_s=rq.LONG_POLL_S), answered)
 
     def check(self):
         if len(self.trace) != getattr(self, "_checked", 0):  # only a start can make an overlap
@@ -69,7 +95,7 @@ class Scenario(World):
         def answered(packet):
             link.close()
             if isinstance(packet.message, rq.Refusal):
-                assert "disk is full" in packet.message.text, packet.message.text
+                assert packet.message.kind == "unavailable", packet.message.text
                 again()
             else:
                 self.asked -= 1
@@ -94,11 +120,18 @@ class Scenario(World):
             "cwd": "/",
         }
         options |= rng.choice([{}, {}, {"retries": 1}, {"preemptible": True}, {"queue": "prod"}])
+        options |= rng.choice([{}, {"time": TIME_LIMIT_S}])
+        if needs_new := rng.random() < 0.15:
+            options["env"] = {"NEEDS_NEW_WORKER": 1}
         if not self.harsh:
             options.pop("preemptible", None)
         code = rng.choice([0, 0, 3]) * ("retries" not in options and "nodes" not in options)
         command = [rng.choice([0, 0.01, 1, 5, 40 if self.harsh else 9]), code]
         spec = job_spec(command, options | {"wait_for_workers": True}, None)
+        if needs_new:
+            (job,) = spec.groups
+            job = replace(job, ask=replace(job.ask, features=frozenset({features.INHERIT})))
+            spec = replace(spec, groups=(job,))
 
         def acknowledged(reply):
             assert self.store.app(reply.app.id), "acknowledged, but not on disk"
@@ -109,8 +142,7 @@ class Scenario(World):
 
     def break_something(self):
         rng, host = self.rng, self.rng.choice(self.hosts)
-        faults = ["master", "worker", "connection", "partition", "clock", "kill"]
-        self.faults[fault := rng.choice(faults + ["reboot", "keeper"] * self.harsh)] += 1
+        self.faults[fault := rng.choice(HARSH if self.harsh else GENTLE)] += 1
         match fault:
             case "master":
                 self.crash_master()
@@ -122,6 +154,21 @@ class Scenario(World):
                 host.cut_off_until = max(host.cut_off_until, self.now + self.downtime(0.7))
             case "clock":
                 self.wall_offset += rng.uniform(-1e5, 1e5)
+                if self.chance(0.5):
+                    self.crash_master()
+            case "clone" if host.agent and len(self.hosts) < 5:
+                self.clone(host)
+            case "rename":
+                host.host_name = f"renamed{next(self.serials)}"
+                host.crash()
+            case "hung disk":
+                host.disk_hung_until = self.now + rng.uniform(0, 60 if self.harsh else 1)
+            case "refused writes":
+                self.writes_refused_until = self.now + rng.uniform(0, 40 if self.harsh else 3)
+            case "upgrade":
+                self.upgrade(host)
+            case "lost records" if not host.old:
+                host.lose_folder()
             case "kill" if self.acknowledged:
                 self.killed.add(app := rng.choice(list(self.acknowledged)))
                 self.ask(rq.Kill(app), lambda _: None)
@@ -130,18 +177,37 @@ class Scenario(World):
             case "keeper" if self.live:
                 rng.choice(self.live).die(with_its_processes=False)
 
+    def upgrade(self, host):
+        if host.old:
+            host.old = False
+            host.crash()
+
+    def clone(self, host):
+        """A copy without a mark is recognised only while the original is there to answer."""
+        node = self.term.cluster.nodes.get(host.agent._outfitter.name)
+        is_there = self.master.alive and host.agent._welcomed and node and node.state == "ALIVE"
+        calm = not self.harsh and max(host.cut_off_until, self.writes_refused_until) < self.now
+        marked = not (is_there and calm and not self.term.cluster.read_only and self.chance(0.5))
+        self.hosts.append(host.clone(f"clone{len(self.hosts)}", marked))
+        if not marked:
+            crashes, self.crashes = self.crashes, 0
+            self.run(1)
+            self.crashes = crashes
+
     def play(self):
         self.start_master()
-        self.hosts = [Host(self, name) for name in "abc"]
+        self.hosts = [Host(self, name, old=self.chance(0.3)) for name in "abc"]
         self.longest_downtime_s = 30 if self.harsh else 0.5
         self.repeats, self.lateness = 0.05, 0.03 * self.harsh
         self.crashes = 0.002
-        for _ in range(16):
+        for _ in range(20):
             self.submit()
             self.run(self.rng.expovariate(2))
             self.break_something()
             self.run(self.rng.expovariate(0.5) if self.harsh else 1.5)
         self.lateness = self.crashes = 0
+        for host in self.hosts:
+            self.upgrade(host)
         for _ in range(400):
             self.run(3)
             if self.settled():
@@ -170,6 +236,8 @@ class Scenario(World):
             for container in (each for each in containers if each.state == "EXITED"):
                 truth = {"state": "EXITED", "exit_code": container.outcome.exit_code}
                 assert self.true_codes.get(container.id) == truth, f"{container.id}: a false end"
+            ends = [record.verdict, *(each.verdict for each in containers if each.verdict)]
+            assert not any("time limit" in (end.reason or "") for end in ends), "ended by the date"
             if record.state == "FINISHED":
                 assert any(each.state == "EXITED" for each in containers), "a false success"
             if not (self.harsh or record.id in self.killed):

@@ -22,8 +22,8 @@ from gpuyard.wire.address import parse_url
 from gpuyard.wire.codec import VERSION, encode
 from gpuyard.wire.listener import Peer, Sent
 from gpuyard.wire.tokens import KeyPair, Token
+from tests.faults.host import Host
 from tests.faults.scenario import Scenario
-from tests.faults.world import Host
 
 MESSAGES = list(get_args(rq.Request | control.FromWorker))
 WORDS = ["a", "b", "gpu", "0", "1", "job", "driver", "executor", "replica", "default", "prod"]
@@ -76,10 +76,13 @@ def invent(kind, rng, depth=0):
 
 class Target(Scenario):
     def started(self, keeper):
+        """`Scenario.check` then sees to it that no GPU has two owners."""
         keeper.order["argv"] = [100, 0]
+        self.trace.append(keeper.name)
+        self.live.append(keeper)
 
     def ended(self, keeper):
-        pass
+        self.live.remove(keeper)
 
     def send(self, route, message, ref=0):
         if route not in (b"admin", b"user", b"worker", b"container"):

@@ -2,9 +2,10 @@ import copy
 
 import pytest
 
-from gpuyard.master import fleet, term
-from gpuyard.master.core import containers, workers
-from gpuyard.worker import runner
+from gpuyard.master import fleet, relays, steady_clock, term
+from gpuyard.master.core import containers, identity, room, workers
+from gpuyard.model import features
+from gpuyard.worker import folder, runner
 from tests.faults.scenario import play
 
 
@@ -23,6 +24,7 @@ def rerun_before_the_lease_is_out(patch):
 
 def a_restarted_worker_forgets(patch):
     patch(runner.Runner, "adopt", lambda self: None)
+    patch(runner.Runner, "_follow_by_tag", lambda self, run, lost, untraced: untraced())
 
 
 def a_repeated_launch_is_obeyed(patch):
@@ -45,6 +47,43 @@ def gpus_are_freed_at_the_signal(patch):
 
     patch(containers, "stop", stop)
     patch(runner.Runner, "clash", lambda *_: None)
+
+
+def a_clone_is_believed(patch):
+    patch(folder.WorkFolder, "_copied_from", lambda self: None)
+    patch(fleet.Fleet, "_is_there", lambda *_: False)
+
+
+def a_wiped_worker_is_taken_for_a_new_one(patch):
+    patch(identity, "predecessor", lambda *_: None)
+    patch(runner.Runner, "unaccounted", lambda self: None)
+
+
+def a_renamed_host_starts_afresh(patch):
+    patch(folder, "under_earlier_host_names", lambda *_: [])
+
+
+def deadlines_follow_the_date(patch):
+    def start(self, saved, real=steady_clock.SteadyClock.__init__):
+        real(self, saved)
+        self.now = self.wall
+
+    patch(steady_clock.SteadyClock, "__init__", start)
+
+
+def an_end_wakes_no_reader(patch):
+    def has_ended(self, name, real=runner.Runner.has_ended):
+        return real(self, name) if self.knows(name) else None
+
+    patch(relays.Relays, "container_ended", lambda *_: None)
+    patch(runner.Runner, "has_ended", has_ended)
+
+
+def features_are_ignored(patch):
+    def make(self, *facts, real=room.Hardware.__init__):
+        real(self, *facts[:4], features.OF_WORKER)
+
+    patch(room.Hardware, "__init__", make)
 
 
 def answers_go_out_before_the_commit(patch):
@@ -73,6 +112,12 @@ def a_missed_end_counts_as_success(patch):
         (a_repeated_launch_is_obeyed, "two copies|twice"),
         (a_late_registration_is_believed, "two copies|twice|never settles"),
         (gpus_are_freed_at_the_signal, "two owners"),
+        (a_clone_is_believed, "two copies|twice|rebooted|a rerun|never settles"),
+        (a_wiped_worker_is_taken_for_a_new_one, "two owners"),
+        (a_renamed_host_starts_afresh, "two owners|went silent|a rerun|never settles"),
+        (deadlines_follow_the_date, "ended by the date"),
+        (an_end_wakes_no_reader, "waited for its time-out"),
+        (features_are_ignored, "dropped what a job needs"),
         (answers_go_out_before_the_commit, "not on disk|given twice|lost or doubled"),
         (a_missed_end_counts_as_success, "a false end"),
     ],

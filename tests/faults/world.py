@@ -6,22 +6,22 @@ anything, a message may come twice, and a daemon may crash at any send, order or
 
 import heapq
 import itertools
-import json
 import random
 import sys
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import msgspec
+from msgspec.structs import replace
 
-from gpuyard.master import term
+from gpuyard.master import steady_clock, term
 from gpuyard.master.core.state import Effects
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.storage.database import StoreError
 from gpuyard.master.storage.store import Store
 from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
+from gpuyard.wire import control, machine
 from gpuyard.wire import requests as rq
 from gpuyard.wire.address import Address
 from gpuyard.wire.codec import encode
@@ -29,8 +29,7 @@ from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, LinkDown, Packet
 from gpuyard.wire.listener import Peer, Sent
 from gpuyard.wire.loop import Timer
-from gpuyard.worker import agent, runner
-from gpuyard.worker.keepers import News
+from gpuyard.worker import agent, availability, folder, orphans, runner
 
 SETTINGS = {
     "spark.worker.timeout": "6s",
@@ -87,7 +86,7 @@ class Connection:
     def _partitioned(self):
         return self.life.host and self.life.host.cut_off_until > self.world.now
 
-    def serve(self, loop, on_packet, on_down):
+    def serve(self, loop, on_packet, on_down, on_malformed=None):
         self.on_packet, self.on_down = on_packet, on_down
 
     def _carry(self, up, deliver, life):
@@ -105,6 +104,9 @@ class Connection:
 
     def send(self, message, ref=0):
         self.world.may_crash()
+        if isinstance(message, control.Register) and self.life.host.runs_old:
+            offer = replace(message.offer, features=frozenset(), folder=None, max_containers=None)
+            message = replace(message, offer=offer, daemon=None)
         if self.open and not self.closed:
             frame, peer = memoryview(encode(message, ref)), Peer(self.route, self.key)
             self._carry(True, lambda: self.open and self.world.hear(peer, frame), self.master)
@@ -112,7 +114,10 @@ class Connection:
     def reply(self, frame):
         def deliver():
             if self.open and not self.closed:
-                self.on_packet(Packet(*self.decode(frame), []))
+                packet, host = Packet(*self.decode(frame), []), self.life.host
+                too_new = isinstance(packet.message, control.Recover) and host.runs_old
+                assert not too_new, "an old worker was sent an order that it does not know"
+                self.on_packet(packet)
 
         self._carry(False, deliver, self.life)
 
@@ -133,149 +138,23 @@ class Connection:
         self.cut()
 
 
-class Keeper:
-    """A keeper, its container's processes, and the daemon's connection to it."""
-
-    def __init__(self, host):
-        self.host, self.world, self.name = host, host.world, f"k{next(host.world.serials)}"
-        self.daemon, self.adopted, self.on_news = host.life, False, None
-        self.order, self.running, self.exists = None, False, True
-
-    def tell(self, op, **fields):
-        self.world.may_crash()
-        if op == "start":
-            self._start(fields)
-        elif op == "stop" and self.running:
-            self._end_in(self.world.rng.uniform(0, fields["grace_s"]), "KILLED", 143)
-        elif op == "renew" and self.running:
-            self.order["lease_until"] = fields["until"]
-        self.world.may_crash()
-
-    def _start(self, order):
-        self.order, self.running, self.outcome, self.ending = order, True, None, False
-        open(f"{order['folder']}/stdout", "w").close()
-        self.world.started(self)
-        seconds, code = map(float, order["argv"])
-        self._end_in(seconds, "EXITED", int(code))
-        self._say(self._state())
-        self._check_lease(order)
-
-    def _check_lease(self, order):
-        if self.order is order and self.running and order["lease_until"] is not None:
-            if (left_s := order["lease_until"] - self.host.now()) > 0:
-                self.world.at(left_s + 0.001, lambda: self._check_lease(order))
-            else:
-                self._end_in(order["grace_s"], "LOST", 137)
-
-    def _end_in(self, seconds, state, code):
-        order = self.order
-        self.world.at(seconds, lambda: self.order is order and self._end(state, code))
-
-    def _end(self, state, code):
-        if self.running:
-            self.running, self.outcome = False, {"state": state, "exit_code": code}
-            self.world.ended(self)
-            if self.exists:
-                with open(f"{self.order['folder']}/exit.json", "w") as file:
-                    json.dump(self._state(), file)
-                self._say(self._state())
-                self.exists = self.daemon.alive
-
-    def _state(self):
-        return {"op": "state", "started": True, "pid": 1, "outcome": self.outcome}
-
-    def _say(self, news):
-        self.daemon.later(0.001, lambda: self.on_news(news and msgspec.convert(news, News)))
-
-    def die(self, with_its_processes):
-        self.exists = False
-        self._say(None)
-        if with_its_processes:
-            self._end("LOST", None)
-
-
-class Host:
-    def __init__(self, world, name):
-        self.world, self.name, self.keepers, self.boots = world, name, [], 0
-        self.cut_off_until, self.offset = 0.0, world.rng.uniform(0, 1e6)
-        self.rate = world.rng.uniform(0.999, 1.001)
-        self.agent = None
-        self.start()
-
-    def now(self):
-        self.offset += 1e-7
-        return self.offset + self.world.now * self.rate
-
-    def start(self):
-        def begin():
-            options = agent.Options(self.name, 8000, 8192, self.world.folder, "h", {}, 4)
-            self.agent = agent.Agent.__new__(agent.Agent)
-            self.agent.__init__(self.life, self.world.worker_contact, options, self.world.settings)
-
-        self.life = Life(self.world, self, self.crash)
-        self.life.soon(begin)
-
-    def crash(self, away_s=None):
-        if self.life.alive:
-            self.life.end()
-            if self.agent:
-                self.agent.folder.close()
-            self.agent = None
-            for keeper in self.keepers:
-                keeper.exists &= keeper.running
-            self.world.at(self.world.downtime() if away_s is None else away_s, self.start)
-
-    def reboot(self):
-        self.crash()
-        self.boots, self.offset = self.boots + 1, -self.world.now * self.rate
-        for keeper in self.keepers:
-            keeper.die(with_its_processes=True)
-
-    # What the daemon knows as its `Keepers`.
-    log = "nowhere"
-
-    def take(self):
-        self.keepers = [each for each in self.keepers if each.exists or each.running]
-        self.keepers.append(keeper := Keeper(self))
-        return keeper
-
-    def adopt(self, name):
-        for keeper in self.keepers:
-            if keeper.name == name and keeper.exists:
-                keeper.daemon, keeper.adopted = self.life, True
-                keeper._say(keeper._state())
-                return keeper
-        return None
-
-    def others(self, known):
-        return []
-
-    def give_back(self, keeper):
-        keeper.exists = False
-
-    def discard(self, name):
-        pass
-
-    def tidy(self):
-        pass
-
-
 class World:
     def __init__(self, seed, folder):
         self.rng, self.folder, self.now = random.Random(seed), folder, 0.0
         self.serials, self.routes, self._queue = itertools.count(), {}, []
         self.lateness = self.repeats = self.crashes = self.wall_offset = 0.0
+        self.writes_refused_until, self.master_boots = 0.0, 0
         self.longest_downtime_s, self.current, self.events = 1.0, None, 0
         self.settings = Settings(SETTINGS)
         self.store = Store(folder / "master")
         self.store.db.rows("PRAGMA synchronous=OFF")
-        self._save, self.store.save = self.store.save, self._unreliable_save
+        self._write, self.store.db.write = self.store.db.write, self._unreliable_write
         keyring = Keyring(self.store.secret())
         self.tokens = {
             role: keyring.local_token(role, None if role is Role.WORKER else role.value, 0)
             for role in (Role.ADMIN, Role.USER, Role.WORKER)
         }
-        self._save(Effects(), keyring.take_changes())
+        self.store.save(Effects(), keyring.take_changes())
         self.worker_contact = Contact((ADDRESS,), self.tokens[Role.WORKER])
         random.seed(seed)
 
@@ -331,14 +210,14 @@ class World:
     def crash_master(self):
         if self.master.alive:
             self.master.end()
+            self.master_boots += self.chance(0.3)  # as when a standby takes over
             self.at(self.downtime(), self.start_master)
 
-    def _unreliable_save(self, effects, tokens):
-        if effects.apps or effects.workers:
-            self.may_crash()
-            if self.chance(self.crashes):
-                raise StoreError("the disk is full")
-        self._save(effects, tokens)
+    def _unreliable_write(self, batch):
+        self.may_crash()
+        if self.chance(self.crashes) or self.now < self.writes_refused_until:
+            raise StoreError("the disk is full")
+        self._write(batch)
 
     def hear(self, peer, frame):
         def settle():
@@ -361,6 +240,8 @@ class World:
 
     @contextmanager
     def patched(self):
+        from tests.faults.host import SlowDisk
+
         def host():
             return self.current.host
 
@@ -375,30 +256,49 @@ class World:
             monotonic=lambda: self.now, time=lambda: 1e9 + self.now + self.wall_offset
         )
         quiet = SimpleNamespace(info=bug, warning=bug, error=bug, isEnabledFor=lambda _: False)
-        hunting = SimpleNamespace(
+        processes = SimpleNamespace(
             tagged=tagged,
-            signal_all=lambda found, _: [keeper._end("LOST", None) for keeper in found],
+            signal_all=lambda found, *_: [
+                k._end("LOST", None) for k in sorted(found, key=lambda k: k.name)
+            ],
+            survivors=str,
             UNKILLABLE_AFTER_S=5,
         )
-        on_a_host = {
-            "now": lambda: host().now(),
-            "boot_id": lambda: f"boot {host().boots}",
-            "log": quiet,
+        keepers = SimpleNamespace(
+            holding=lambda found: {each for each in found if each.exists},
+            any_alive=lambda found: any(each.exists for each in found),
+        )
+        booted = {"boot_id": lambda: f"boot {host().boots} of {host().name}"}
+        on_a_host = {"now": lambda: host().now(), "log": quiet} | booted
+        named = {
+            "socket": SimpleNamespace(gethostname=lambda: host().host_name),
+            "this_machine": lambda: host().machine,
+        }
+        stand_ins = {
+            term: {"log": quiet},
+            availability: {"log": quiet},
+            steady_clock: {
+                "time": clock,
+                "boot_id": lambda: f"boot {self.master_boots}",
+                "_uptime_s": lambda: self.now,
+            },
+            runner: on_a_host,
+            orphans: {"time": clock, "processes": processes, "keepers": keepers},
+            machine: named,
+            folder: named | booted | {"log": quiet},
+            agent: on_a_host
+            | {
+                "Link": lambda _, token, decode, wary: Connection(
+                    self, self.current, token, decode
+                ),
+                "Keepers": lambda *_: host(),
+                "Background": SlowDisk,
+                "host_id": lambda: f"{host().host_name}/{booted['boot_id']()}",
+                "free_port": lambda: 20000,
+            },
         }
         with ExitStack() as stack:
-            stack.enter_context(patch.multiple(term, time=clock, log=quiet))
-            stack.enter_context(patch.multiple(runner, time=clock, processes=hunting, **on_a_host))
-            stack.enter_context(
-                patch.multiple(
-                    agent,
-                    Link=lambda _, token, decode, wary: Connection(
-                        self, self.current, token, decode
-                    ),
-                    Keepers=lambda *_: host(),
-                    host_id=lambda: host().name,
-                    free_port=lambda: 20000,
-                    **on_a_host,
-                )
-            )
+            for module, names in stand_ins.items():
+                stack.enter_context(patch.multiple(module, **names))
             stack.callback(self.store.close)
             yield self

@@ -102,7 +102,7 @@ def test_a_log_keeps_its_start_and_its_end_within_the_limit(tmp_path, lines):
 
 
 def test_a_folders_age_counts_from_its_end_and_a_half_made_one_is_set_aside(tmp_path):
-    folder = WorkFolder(tmp_path, "w", False, "cluster")
+    folder = WorkFolder(tmp_path, "w", "cluster")
     (work := folder.container("1-1") / "work").mkdir(parents=True)
     folder.set_aside(work)
     os.utime(work.parent, (0, 0))

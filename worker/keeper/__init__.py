@@ -3,6 +3,9 @@
 It is a subreaper, so no descendant can leave its tree, and "I have no children" proves that every
 process of the container is dead. Only then does it write the outcome to disk and report it.
 
+Its loop enforces leases and kills, so it never waits for a disk or for a user's path. A forked
+child enters the folder and finds the program, and a thread writes the logs and the outcome.
+
 It speaks lines of JSON to whichever daemon connects to its socket:
 
     in    start {...} | stop {grace_s} | renew {until} | watch | talk {ref, request}
@@ -14,7 +17,9 @@ imported at the start, and only from the standard library and a few small module
 reinstalling the package cannot disturb a running keeper.
 """
 
+import threading
 import time
+from collections.abc import Callable
 
 FORMAT = 1
 EXIT_FILE = "exit.json"
@@ -23,3 +28,12 @@ EXIT_FILE = "exit.json"
 def now() -> float:
     """Counts through a suspend, as a lease must, and is the same in every process."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def in_thread(work: Callable[[], object], wait_s: float = 0) -> threading.Thread:
+    """Starts work that may hang, and waits for it no longer than `wait_s`."""
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    if wait_s:
+        thread.join(wait_s)
+    return thread

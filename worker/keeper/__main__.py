@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.worker.keeper import now
+from gpuyard.worker.keeper import now, spawn
 from gpuyard.worker.keeper.job import Job
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -20,26 +20,49 @@ class Keeper:
         self._daemon: socket.socket | None = listener.accept()[0]
         self._inbox = self._outbox = b""
         self._job: Job | None = None
-        self._watched = self._terminated = False
-        self._signals, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        self._told: dict[str, Any] | None = None  # the state that this daemon has last been sent
+        self._watched = self._terminated = self._reported = False
+        self._signals, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        for number in spawn.HANDLED_SIGNALS:
             signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def run(self) -> None:
         while self._job or (self._daemon and not self._terminated):
             self._wait()
             if job := self._job:
-                was_lingering = job.lingering
-                if job.advance():
-                    self._job = None
-                for ref, body in job.channels.replies():
-                    self._tell({"op": "reply", "ref": ref, "body": body})
-                if self._job is None or job.lingering != was_lingering:
-                    self._tell(job.state())
-                elif self._watched and job.unread:
-                    self._watched = job.unread = False
-                    self._tell({"op": "output"})
+                job.advance()
+                self._report(job)
+
+    def _wake(self) -> None:
+        """For other threads."""
+        with suppress(BlockingIOError):
+            os.write(self._waker, bytes([signal.SIGCHLD]))
+
+    def _report(self, job: Job) -> None:
+        for ref, body in job.channels.replies():
+            self._tell({"op": "reply", "ref": ref, "body": body})
+        state = job.state()
+        if state and state != self._told and (state["started"] or state["outcome"]):
+            self._tell(state)
+            self._told = state
+        if self._watched and job.recorder.unread:
+            self._watched = job.recorder.unread = False
+            self._tell({"op": "output"})
+        if not (state and state["outcome"] and not state["lingering"]):
+            return
+        # The outcome is kept until the disk or a daemon has it.
+        self._reported |= self._daemon is not None
+        if not job.recorder.done:
+            self._hang_up()  # It must be given no other job while it is still writing.
+        elif job.recorder.saved or self._reported or self._terminated:
+            self._job = None
+
+    def _hang_up(self) -> None:
+        if self._daemon and not self._outbox:
+            self._daemon.close()
+            self._daemon = None
 
     def _wait(self) -> None:
         job, peer = self._job, self._daemon or self._listener
@@ -65,10 +88,9 @@ class Keeper:
     def _adopted(self) -> None:
         self._daemon, self._inbox = self._listener.accept()[0], b""
         if job := self._job:
-            job.unread = True
+            job.recorder.unread, self._told = True, None
             job.channels.forget_requests()
             self._tell({"op": "record", "body": job.order["record"]})
-            self._tell(job.state())
 
     def _terminate(self) -> None:
         self._terminated = True
@@ -90,10 +112,9 @@ class Keeper:
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"], self._job:
             case "start", None:
-                self._job, self._watched = Job(order), False
-                if self._job.pid is not None:
-                    self._tell(self._job.state())
-            case "stop", Job() as job:
+                self._job, self._told = Job(order, self._wake), None
+                self._watched = self._reported = False
+            case "stop", Job() as job if job.outcome is None or job.lingering:
                 job.stop(order["grace_s"])
             case "renew", Job() as job:
                 job.lease_until = order["until"]

@@ -35,7 +35,7 @@ def resize(terminal: int, size: list[int]) -> None:
 
 
 def start(
-    order: spawn.Order, size: list[int] | None, stdin: bool, aside: bool = False
+    order: spawn.Order, size: list[int] | None, stdin: bool, complaints: int | None = None
 ) -> tuple[int, int | None, list[int]]:
     """A process, where its input goes, and where its output comes from."""
     streams: spawn.Streams
@@ -53,8 +53,8 @@ def start(
     try:
         for descriptor in ours:
             os.set_blocking(descriptor, False)
-        return spawn.start(order, streams, aside), writer, readers
-    except (spawn.CannotStart, OSError):
+        return spawn.start(order, streams, complaints), writer, readers
+    except OSError:
         theirs += ours
         raise
     finally:
@@ -70,6 +70,16 @@ def read(descriptor: int) -> bytes | None:
         return None
     except OSError:
         return b""
+
+
+def _connect(port: int) -> socket.socket:
+    """By number, since looking up "localhost" reads files."""
+    try:
+        return socket.create_connection(("127.0.0.1", port), timeout=0.05)
+    except OSError as error:
+        with suppress(OSError):
+            return socket.create_connection(("::1", port), timeout=0.05)
+        raise error from None
 
 
 class Channel:
@@ -177,6 +187,7 @@ class Channels:
         self._order = order
         self._held: dict[int, tuple[Request, float]] = {}
         self._replies: list[tuple[int, Request]] = []
+        self._closed = False
 
     def handle(self, ref: int, request: Request) -> None:
         name, reply = request["channel"], {"type": "Written", "offset": 0}
@@ -185,6 +196,8 @@ class Channels:
                 self.open[name] = self.open.get(name) or self._open(request)
             elif request["type"] == "CloseChannel":
                 self._close(name)
+            elif request["type"] not in ("ReadChannel", "WriteChannel"):
+                reply = {"type": "Refusal", "text": f"its keeper is too old for {request['type']}"}
             else:
                 if name in self.open and request["type"] == "WriteChannel":
                     self.open[name].take(request)
@@ -196,16 +209,18 @@ class Channels:
         self._replies.append((ref, reply))
 
     def _open(self, request: Request) -> Channel:
+        if self._closed:
+            raise OSError("the container has ended")
         if len(self.open) >= MAX_CHANNELS:
             raise OSError(f"a container has at most {MAX_CHANNELS} commands and connections")
         if port := request.get("port"):
-            connection = socket.create_connection(("localhost", port), timeout=0.05)
+            connection = _connect(port)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             return Channel(os.dup(connection.fileno()), [connection.detach()])
         argv = [a2b_base64(word).decode("latin-1") for word in request["argv"]]
         env = self._order["env"] | ({"TERM": request["term"]} if request.get("term") else {})
         order = self._order | {"argv": argv, "env": env, "fallback": None}
-        pid, writer, readers = start(order, request.get("size"), stdin=True, aside=True)
+        pid, writer, readers = start(order, request.get("size"), stdin=True)
         return Channel(writer, readers, pid)
 
     def _close(self, name: str) -> None:
@@ -241,5 +256,6 @@ class Channels:
     def close(self) -> None:
         self._replies = list(self.replies())
         self._held.clear()
+        self._closed = True
         for name in list(self.open):
             self._close(name)

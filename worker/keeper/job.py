@@ -1,33 +1,38 @@
 """The container that a keeper holds, from its first process to the death of its last."""
 
-import json
+import math
 import os
 import select
 import signal
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from gpuyard.driver import processes
 from gpuyard.worker import locks
-from gpuyard.worker.keeper import EXIT_FILE, FORMAT, channels, now
+from gpuyard.worker.keeper import FORMAT, channels, in_thread, now, shared_memory
 from gpuyard.worker.keeper.memory import MemoryLimit
+from gpuyard.worker.keeper.recorder import Recorder
 from gpuyard.worker.keeper.spawn import CannotStart
-from gpuyard.worker.logs import STREAMS, LogWriter
+
+RECORD_WITHIN_S = 3.0
+"""An end is reported after this long even if the disk has not taken the last of the output."""
 
 
 class Job:
-    def __init__(self, order: dict[str, Any]) -> None:
-        self.order = order
+    def __init__(self, order: dict[str, Any], wake: Callable[[], None]) -> None:
+        self.order, self._wake = order, wake
         self.lease_until: float | None = order["lease_until"]
-        self.pid: int | None = None
-        self.pipes: dict[int, LogWriter] = {}
         self.outcome: dict[str, Any] | None = None
-        self.lingering = self.unread = False
+        self.started = self.lingering = False
         self.channels = channels.Channels(order)
+        self._pid: int | None = None
+        self._complaints: int | None = None  # open until the child has run the program, or failed
         self._memory = MemoryLimit(order["memory_limit"]) if order["memory_limit"] else None
+        self._memory_used: int | None = None  # set once it is over the limit
+        self._shared_memory = shared_memory.SharedMemory()
+        self._attribute_at = now() + shared_memory.EVERY_S
+        self._inspect_at = self._memory.due if self._memory else self._attribute_at
         self._cause: str | None = None
-        self._logs: list[LogWriter] = []
         self._marks = [locks.mark_used(uuid, order["instance"]) for uuid in order["uuids"]]
         self._exit_code: int | None = None
         self._state = "EXITED"
@@ -35,42 +40,55 @@ class Job:
         self._kill_at: float | None = None
         self._leader_alone = False
         self._ended_at: float | None = None
-        try:
-            self._spawn()
-        except CannotStart as error:
-            self._state, self._exit_code, self._reason = "FAILED", error.exit_code, error.reason
+        self._emptied_at: float | None = None  # when the last process was gone
+        self.recorder = Recorder(order, self._spawn(), wake)
 
-    def _spawn(self) -> None:
-        order, where = self.order, f"on worker {self.order['worker']}"
+    def _spawn(self) -> list[int]:
+        """Returns the descriptors that its output comes from."""
+        order = self.order
+        self._complaints, to_complain = os.pipe()
         try:
-            self._logs = [LogWriter(order["folder"], name, order["log_limit"]) for name in STREAMS]
-            self.pid, writer, readers = channels.start(order, order["terminal"], order["stdin"])
+            pid, writer, readers = channels.start(
+                order, order["terminal"], order["stdin"], to_complain
+            )
         except OSError as error:
-            raise CannotStart(125, f"cannot be set up {where}: {error.strerror}") from None
-        self.pipes = dict(zip(readers, self._logs, strict=False))
+            self._fail(
+                CannotStart(125, f"cannot be set up on worker {order['worker']}: {error.strerror}")
+            )
+            return []
+        finally:
+            os.close(to_complain)
+        self._pid = pid
         if writer is not None:
             self.channels.open[channels.STDIN] = channels.Channel(writer, [])
+        return readers
+
+    def _fail(self, error: CannotStart) -> None:
+        self._state, self._exit_code, self._reason = "FAILED", error.exit_code, error.reason
+
+    def _hear_from_child(self) -> None:
+        if self._complaints is not None:
+            complaint = os.read(self._complaints, 1 << 16)
+            os.close(self._complaints)
+            self._complaints, self.started = None, self._pid is not None and not complaint
+            if complaint:
+                self._fail(CannotStart.decode(complaint))
 
     def sources(self) -> channels.Sources:
-        found: channels.Sources = {r: (select.POLLIN, partial(self.pump, r)) for r in self.pipes}
+        found: channels.Sources = {}
+        if self._complaints is not None:
+            found[self._complaints] = select.POLLIN, self._hear_from_child
         for channel in self.channels.open.values():
             found |= channel.sources()
         return found
-
-    def pump(self, reader: int) -> bool:
-        if data := channels.read(reader):
-            self.pipes[reader].write(data)
-            self.unread = True
-        elif data is not None:
-            del self.pipes[reader]
-            os.close(reader)
-        return bool(data)
 
     def stop(self, grace_s: float, state: str = "KILLED", reason: str | None = None) -> None:
         if self._kill_at is None:
             if self._exit_code is None:
                 self._state, self._reason = state, reason
             self._kill_at = now() + grace_s
+            if self._shared_memory.has_news():
+                in_thread(self._shared_memory.attribute, wait_s=0.25)
             self._signal()
         self._kill_at = min(self._kill_at, now() + grace_s)
 
@@ -79,21 +97,32 @@ class Job:
         running = self._exit_code is None
         self._leader_alone = running and self.order["target"] == "leader"
         chosen = signal.Signals[f"SIG{self.order['signal']}"] if running else signal.SIGTERM
-        pids = [self.pid] if self._leader_alone and self.pid else processes.descendants()
+        pids = [self._pid] if self._leader_alone and self._pid else processes.descendants()
         hang_up = [signal.SIGHUP] if self.order["terminal"] else []  # a shell ignores the others
         processes.signal_all(pids, chosen, *hang_up, signal.SIGCONT)
 
+    @property
+    def over(self) -> bool:
+        """No process is left, and the disk has had its time."""
+        if self._emptied_at is None:
+            return False
+        return self.recorder.done or now() >= self._emptied_at + RECORD_WITHIN_S
+
     def deadline(self) -> float | None:
+        if self._emptied_at is not None:
+            return None if self.over else self._emptied_at + RECORD_WITHIN_S
         if self._kill_at is None:
-            times = self.lease_until, self._memory and self._memory.due, self.channels.deadline()
-            return min((at for at in times if isinstance(at, int | float)), default=None)
+            times = self.lease_until, self._inspect_at, self.channels.deadline()
+            return min(at for at in times if at is not None)
         return max(self._kill_at, now() + (1 if self.lingering else 0.02))
 
-    def advance(self) -> bool:
-        """Reaps, and kills what is due. True once no process is left."""
+    def advance(self) -> None:
+        """Reaps, and kills what is due."""
+        if self._emptied_at is not None:
+            return
         if self._reap():
             self._finish()
-            return True
+            return
         grace_s = self.order["grace_s"]
         if self._exit_code is not None:
             if self._leader_alone:
@@ -102,15 +131,15 @@ class Job:
         elif self.lease_until is not None and now() >= self.lease_until:
             grace_s = max(0, self.lease_until + grace_s - now())  # all that the master waits for
             self.stop(grace_s, "LOST", "was stopped when its lease ran out, the master being away")
-        elif self._kill_at is None and self._memory and (used := self._memory.exceeded()):
+        elif self._kill_at is None and self._memory and (used := self._memory_used):
             limit = (
                 f"{used >> 20} MiB, over its memory limit of {self._memory.limit_bytes >> 20} MiB"
             )
-            self._cause, self._exit_code = "memory", 128 + signal.SIGKILL
-            self._reason, self._kill_at = (
-                f"was killed on {self.order['worker']} for using {limit}",
-                now(),
-            )
+            self._cause, self._exit_code, self._kill_at = "memory", 128 + signal.SIGKILL, now()
+            self._reason = f"was killed on {self.order['worker']} for using {limit}"
+        elif self._kill_at is None and now() >= self._inspect_at:
+            self._inspect_at = math.inf
+            in_thread(self._inspect)
         if self._kill_at is not None and now() >= self._kill_at:
             left = processes.descendants()
             processes.signal_all(left, signal.SIGKILL)
@@ -118,7 +147,16 @@ class Job:
                 self.lingering = True
                 self._reason = "; ".join(filter(None, [self._reason, processes.survivors(left)]))
                 self._conclude()
-        return False
+
+    def _inspect(self) -> None:
+        """In a thread, since reading a process's memory map can hang with that process."""
+        used = self._memory.exceeded() if self._memory else None
+        if used or now() >= self._attribute_at:
+            self._shared_memory.attribute()
+            self._attribute_at = now() + shared_memory.EVERY_S
+        self._memory_used = used
+        self._inspect_at = self._memory.due if self._memory else self._attribute_at
+        self._wake()
 
     def _reap(self) -> bool:
         while True:
@@ -130,23 +168,23 @@ class Job:
                 return False
             code = os.waitstatus_to_exitcode(status)
             self.channels.exited(pid, shown := processes.exit_code(code))
-            if pid == self.pid and self._exit_code is None:
+            if pid == self._pid:
+                self._hear_from_child()
+            if pid == self._pid and self._exit_code is None:
                 self._exit_code = shown
                 if code < 0 and self._state == "EXITED":
                     name = f"signal {-code} ({signal.strsignal(-code)})"
                     self._reason = f"was ended by {name} on {self.order['worker']}"
 
     def _finish(self) -> None:
-        for reader in list(self.pipes):
-            for _ in range(32):  # a pipe's worth: a process outside the tree may hold it open
-                if not self.pump(reader):
-                    break
-        for reader in self.pipes:
-            os.close(reader)
-        for resource in (*self._logs, *self._marks, self.channels):
+        self._hear_from_child()
+        for resource in (*self._marks, self.channels):
             if resource:
                 resource.close()
-        self.lingering = False
+        killed = self._state != "EXITED" or (self._exit_code or 0) > 128
+        if killed and self._shared_memory.own:
+            in_thread(self._shared_memory.remove, wait_s=1)
+        self.lingering, self._emptied_at = False, now()
         self._conclude()
 
     def _conclude(self) -> None:
@@ -154,18 +192,19 @@ class Job:
             self.outcome = {"state": self._state, "exit_code": self._exit_code}
             self.outcome |= {"reason": self._reason, "cause": self._cause}
             self._ended_at = now()
-        path = f"{self.order['folder']}/{EXIT_FILE}"
-        with suppress(OSError):  # the daemon still hears of it, if it is there
-            with open(f"{path}.new", "w") as file:
-                json.dump(self.state(), file)
-            os.replace(f"{path}.new", path)
+        self.recorder.save(self._facts())
 
-    def state(self) -> dict[str, Any]:
-        known = {"started": self.pid is not None, "pid": self.pid, "lingering": self.lingering}
+    def state(self) -> dict[str, Any] | None:
+        """What the daemon may be told. None while the last of the output is being written."""
+        return None if self._emptied_at is not None and not self.over else self._facts()
+
+    def _facts(self) -> dict[str, Any]:
         return {
             "op": "state",
             "format": FORMAT,
             "outcome": self.outcome,
             "at": self._ended_at,
-            **known,
+            "started": self.started,
+            "pid": self._pid if self.started else None,
+            "lingering": self.lingering,
         }

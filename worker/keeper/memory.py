@@ -36,14 +36,12 @@ class MemoryLimit:
 
     def exceeded(self) -> int | None:
         """The bytes in use. It takes two readings, since a fork during one counts pages twice."""
-        if now() < self.due:
-            return None
-        began, pids = time.process_time(), processes.descendants()
+        began, pids = time.thread_time(), processes.descendants()
         used = sum(map(_resident, pids))
         if used > self.limit_bytes:  # only then is the slow, exact count worth making
             used = sum(map(_own, pids))
         twice = self._was_over and used > self.limit_bytes
         self._was_over = used > self.limit_bytes
-        rest_s = min(10, max(EVERY_S, (time.process_time() - began) / CPU_SHARE))
+        rest_s = min(10, max(EVERY_S, (time.thread_time() - began) / CPU_SHARE))
         self.due = now() + (0.05 if self._was_over else rest_s)
         return used if twice else None

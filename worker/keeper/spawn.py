@@ -1,62 +1,82 @@
-"""Starts one process of a container. A user's paths are touched only with that user's rights."""
+"""Starts one process of a container, as a shell would.
+
+All of it happens in a forked child, which the keeper does not wait for. So a folder or a program on
+a hung mount holds up only that child, and a user's paths are touched only with that user's rights.
+"""
 
 import errno
 import json
 import os
+import resource
 import signal
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from gpuyard.driver import processes
+from gpuyard.worker import logs
 from gpuyard.worker.keeper import landlock
 
 Order = dict[str, Any]
 Streams = tuple[int | None, int, int] | str
 """Descriptors for stdin, stdout and stderr; or the path of a terminal for all three."""
 
-_RESET_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-_Execute = Callable[[bytes, list[bytes], dict[bytes, bytes], Streams], int]
+HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_IGNORED_SIGNALS = [n for n in signal.valid_signals() if signal.getsignal(n) is signal.SIG_IGN]
 
 
 class CannotStart(Exception):
     def __init__(self, exit_code: int, reason: str) -> None:
         self.exit_code, self.reason = exit_code, reason
 
+    def encode(self) -> bytes:
+        return json.dumps([self.exit_code, self.reason.encode(errors="replace").decode()]).encode()
 
-def start(order: Order, streams: Streams, aside: bool = False) -> int:
-    """`posix_spawn` is the quicker, but only a fork can confine itself first.
+    @classmethod
+    def decode(cls, data: bytes) -> "CannotStart":
+        return cls(*json.loads(data))
 
-    One that starts `aside` of a running job is not waited for, since a hung mount would then keep
-    the job's lease from running out. It reports its own failure, as a shell would.
-    """
-    with processes.tagging(order["tag"]):
-        if not (aside or order["account"] or order["cpus"] or order["forbidden"] is not None):
-            try:
-                return _run(order, streams, _spawn)
-            finally:
-                os.chdir("/")
-        reader, writer = os.pipe()
-        if not (pid := os.fork()):
-            exit_code = 125
-            try:
-                signal.set_wakeup_fd(-1)
-                _take_streams(streams)
-                _confine(order, streams)
-                _run(order, (0, 1, 2), _exec)
-            except CannotStart as error:
-                exit_code, told = error.exit_code, json.dumps([error.exit_code, error.reason])
-                os.write(
-                    2 if aside else writer,
-                    (f"gpuyard: {error.reason}\n" if aside else told).encode(),
-                )
-            finally:
-                os._exit(exit_code)
-    os.close(writer)
-    with open(reader, "rb") as complaints:
-        if not aside and (complaint := complaints.read()):
-            raise CannotStart(*json.loads(complaint))
-    return pid
+
+def start(order: Order, streams: Streams, complaints: int | None) -> int:
+    """The child writes why it cannot start to `complaints`, or else to its own stderr."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)  # until the child has its own
+    try:
+        with processes.tagging(order["tag"]):
+            return os.fork() or _become(order, streams, complaints)
+    finally:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
+
+
+def _become(order: Order, streams: Streams, complaints: int | None) -> NoReturn:
+    failure = CannotStart(125, f"cannot be set up on worker {order['worker']}")
+    try:
+        try:
+            signal.set_wakeup_fd(-1)
+            for number in (*HANDLED_SIGNALS, *_IGNORED_SIGNALS):
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            _take_streams(streams)
+            _close_all_but(complaints)
+            if complaints is not None:  # The log is how a later daemon knows that the job ran.
+                os.close(logs.create(order["folder"], logs.STREAMS[0]))
+            _confine(order, streams)
+            _run(order)
+        except CannotStart as error:
+            failure = error
+        except Exception as error:
+            failure.reason += f": {getattr(error, 'strerror', None) or repr(error)}"
+        if complaints is None:
+            os.write(2, f"gpuyard: {failure.reason}\n".encode(errors="replace"))
+        else:
+            os.write(complaints, failure.encode())
+    finally:
+        os._exit(failure.exit_code)
+
+
+def _close_all_but(kept: int | None) -> None:
+    """A child that hangs must not keep the keeper's sockets open."""
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, kept}:
+        with suppress(OSError):
+            os.close(descriptor)
 
 
 def _take_streams(streams: Streams) -> None:
@@ -75,7 +95,7 @@ def _confine(order: Order, streams: Streams) -> None:
             landlock.forbid(order["forbidden"])
         if order["account"]:
             uid, gid, groups = order["account"]
-            for stream in [streams] if isinstance(streams, str) else filter(None, streams):
+            for stream in (1, 2) if streams[0] is None else (0, 1, 2):
                 os.chown(stream, uid, -1)  # so that /dev/stdout can be opened
             os.setgroups(groups)
             os.setgid(gid)
@@ -84,62 +104,93 @@ def _confine(order: Order, streams: Streams) -> None:
         raise CannotStart(125, f"cannot be confined on worker {order['worker']}: {error}") from None
 
 
-def _run(order: Order, streams: Streams, execute: _Execute) -> int:
-    def raw(text: str) -> bytes:
-        return text.encode("latin-1")
+def _raw(text: str) -> bytes:
+    return text.encode("latin-1")
 
-    where, cwd = f"on worker {order['worker']}", raw(order["cwd"])
-    argv = list(map(raw, order["argv"]))
-    env = {raw(name): raw(value) for name, value in order["env"].items()}
-    if order.get("spare_cwd") and not os.access(cwd, os.X_OK):
-        env[b"PWD"] = cwd = raw(order["spare_cwd"])
+
+def _run(order: Order) -> NoReturn:
+    argv = list(map(_raw, order["argv"]))
+    env = {_raw(name): _raw(value) for name, value in order["env"].items()}
+    env[b"PWD"] = _enter_folder(order, env.get(b"PWD", b""))
+    if order["fallback"] and not os.access(argv[0], os.X_OK):
+        argv[0], warning = map(_raw, order["fallback"])
+        os.write(2, warning)
     try:
-        os.chdir(cwd)
-    except OSError as error:
-        folder = cwd[:500].decode(errors="replace")
-        reason = f"cannot enter the folder {folder} {where}: {error.strerror}; see --cwd"
-        raise CannotStart(125, reason) from None
-    if order["fallback"] and not os.access(argv[0], os.X_OK) and not isinstance(streams, str):
-        argv[0], warning = map(raw, order["fallback"])
-        os.write(streams[2], warning)
-    try:
-        return execute(_find_program(argv[0], env), argv, env, streams)
+        path = _find_program(argv[0], env)
+        _inherit(order.get("inherited") or {})
+        _execute(path, argv, env)
     except (OSError, ValueError) as error:
-        raise _cannot_run(argv[0], where, error) from None
+        raise _cannot_run(argv[0], f"on worker {order['worker']}", error) from None
 
 
-def _spawn(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: Streams) -> int:
-    actions: list[tuple[Any, ...]] = []
-    sources = streams
-    if isinstance(sources, str):  # a new session's first terminal becomes its own
-        actions, sources = [(os.POSIX_SPAWN_OPEN, 0, sources, os.O_RDWR, 0)], (None, 0, 0)
-    actions += [(os.POSIX_SPAWN_DUP2, fd, n) for n, fd in enumerate(sources) if fd is not None]
-    signals: Any = {"setsigmask": (), "setsigdef": _RESET_SIGNALS}
-    return os.posix_spawn(path, argv, env, file_actions=actions, setsid=True, **signals)
-
-
-def _exec(path: bytes, argv: list[bytes], env: dict[bytes, bytes], streams: Streams) -> int:
-    for number in _RESET_SIGNALS:
+def _enter_folder(order: Order, logical: bytes) -> bytes:
+    """Returns its name for $PWD, which is the submitter's own wherever that leads here too."""
+    cwd, spare = _raw(order["cwd"]), _raw(order.get("spare_cwd") or "")
+    enterable = (each for each in (cwd, logical, spare) if each and os.access(each, os.X_OK))
+    try:
+        os.chdir(entered := next(enterable, cwd))
+    except OSError as error:
+        where = f"{cwd[:500].decode(errors='replace')} on worker {order['worker']}"
+        raise CannotStart(
+            125, f"cannot enter the folder {where}: {error.strerror}; see --cwd"
+        ) from None
+    for name in map(os.path.normpath, (logical, entered)):
         with suppress(OSError):
-            signal.signal(number, signal.SIG_DFL)
-    os.execve(path, argv, env)
+            if os.path.isabs(name) and os.path.samefile(name, b"."):
+                return name
+    return os.getcwdb()
+
+
+def _inherit(inherited: dict[str, Any]) -> None:
+    """The worker's own priority and hard limits are the most that a job can have."""
+    if "umask" in inherited:
+        os.umask(inherited["umask"])
+    if (nicer := inherited.get("nice", -20) - os.nice(0)) > 0:
+        os.nice(nicer)
+    for name, *asked in inherited.get("limits", ()):
+        if (which := getattr(resource, f"RLIMIT_{name}", None)) in (None, processes.RLIMIT_LOCKS):
+            continue
+        own, asked = ([n % (1 << 64) for n in each] for each in (resource.getrlimit(which), asked))
+        if name == "MEMLOCK":  # InfiniBand needs the worker's limit, and a laptop's is tiny.
+            asked = list(map(max, own, asked))
+        hard = min(asked[1], own[1])
+        soft, hard = (n if n < 1 << 63 else -1 for n in (min(asked[0], hard), hard))
+        with suppress(OSError, ValueError):
+            resource.setrlimit(which, (soft, hard))
+
+
+def _execute(path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
+    """As `execvp` does, it gives a text file without a #! line to `sh`."""
+    try:
+        os.execve(path, argv, env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+        with open(path, "rb") as file:
+            if b"\0" in file.readline(256):
+                raise
+    os.execve(b"/bin/sh", [b"sh", b"--", path, *argv[1:]], env)
 
 
 def _find_program(name: bytes, env: dict[bytes, bytes]) -> bytes:
     """As a shell would, but on the job's PATH and not the keeper's."""
     if b"/" in name:
         return name
-    for folder in env.get(b"PATH", os.defpath.encode()).split(b":"):
-        path = os.path.join(folder or b".", name)
-        if os.access(path, os.X_OK) and os.path.isfile(path):
+    folders = env.get(b"PATH", os.defpath.encode()).split(b":")
+    not_executable = None
+    for path in filter(os.path.isfile, (os.path.join(each or b".", name) for each in folders)):
+        if os.access(path, os.X_OK):
             return path
+        not_executable = not_executable or path
+    if not_executable:
+        return not_executable
     raise FileNotFoundError(errno.ENOENT, "it is not on the PATH")
 
 
 def _cannot_run(program: bytes, where: str, error: OSError | ValueError) -> CannotStart:
     number, why = (error.errno, error.strerror) if isinstance(error, OSError) else (0, str(error))
     if number == errno.ENOEXEC:
-        why = "it is not a program for this machine; a script needs a #! line"
+        why = "it is neither a script nor a program for this machine"
     elif number == errno.ENOENT and b"/" in program and os.path.exists(program):
         why = "the interpreter on its #! line is missing, or that line ends in CRLF"
     elif number == errno.ENOENT and os.path.isfile(program):

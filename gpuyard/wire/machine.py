@@ -1,0 +1,98 @@
+"""What tells this machine from others when its host name cannot, and the folders that are its own.
+
+Daemons keep their state in folders called NAME@HOST, so that machines which share a home keep
+apart. DHCP and cloud images change host names, so each such folder also records whose it is.
+"""
+
+import functools
+import glob
+import hashlib
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+MARK = "machine.json"
+
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "ceph", "lustre", "gpfs", "beegfs", "panfs", "wekafs", "9p"),
+    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs", "fuse.gcsfuse", "fuse.s3fs"),
+)
+
+
+class Machine(Struct, frozen=True):
+    """Hashes of the installation's id, and of the serial numbers that a cloned VM does not keep."""
+
+    installation: str
+    hardware: frozenset[str]
+
+    def is_same(self, other: "Machine") -> bool:
+        """A machine stays itself when a network card is added or replaced."""
+        unknown = not (self.hardware and other.hardware)
+        alike = unknown or not self.hardware.isdisjoint(other.hardware)
+        return self.installation == other.installation and alike
+
+    def could_be_cloned_from(self, other: "Machine") -> bool:
+        """The hardware decides, since a machine without a system disk has a new id at each boot."""
+        if self.hardware and other.hardware:
+            return self.hardware.isdisjoint(other.hardware)
+        return self.installation != other.installation
+
+
+def _hash_of(path: str) -> str:
+    with suppress(OSError), open(path, "rb") as file:
+        return hashlib.sha256(b"gpuyard " + file.read(4096).strip()).hexdigest()[:16]
+    return ""
+
+
+@functools.cache
+def this_machine() -> Machine:
+    cards = (f"{os.path.dirname(card)}/address" for card in glob.glob("/sys/class/net/*/device"))
+    hardware = map(_hash_of, ["/sys/class/dmi/id/product_uuid", *cards])
+    return Machine(_hash_of("/etc/machine-id"), frozenset(filter(None, hardware)))
+
+
+def network_file_system(path: Path) -> str | None:
+    """The type of the file system under `path`, if it is a network one."""
+    import psutil
+
+    real = path.resolve()
+    mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest.fstype if nearest and nearest.fstype.startswith(_NETWORK_FILE_SYSTEMS) else None
+
+
+def owner_of(folder: Path) -> Machine | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((folder / MARK).read_bytes(), type=Machine)
+    return None
+
+
+def mark_as_own(folder: Path) -> None:
+    if owner_of(folder) != this_machine():
+        with suppress(OSError):  # On a full disk, the next start does it.
+            (folder / MARK).write_bytes(msgspec.json.encode(this_machine()))
+
+
+def under_earlier_host_names(base: Path, wanted: Callable[[str, str], object]) -> list[Path]:
+    """This machine's folders in `base` from when it had another name.
+
+    `wanted` is given a folder's NAME and HOST. Release 0.1.0 did not mark its folders, so those
+    count as this machine's if they are on a local disk, and all from one host.
+    """
+    marked, unmarked = [], dict[str, list[Path]]()
+    for folder in sorted(base.glob("*@*")):
+        name, _, host = folder.name.rpartition("@")
+        if host == socket.gethostname() or host.endswith(".jobs") or not wanted(name, host):
+            continue
+        if (owner := owner_of(folder)) is None:
+            unmarked.setdefault(host, []).append(folder)
+        elif owner.is_same(this_machine()):
+            marked.append(folder)
+    if not marked and len(unmarked) == 1 and not network_file_system(base):
+        return unmarked.popitem()[1]
+    return marked

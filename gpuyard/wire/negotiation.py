@@ -1,0 +1,57 @@
+"""Which of a master's features a request uses, so that an older master drops none in silence."""
+
+import functools
+import logging
+from typing import NamedTuple
+
+from gpuyard.model import features
+from gpuyard.model.spec import GroupSpec, Program
+from gpuyard.wire import requests as rq
+
+
+class Uses(NamedTuple):
+    needed: frozenset[str] = frozenset()
+    helpful: frozenset[str] = frozenset()  # without these it works as in the release before them
+
+
+def uses(request: rq.Request) -> Uses | None:
+    """None for a request that every release carries out in full."""
+    groups: tuple[GroupSpec, ...] = ()
+    programs: list[Program | None] = []
+    helpful = set()
+    match request:
+        case rq.Submit(spec=spec):
+            groups = spec.groups
+            helpful |= {features.ATTENDED} if spec.attended else set()
+        case rq.SetGroup(group=group) | rq.Demand(group=group):
+            groups = (group,)
+        case rq.StartContainer(program=program):
+            programs = [program]
+        case rq.Detach():
+            return Uses(frozenset({features.ATTENDED}))
+        case _:
+            return None
+    if any(each and each.inherited for each in programs + [group.program for group in groups]):
+        helpful.add(features.INHERIT)
+    needed = frozenset(name for group in groups for name in group.ask.features)
+    return Uses(needed, frozenset(helpful)) if needed or helpful else None
+
+
+def objection(used: Uses, offered: frozenset[str]) -> rq.Refusal | None:
+    """The answer to a request that must not be sent to a master with only these features."""
+    if missing := used.needed - offered:
+        return rq.Refusal(
+            f"the master is too old for {features.describe(missing)}. "
+            "Ask an admin to upgrade it, or do without that"
+        )
+    for name in sorted(used.helpful - offered):
+        _warn_once(name)
+    return None
+
+
+@functools.cache
+def _warn_once(feature: str) -> None:
+    logging.getLogger("gpuyard").warning(
+        "gpuyard: warning: the master is too old for %s, so the job goes without that",
+        features.describe([feature]),
+    )

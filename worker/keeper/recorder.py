@@ -1,0 +1,84 @@
+"""Writes a container's output and its outcome to disk, from a thread that the keeper can abandon.
+
+If the disk hangs, the pipes fill and the job waits at its next print, as it would in a shell.
+"""
+
+import json
+import os
+import select
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from gpuyard.worker import logs
+from gpuyard.worker.keeper import EXIT_FILE, channels, in_thread
+
+PIPE_READS = 32
+"""Enough to empty a pipe. A process outside the container may hold it open and go on writing."""
+
+
+class Recorder:
+    def __init__(self, order: dict[str, Any], readers: list[int], wake: Callable[[], None]) -> None:
+        self.unread = False  # set here when there is new output, and cleared by the keeper
+        self.done = self.saved = False
+        self._order, self._readers, self._wake = order, readers, wake
+        self._state: dict[str, Any] = {}
+        self._ringing = threading.Lock()
+        self._doorbell = os.eventfd(0)
+        in_thread(self._run)
+
+    def save(self, state: dict[str, Any]) -> None:
+        """A state that is not lingering is the last, and is written after all of the output."""
+        with self._ringing:
+            self._state = state
+            os.eventfd_write(self._doorbell, 1)
+
+    def _run(self) -> None:
+        folder, limit = self._order["folder"], self._order["log_limit"]
+        writers = [logs.LogWriter(folder, stream, limit) for stream in logs.STREAMS]
+        pipes = dict(zip(self._readers, writers, strict=False))
+        self._copy_until_the_end(pipes)
+        for reader, writer in pipes.items():
+            for _ in range(PIPE_READS):
+                if not (data := channels.read(reader)):
+                    break
+                writer.write(data)
+            os.close(reader)
+        for writer in writers:
+            writer.close()
+        self.saved = self._write(self._state)
+        with self._ringing:
+            os.close(self._doorbell)
+        self.done = True
+        self._wake()
+
+    def _copy_until_the_end(self, pipes: dict[int, logs.LogWriter]) -> None:
+        poll = select.poll()
+        for source in (self._doorbell, *pipes):
+            poll.register(source, select.POLLIN)
+        while True:
+            for source, _ in poll.poll():
+                if source == self._doorbell:
+                    os.eventfd_read(source)
+                    if not (state := self._state)["lingering"]:
+                        return
+                    self._write(state)
+                elif data := channels.read(source):
+                    pipes[source].write(data)
+                    if not self.unread:
+                        self.unread = True
+                        self._wake()
+                elif data is not None:
+                    poll.unregister(source)
+
+    def _write(self, state: dict[str, Any]) -> bool:
+        path = f"{self._order['folder']}/{EXIT_FILE}"
+        with suppress(OSError):
+            os.unlink(f"{path}.new")
+        with suppress(OSError):
+            with open(f"{path}.new", "x") as file:
+                json.dump(state, file)
+            os.replace(f"{path}.new", path)
+            return True
+        return False
