@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 SAVE_CLOCK_S = 60.0
 """A cluster with work saves its clock this often, even when nothing else changes."""
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
+LEAST_PAUSE_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 0.5, 30.0
 """Between trial writes to a store that has failed."""
 MAX_BUGS_IN_A_ROW = 3
 _FAILED = "the master failed ({!r}); its log has more"
@@ -64,7 +64,7 @@ class Term:
         self._relays = Relays(self._outbox)
         self._clock = SteadyClock(store.clock())
         self._bugs, self._abandoned = 0, False
-        self._saved_at = self._retry_at = self._clock.now
+        self._saved_at = self._tried_at = self._retry_at = self._clock.now
         self._pause_s, self._writable_since, self._relapsed = FIRST_PAUSE_S, -math.inf, False
         self._recover(self._queues_or(queues_of(settings)))
 
@@ -147,7 +147,7 @@ class Term:
                 self._outbox.reply(peer, ref, REVOKED)
                 return
             roles.check(who.role, message)
-            if self.cluster.read_only and isinstance(message, rq.Change) and not self._relapsed:
+            if isinstance(message, rq.Change) and self._worth_trying_now():
                 self._try_writing()  # Whoever has just made room need not sit out the pause.
             if isinstance(message, control.FromWorker):
                 self._desk.fleet.handle(Call(peer, ref, who), message)
@@ -223,7 +223,12 @@ class Term:
         self._retry_at = self.cluster.now + self._pause_s
         self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
 
+    def _worth_trying_now(self) -> bool:
+        rested = self.cluster.now >= self._tried_at + LEAST_PAUSE_S
+        return bool(self.cluster.read_only) and rested and not self._relapsed
+
     def _try_writing(self) -> None:
+        self._tried_at = self.cluster.now
         try:
             self._store.try_writing()
         except StoreError:

@@ -19,6 +19,7 @@ treats whatever goes unreported as lost.
 """
 
 import fcntl
+import functools
 import hashlib
 import itertools
 import logging
@@ -144,7 +145,6 @@ class WorkFolder:
             origin = _Origin(bytes(self.path), boot_id(), this_machine())
             (self.path / "origin.new").write_bytes(msgspec.json.encode(origin))
             (self.path / "origin.new").replace(self.path / "origin.json")
-        self._lent_beside = open_to_all(top.parent)
 
     def _copied_from(self) -> str | None:
         """A folder that was moved is still the same worker, and one that was copied is not."""
@@ -165,9 +165,9 @@ class WorkFolder:
         os.pwrite(self._identity, self.instance.encode(), 0)
         os.fsync(self._identity)
 
-    @property
+    @functools.cached_property
     def _lent(self) -> Path:
-        if self._lent_beside:
+        if open_to_all(self.top.parent):
             return self.top.with_name(f"{self.top.name}.jobs") / self.path.name
         digest = hashlib.sha256(self.instance.encode()).hexdigest()
         return Path(f"/var/tmp/gpuyard-jobs-{digest[:16]}")

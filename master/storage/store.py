@@ -135,7 +135,7 @@ class Store:
     def try_writing(self) -> None:
         """Writes about as much as a busy batch does, and leaves nothing behind."""
         self.db.scrub()  # A write-ahead log may be all that fills the disk.
-        self.db.write([(_META, [("trial", os.urandom(TRIAL_BYTES))])])
+        self.db.write([(_META, [("trial", bytes(TRIAL_BYTES))])])
         self.db.write([("DELETE FROM meta WHERE name = ?", [("trial",)])])
 
     def clock(self) -> ClockReading | None:

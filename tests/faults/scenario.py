@@ -103,7 +103,7 @@ class Scenario(World):
 
         def again(*_):
             self.asked -= 1
-            self.at(0.3, lambda: self.ask(request, on_answer))
+            self.at(1, lambda: self.ask(request, on_answer))
 
         self.asked += 1
         link = Connection(self, Life(self), self.tokens[Role.USER], _decode)

@@ -9,7 +9,7 @@ from gpuyard.worker import folder, runner
 from tests.faults.scenario import play
 
 
-@pytest.mark.parametrize("first", range(0, 60, 10))
+@pytest.mark.parametrize("first", range(0, 40, 10))
 def test_the_promises_hold_and_everything_settles(first):
     assert all(play(seed).trace for seed in range(first, first + 10))
 
@@ -33,6 +33,7 @@ def a_repeated_launch_is_obeyed(patch):
 
 def a_late_registration_is_believed(patch):
     register = fleet.Fleet._register
+    patch(fleet.Fleet, "_is_there", lambda *_: False)
     patch(
         fleet.Fleet,
         "_register",

@@ -6,6 +6,7 @@ anything, a message may come twice, and a daemon may crash at any send, order or
 
 import heapq
 import itertools
+import os
 import random
 import sys
 from contextlib import ExitStack, contextmanager
@@ -29,7 +30,7 @@ from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, LinkDown, Packet
 from gpuyard.wire.listener import Peer, Sent
 from gpuyard.wire.loop import Timer
-from gpuyard.worker import agent, availability, folder, orphans, runner
+from gpuyard.worker import agent, availability, command, folder, orphans, runner
 
 SETTINGS = {
     "spark.worker.timeout": "6s",
@@ -275,7 +276,8 @@ class World:
             "this_machine": lambda: host().machine,
         }
         stand_ins = {
-            term: {"log": quiet},
+            term: {"log": quiet, "gc": SimpleNamespace(collect=int, disable=int, enable=int)},
+            command: {"os": SimpleNamespace(**vars(os) | {"environb": {}})},
             availability: {"log": quiet},
             steady_clock: {
                 "time": clock,
