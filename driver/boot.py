@@ -5,6 +5,7 @@ it needs only the standard library, and checks before it imports anything else.
 """
 
 import argparse
+import errno
 import os
 import runpy
 import sys
@@ -22,6 +23,19 @@ def complain(path: str, problem: str) -> NoReturn:
     sys.exit(125)
 
 
+def run_executable(app: str, argv: List[str]) -> NoReturn:  # noqa: UP006
+    """As a shell would: a script with no #! line runs under sh, and a failure gives 126 or 127."""
+    try:
+        os.execv(app, argv)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:
+            os.execv("/bin/sh", ["sh", app, *argv[1:]])
+        missing = error.errno == errno.ENOENT
+        why = "its #! line names a missing interpreter, or ends in CRLF" if missing else None
+        print(f"gpuyard: cannot run {argv[0]}: {why or error.strerror}", file=sys.stderr)
+        sys.exit(127 if missing else 126)
+
+
 def run_driver(argv: List[str]) -> None:  # noqa: UP006
     """In this process, so that its command line goes on showing what it holds."""
     if argv[0] == "-m":  # an engine; see engines/
@@ -30,7 +44,7 @@ def run_driver(argv: List[str]) -> None:  # noqa: UP006
         return
     app = os.path.abspath(argv[0])
     if not app.endswith(".py") and os.access(app, os.X_OK):
-        os.execv(app, argv)
+        run_executable(app, argv)
     sys.argv = argv
     sys.path.insert(0, os.path.dirname(os.path.realpath(app)))
     module = sys.modules["__main__"] = types.ModuleType("__main__")

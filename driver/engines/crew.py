@@ -1,5 +1,6 @@
 """What the engines share: containers that are kept running, and the user's program beside them."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from gpuyard.driver import processes
-from gpuyard.driver.job import ProgramOptions
+from gpuyard.driver.job import ProgramOptions, gpu_models
 from gpuyard.driver.notices import notify
 from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model import keys
@@ -97,7 +98,7 @@ def executor_size(settings: Settings, extra_mib: int = 0) -> tuple[int, dict[str
         size["memory"] = settings[keys.EXECUTOR_MEMORY] + extra_mib
     if "gpu" in amounts:
         size |= {
-            "gpu_model": settings[keys.GPU_MODEL],
+            "gpu_model": "|".join(gpu_models(settings[keys.GPU_MODEL])) or None,
             "min_gpu_memory": settings[keys.MIN_GPU_MEMORY],
         }
     count = settings[keys.EXECUTOR_INSTANCES] or (settings[keys.CORES_MAX] or 0) // millicores
@@ -121,13 +122,23 @@ def start_node(
 
 def run_beside(argv: list[str], env: Mapping[str, str], step: Callable[[], object]) -> int:
     """Runs the user's program to its end. `step` takes a moment, and raises if the engine fails."""
-    with subprocess.Popen(argv, env={**os.environ, **env}) as program:
+    with _start(argv, {**os.environ, **env}) as program:
         try:
             while program.poll() is None:
                 step()
         finally:
             program.terminate()
     return processes.exit_code(program.returncode)
+
+
+def _start(argv: list[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """A script with no #! line runs under sh, as with execvp."""
+    try:
+        return subprocess.Popen(argv, env=env)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise GpuyardError(f"cannot run {argv[0]}: {error.strerror}") from None
+    return subprocess.Popen(["/bin/sh", *argv], env=env)
 
 
 def as_command(program: list[str]) -> list[str]:
