@@ -9,7 +9,7 @@ from contextlib import closing, nullcontext, suppress
 
 import click
 
-from gpuyard.cli import options, terminal
+from gpuyard.cli import local_port, options, terminal
 from gpuyard.driver.channel import PIECE_BYTES, Channel, running_container
 from gpuyard.driver.client import App
 from gpuyard.driver.notices import notify
@@ -64,7 +64,8 @@ def forward(
 ) -> int:
     """Bring a job's port to this machine's loopback, until the job ends.
 
-    PORT is by default the job's own {{port}}, and LOCAL the same number if that is free.
+    PORT is by default the job's own {{port}}. LOCAL is by default the same number, if that is free
+    and the job cannot need it on this machine. The address to use is printed.
     """
     match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})?", ports.strip())
     if not match or max(int(match[1] or 0), int(match[2] or 0)) > 65535:
@@ -74,12 +75,7 @@ def forward(
     if not (port := int(match[2] or 0) or found.port):
         raise BadInput(f"application {app.id} has no {{{{port}}}} in its command, so give a PORT")
     app.client.call(rq.CloseChannel(found.id, "none"), rq.Written)  # refused now, to a stranger
-    try:
-        listener = socket.create_server((LOOPBACK, int(match[1] or port)))
-    except OSError as error:
-        if match[1]:
-            raise GpuyardError(f"cannot listen on port {match[1]}: {error.strerror}") from None
-        listener = socket.create_server((LOOPBACK, 0))
+    listener = local_port.listen(app, found, port, int(match[1]) if match[1] else None)
 
     def accept() -> None:
         while True:
