@@ -1,11 +1,11 @@
 """Whose Unix account a container runs as. Only a root worker has a choice."""
 
-import itertools
 import os
 import pwd
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuyard.driver import tree
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
@@ -26,9 +26,8 @@ class Account(NamedTuple):
     def receive(self, folder: Path, whole: bool = False) -> None:
         """The top goes last, so that nobody else can reach in while root is at work there."""
         owner = self.entry.pw_uid, self.entry.pw_gid
-        for parent, folders, files in itertools.islice(os.walk(folder), None if whole else 1):
-            for name in (*folders, *files):
-                os.chown(os.path.join(parent, name), *owner, follow_symlinks=False)
+        for path in tree.walk(folder) if whole else folder.iterdir():
+            os.chown(path, *owner, follow_symlinks=False)
         os.chown(folder, *owner)
 
 

@@ -60,6 +60,7 @@ class Launcher:
     on_ready: Callable[[Ready], object]
     on_failed: Callable[[Outcome], object]
     on_worker_fault: Callable[[str], object]
+    alone: bool = False  # as Cache.provide means it
     keeper: Keeper | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     _account: Account | None = None
@@ -110,7 +111,7 @@ class Launcher:
         for file in sorted(self.program.files, key=lambda file: not file.spread):
             try:
                 (own / "work").mkdir(parents=True, exist_ok=True)
-                self.cache.provide(file, own.parent, own / "work", self.cancelled)
+                self.cache.provide(file, own.parent, own / "work", self.cancelled, self.alone)
             except Exception as error:  # whatever it is, the container must not wait for ever
                 if isinstance(error, OSError) and error.errno in _SHORTAGES:
                     raise

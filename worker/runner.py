@@ -27,7 +27,7 @@ from gpuyard.wire.requests import MAX_REASON, OpenChannel, Refusal, RelayedReply
 from gpuyard.worker import command, logs, ports, readiness
 from gpuyard.worker.availability import DISK_PATIENCE_S, Availability, fault_from
 from gpuyard.worker.background import Background, Result
-from gpuyard.worker.cache import Cache
+from gpuyard.worker.cache import Cache, is_alone
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
 from gpuyard.worker.health import Tenant
 from gpuyard.worker.keeper import EXIT_FILE, now
@@ -208,6 +208,7 @@ class Runner:
                 on_ready=partial(self._start, run),
                 on_failed=lambda outcome: self._conclude(run, News("state", outcome=outcome)),
                 on_worker_fault=partial(self._withdraw, run),
+                alone=is_alone(launch, (other.record.id for other in holding)),
             )
             launcher.begin()
 
