@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from gpuyard.driver import tree
+from gpuyard.driver.empty import ADVICE, is_blank
 from gpuyard.driver.notices import notify, printable
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import Shipped
@@ -61,6 +63,8 @@ def _split(text: str, flag: str) -> tuple[Path, str]:
     source, alias = text, ""
     if "#" in text and not os.path.exists(text):
         source, _, alias = text.rpartition("#")
+        if is_blank(source) or is_blank(alias):
+            raise BadInput(f"{flag} {text}: a part of PATH#NAME is empty. {ADVICE}")
     if not os.path.isfile(source) and not os.path.isdir(source):
         why = "only local files can be shipped" if "://" in source else "no such file or folder"
         raise BadInput(f"{flag} {source}: {why}")
@@ -81,12 +85,7 @@ def _ship(session: Session, parcel: Parcel) -> Shipped:
             file: IO[bytes]
             if parcel.path.is_dir():
                 file = stack.enter_context(tempfile.TemporaryFile())
-                with tarfile.open(fileobj=file, mode="w") as tar:
-                    if parcel.spread:
-                        for path in _to_upload(parcel.path):
-                            tar.add(path, path.relative_to(parcel.path), False, filter=_portable)
-                    else:
-                        tar.add(parcel.path.resolve(), ".", filter=_portable)
+                _pack(parcel, file)
                 file.seek(0)
             else:
                 file = stack.enter_context(open(parcel.path, "rb"))
@@ -108,13 +107,29 @@ def _ship(session: Session, parcel: Parcel) -> Shipped:
         raise type(error)(f"cannot ship {parcel.path}: {error}") from None
 
 
-def _to_upload(top: Path) -> list[Path]:
+def _pack(parcel: Parcel, file: IO[bytes]) -> None:
+    top = parcel.path.resolve()
+    if parcel.spread:
+        paths = _to_upload(top)
+    else:
+        paths = [entry.path for entry in tree.walk(top, lambda entry: entry.name != "__pycache__")]
+    with tarfile.open(fileobj=file, mode="w") as tar:
+        for path in paths:
+            tar.add(path, _within(top, path), recursive=False, filter=_portable)
+
+
+def _within(top: Path, path: str) -> str:
+    return path.removeprefix(str(top)).lstrip(os.sep)
+
+
+def _to_upload(top: Path) -> list[str]:
     from gpuyard.driver.ignored import not_ignored
 
     paths, sizes = [], Counter[str]()
-    for path in not_ignored(top):
-        paths.append(path)
-        sizes[path.relative_to(top).parts[0]] += path.lstat().st_size + tarfile.BLOCKSIZE
+    for entry in not_ignored(top):
+        paths.append(entry.path)
+        size = entry.stat(follow_symlinks=False).st_size + tarfile.BLOCKSIZE
+        sizes[_within(top, entry.path).partition(os.sep)[0]] += size
         if len(paths) % 1000 == 0 and sizes.total() > MAX_UPLOAD_BYTES:
             break
     if sizes.total() > MAX_UPLOAD_BYTES:
@@ -131,7 +146,7 @@ def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     member.mtime = 946_684_800  # 2000, since zip tools refuse anything before 1980
-    return None if member.isdev() or member.name.endswith("/__pycache__") else member
+    return None if member.isdev() else member
 
 
 def _upload(session: Session, file: IO[bytes], shipped: Shipped, name: str) -> None:

@@ -1,0 +1,38 @@
+"""Refuses empty values, which nearly always come from a shell variable that was not set.
+
+Taking such a value as "not given" would do something that nobody asked for: with `--after "$ID"`
+the job would start at once. The command line and the Python API share these rules.
+"""
+
+import os
+from collections.abc import Mapping
+
+from gpuyard.model.errors import BadInput
+
+ADVICE = "Give it a value or leave it out; if the value comes from a variable, check that it is set"
+
+_SEPARATORS = {"gpu_model": "|"}
+"""Keywords whose text is a list."""
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str | bytes | os.PathLike):
+        return not os.fspath(value).strip()
+    return False
+
+
+def refuse_empty(**keywords: object) -> None:
+    """Looks into lists and mappings too. An environment variable may have an empty value."""
+    for keyword, value in keywords.items():
+        if is_blank(value):
+            raise BadInput(f"{keyword}={value!r} is empty. {ADVICE}")
+        parts: list[object] = []
+        if isinstance(value, Mapping):
+            parts = [*value, *(() if keyword == "env" else value.values())]
+        elif isinstance(value, list | tuple | set | frozenset):
+            parts = [*value]
+        elif isinstance(value, str) and keyword in _SEPARATORS:
+            parts = [*value.split(_SEPARATORS[keyword])]
+        if any(map(is_blank, parts)):
+            shown = "a name" if keyword == "env" else f"a part of {value!r}"  # it may hold secrets
+            raise BadInput(f"{keyword}: {shown} is empty. {ADVICE}")
