@@ -19,6 +19,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import DRIVER, Ask, Attachment, GroupSpec, Shipped
 from gpuyard.model.states import AppState
+from gpuyard.model.text import packed
 from gpuyard.model.views import AppView
 from gpuyard.wire import requests as rq
 from gpuyard.wire.address import host_id
@@ -136,7 +137,7 @@ def _discover(settings: Settings) -> Found:
     """In a child process, like all that touches NVML or runs a script."""
     child = subprocess.run(
         [sys.executable, "-P", "-m", "gpuyard.worker.driver_devices"],
-        input=msgspec.json.encode(settings.text),
+        input=msgspec.json.encode(packed(settings.text)),
         stdout=subprocess.PIPE,
     )
     if child.returncode:

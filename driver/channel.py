@@ -1,12 +1,14 @@
 """The client's end of a channel into a live container; see worker/keeper/channels.py."""
 
 import os
+import select
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from gpuyard.driver.client import App, Client
+from gpuyard.driver.notices import notify
 from gpuyard.model.errors import BadInput, GpuyardError, Unavailable
 from gpuyard.model.spec import Window
 from gpuyard.model.states import ContainerState
@@ -51,10 +53,16 @@ class Channel:
             if (reply := self._call(request, rq.Written)).closed or reply.offset >= self._written:
                 return bool(data) and not reply.closed
 
-    def copy_from(self, descriptor: int) -> None:
-        with suppress(GpuyardError, OSError):  # its end is for the reader to report
-            while self.write(os.read(descriptor, PIECE_BYTES)):
+    def copy_from(self, descriptor: int, on_end: Callable[[], object] | None = None) -> None:
+        """Sends all that can be read from the descriptor, and then the end of the input.
+
+        `on_end` is called once the container has been given that end, or takes no more input.
+        """
+        with suppress(GpuyardError):  # the container has ended, which the reader will report
+            while self.write(_read_input(descriptor)):
                 pass
+        if on_end:
+            on_end()
 
     def resize(self, size: Window) -> None:
         with suppress(GpuyardError):
@@ -71,6 +79,18 @@ class Channel:
     def close(self) -> None:
         with suppress(GpuyardError):
             self._client.call(rq.CloseChannel(*self._where), rq.Written)
+
+
+def _read_input(descriptor: int) -> bytes:
+    """Waits for the next piece. An error ends the input, or the job would wait for it for ever."""
+    while True:
+        try:
+            return os.read(descriptor, PIECE_BYTES)
+        except BlockingIOError:
+            select.select([descriptor], [], [])
+        except OSError as error:
+            notify(f"warning: cannot read stdin ({error.strerror}), so the job's input ends here")
+            return b""
 
 
 def running_container(app: App, wanted: str | None, wait: bool = False) -> ContainerView:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from msgspec.structs import replace
 
+from gpuyard.driver.empty import refuse_empty
 from gpuyard.driver.follow import Event, Missing, Output, events
 from gpuyard.driver.job import Argument, JobOptions, Path, job_spec, optional_duration
 from gpuyard.driver.notices import notify
@@ -18,6 +19,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Shipped
 from gpuyard.model.states import AppState, Role, parse_app_id, parse_id
+from gpuyard.model.text import escaped
 from gpuyard.model.views import (
     AppSummary,
     AppView,
@@ -52,6 +54,7 @@ SUBMIT_PATIENCE_S = 60.0
 
 def connect(master: str | None = None, *, token_file: Path | None = None) -> "Client":
     """Reaches a cluster. With no arguments, the one that the command line would use."""
+    refuse_empty(master=master, token_file=token_file)
     client = open_client(master, token_file)
     try:
         client.info()
@@ -134,6 +137,7 @@ class Client:
         """Submits a driver, or an application master, to run on the cluster."""
         from gpuyard.driver import spark
 
+        refuse_empty(app=app)
         settings = spark.checked(Settings(conf or {}))
         return self.submit_spec(spark.cluster_mode(self, settings, os.fspath(app), args), key, id)
 
@@ -163,6 +167,7 @@ class Client:
     def service(self, name: str) -> "Service":
         from gpuyard.driver.service import Service
 
+        refuse_empty(name=name)
         return Service(self, self.call(rq.ListServices(name), rq.Services).rows[0])
 
     def services(self) -> list[ServiceView]:
@@ -230,17 +235,20 @@ class Client:
         self, worker: str, reason: str = "", *, deadline: float | str | None = None
     ) -> WorkerView:
         """It gets no new work. With a `deadline`, what still runs after that long is stopped."""
+        refuse_empty(worker=worker)
         within_s = optional_duration(deadline)
         return self.call(rq.Drain(worker, reason, within_s), rq.Workers).rows[0]
 
     def resume(self, worker: str, gpus: Sequence[str | int] = ()) -> WorkerView:
         """Ends a drain, and lifts the faults of its GPUs; or only those of `gpus`."""
+        refuse_empty(worker=worker, gpus=gpus)
         return self.call(rq.Resume(worker, tuple(map(str, gpus))), rq.Workers).rows[0]
 
     def create_token(
         self, user: str | None = None, *, admin: bool = False, worker: bool = False
     ) -> str:
         """For a user or for workers. The master keeps no copy, so it is shown this once."""
+        refuse_empty(user=user)
         if worker == (user is not None) or (worker and admin):
             raise BadInput("a token is either for a user (--user NAME [--admin]) or --worker")
         role = Role.WORKER if worker else Role.ADMIN if admin else Role.USER
@@ -253,6 +261,7 @@ class Client:
 
     def revoke_token(self, which: str) -> list[TokenView]:
         """One token by its id, or all of a user's by their name."""
+        refuse_empty(which=which)
         return self.call(rq.RevokeToken(which), rq.Tokens).rows
 
     def audit(self, limit: int = 100) -> list[AuditEntry]:
@@ -309,7 +318,9 @@ class Client:
     def submit_spec(
         self, spec: AppSpec, key: str | None = None, id: int | None = None, brief: bool = False
     ) -> "App":
-        request = rq.Submit(key or (f"id {id}" if id else _new_key()), spec, id, brief)
+        refuse_empty(key=key, id=id)
+        chosen_key = escaped(key) if key else f"id {id}" if id else _new_key()
+        request = rq.Submit(chosen_key, spec, id, brief)
         try:
             view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
         except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
@@ -395,6 +406,7 @@ class App:
 
     def output(self, *, follow: bool = False, container: str | None = None) -> Iterator[Output]:
         """What its containers printed, as `(container, stream, data)`, and with `follow` will."""
+        refuse_empty(container=container)
         self.status()
         for event in self.events(follow, container):
             if isinstance(event, Missing):

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 from gpuyard.driver import functions, processes, spark, task
 from gpuyard.driver.attach import Attached, Watcher
 from gpuyard.driver.client import Client, open_client
+from gpuyard.driver.empty import refuse_empty
 from gpuyard.driver.foreman import SET_GROUP_PATIENCE_S, Foreman
 from gpuyard.driver.job import Path
 from gpuyard.driver.notices import notify, printable
@@ -25,6 +26,7 @@ from gpuyard.model.devices import GPU, Devices, addresses, any_simulated, visibi
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import Shipped
+from gpuyard.model.text import unpacked
 from gpuyard.wire import requests as rq
 from gpuyard.wire.home import find_contact
 
@@ -61,6 +63,7 @@ class Context(concurrent.futures.Executor):
     ) -> None:
         if not isinstance(conf or {}, Mapping):
             raise BadInput(f"conf is a dictionary of settings; did you mean master={conf!r}?")
+        refuse_empty(master=master, token_file=token_file)
         packed = functions.pack_function((initializer, tuple(initargs)), with_globals=True)
         self._with_globals = initializer is not None
         self._ids = itertools.count()
@@ -88,13 +91,14 @@ class Context(concurrent.futures.Executor):
     def _join(self, cleanup: ExitStack, app_id: int, stated: Settings) -> "_Parts":
         client = cleanup.enter_context(Client(find_contact()))
         spec = client.call(rq.GetDriverSetup(app_id), rq.DriverSetup, SET_GROUP_PATIENCE_S).spec
-        settings = Settings(spec.conf, stated.text)
+        submitted = unpacked(spec.conf)
+        settings = Settings(submitted, stated.text)
         settings.warnings = stated.warnings  # `submit` has given its own
         if late := {
             name
             for name in stated.text
             if name.startswith(("spark.master", "spark.driver.resource", "spark.driver.cores"))
-            and stated.text[name] != spec.conf.get(name)
+            and stated.text[name] != submitted.get(name)
         }:
             notify(f"warning: ignoring {', '.join(sorted(late))}: the driver is already running")
         spark.checked(settings)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec.structs import replace
 
 from gpuyard.driver import environment
+from gpuyard.driver.empty import refuse_empty
 from gpuyard.driver.notices import notify, printable
 from gpuyard.model import keys
 from gpuyard.model.arrays import parse_array
@@ -25,6 +26,7 @@ from gpuyard.model.spec import (
     Window,
 )
 from gpuyard.model.states import parse_app_id
+from gpuyard.model.text import escaped
 from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
 
 if TYPE_CHECKING:
@@ -79,9 +81,10 @@ class JobOptions(SizeOptions, ProgramOptions, AppOptions, total=False):
     name: str | None
 
 
-def refuse_unknown(function: str, options: Mapping[str, object], known: Any) -> None:
+def check_options(function: str, options: Mapping[str, object], known: Any) -> None:
     if unknown := options.keys() - known.__optional_keys__:
         raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+    refuse_empty(**options)
 
 
 def job_spec(
@@ -92,7 +95,7 @@ def job_spec(
     terminal: Window | None = None,
 ) -> AppSpec:
     """Everything is checked before any file is sent."""
-    refuse_unknown("run", options, JobOptions)
+    check_options("run", options, JobOptions)
     nodes, array = options.get("nodes"), options.get("array")
     indices, at_once = (None, None) if array is None else parse_array(str(array))
     if indices and nodes is not None:
@@ -168,7 +171,7 @@ def _ask(options: SizeOptions) -> Ask:
         raise BadInput("--gpus 0 leaves no card for the other GPU options to describe")
     if part and amounts[GPU] < WHOLE:
         raise BadInput("--gpu-memory and a fraction for --gpus each set the share; give one")
-    cores = options.get("cores")
+    cores, labels = options.get("cores"), (options.get("on") or {}).items()
     return Ask(
         0 if cores is None else parse_cores(cores),
         parse_size(options.get("memory") or 0),
@@ -176,9 +179,7 @@ def _ask(options: SizeOptions) -> Ask:
         part,
         least,
         models,
-        tuple(
-            sorted((name, str(value).strip()) for name, value in (options.get("on") or {}).items())
-        ),
+        tuple(sorted((escaped(name), escaped(str(value).strip())) for name, value in labels)),
     )
 
 
@@ -186,6 +187,8 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
     lists = command, options.get("files"), options.get("archives")
     if any(isinstance(each, str | bytes) for each in lists):
         raise BadInput('command, files and archives are lists, as in ["python", "train.py"]')
+    command = list(command)
+    refuse_empty(command=command[0] if command else None)
     shipped = tuple[Shipped, ...]()
     upload, stated = options.get("upload", False), options.get("env") or {}
     if overridden := stated.keys() & VISIBILITY_VARIABLES:

@@ -67,7 +67,7 @@ def service_spec(
     options: ServiceOptions,
     ship: job.Ship,
 ) -> AppSpec:
-    job.refuse_unknown("start_service", options, ServiceOptions)
+    job.check_options("start_service", options, ServiceOptions)
     if not re.match(NAME, name):
         raise BadInput(f"{name!r} is not a name: use letters, digits and . _ @ + -")
     if not 0 <= replicas <= MAX_REPLICAS:
@@ -164,7 +164,7 @@ class Service:
         self, command: Sequence[job.Argument] | None = None, **options: Unpack[ReplicaOptions]
     ) -> ServiceView:
         """Replaces the replicas one at a time. Whatever is not given stays as it is."""
-        job.refuse_unknown("update", options, ReplicaOptions)
+        job.check_options("update", options, ReplicaOptions)
         (old,) = self.client.call(rq.GetDriverSetup(self.id), rq.DriverSetup).spec.groups
         group, self._updated = _updated(old, command, options, self.client.ship), True
         return self._call(rq.SetGroup(self.id, group))

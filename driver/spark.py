@@ -29,6 +29,7 @@ from gpuyard.model.spec import (
     Program,
     Shipped,
 )
+from gpuyard.model.text import packed
 from gpuyard.model.units import CORE, WHOLE, ratio
 
 
@@ -172,7 +173,7 @@ def app_spec(
         printable(settings[keys.APP_NAME] or name),
         tuple(groups),
         settings[keys.QUEUE],
-        settings.text,
+        packed(settings.text),
         attachment,
         settings[keys.WAIT_FOR_WORKERS],
         stopping(settings[keys.KILL_GRACE], settings[keys.KILL_SIGNAL], settings[keys.KILL_TARGET]),

@@ -15,12 +15,14 @@ from msgspec.structs import replace
 from gpuyard.driver import job, spark, task
 from gpuyard.driver.attach import Attached
 from gpuyard.driver.client import Client, open_client
+from gpuyard.driver.empty import refuse_empty
 from gpuyard.driver.notices import printable
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import GroupSpec, Policy
 from gpuyard.model.states import AppState, Cause, ContainerState
+from gpuyard.model.text import unpacked
 from gpuyard.model.views import Capacity, ContainerView
 from gpuyard.wire import requests as rq
 from gpuyard.wire.address import Address, is_loopback, route_to
@@ -62,7 +64,7 @@ class Container:
     def start(self, command: Sequence[job.Argument], **options: Unpack[job.ProgramOptions]) -> None:
         """A command that cannot be run comes back as a completion."""
         master = self._master
-        job.refuse_unknown("start", options, job.ProgramOptions)
+        job.check_options("start", options, job.ProgramOptions)
         if self._started:
             raise GpuyardError(f"container {self.id} has been started; ask for another")
         program = job.program_of(command, options, master.client.ship)
@@ -120,6 +122,7 @@ class ApplicationMaster:
         master: str | None = None,
         token_file: job.Path | None = None,
     ) -> None:
+        refuse_empty(master=master, token_file=token_file)
         settings = Settings(conf or {}, {keys.MASTER.name: master})
         self._attached: Attached | None = None
         self._asks: dict[str, GroupSpec] = {}
@@ -148,7 +151,7 @@ class ApplicationMaster:
                 spec = session.call(rq.GetDriverSetup(self.app_id), rq.DriverSetup).spec
                 assert session.peer
                 self._leader = session.peer
-            self.conf, self._shipped = spec.conf | settings.text, spec.shipped
+            self.conf, self._shipped = unpacked(spec.conf) | settings.text, spec.shipped
             earlier, more = [], True
             while more:
                 events, more = self._read(0)
@@ -199,7 +202,7 @@ class ApplicationMaster:
         **size: Unpack[job.SizeOptions],
     ) -> None:
         """For `count` more. Their grants carry `name`, which tells one kind from another."""
-        job.refuse_unknown("ask", size, job.SizeOptions)
+        job.check_options("ask", size, job.SizeOptions)
         if count < 0 or isinstance(prefer, str) or isinstance(avoid, str):
             raise BadInput("count is 0 or more, and prefer and avoid are lists of workers")
         if not re.fullmatch(r"(?a)\w[\w-]{0,99}", name):

@@ -21,6 +21,7 @@ from gpuyard.model.devices import GPU, Device, Devices
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.keys import Key
 from gpuyard.model.settings import Settings, read_text
+from gpuyard.model.text import replaced
 from gpuyard.worker.probe import run_bounded
 
 MAX_ADDRESSES = 4096
@@ -157,7 +158,7 @@ def _run_script(script: str, resource: str, timeout_s: float) -> tuple[Device, .
         parsed: Any = json.JSONDecoder().raw_decode(result.stdout.lstrip())[
             0
         ]  # Spark allows a tail
-        listing = msgspec.convert(parsed, _ScriptOutput)
+        listing = msgspec.convert(replaced(parsed), _ScriptOutput)
         if listing.name.strip().lower() != resource:
             raise ValueError(f"it names the resource {listing.name!r}")
         return _devices(listing)

@@ -9,6 +9,7 @@ from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
+from gpuyard.model.text import replaced, unpacked
 from gpuyard.worker import discovery
 from gpuyard.worker.probe import NVML_PROGRAM, run_bounded
 from gpuyard.worker.sample import Sample
@@ -32,7 +33,7 @@ def find(settings: Settings) -> Found:
 
 if __name__ == "__main__":
     try:
-        found = find(Settings(msgspec.json.decode(sys.stdin.buffer.read())))
+        found = find(Settings(unpacked(msgspec.json.decode(sys.stdin.buffer.read()))))
     except GpuyardError as error:
         found = Found(error=str(error))
-    sys.stdout.buffer.write(msgspec.json.encode(found))
+    sys.stdout.buffer.write(msgspec.json.encode(replaced(found)))

@@ -37,7 +37,7 @@ def main(module: str, *arguments: str) -> int:
     with scratch_folder() as folder:
         env = {name: value.replace("{scratch}", str(folder)) for name, value in os.environ.items()}
         for name in [name for name in env if name.startswith(FILE_PREFIX)]:
-            (folder / name.removeprefix(FILE_PREFIX)).write_text(env.pop(name))
+            (folder / name.removeprefix(FILE_PREFIX)).write_bytes(os.fsencode(env.pop(name)))
         command = [sys.executable, "-m", module]
         if module == "spark-class":
             command, env["SPARK_HOME"] = [str(spark_home() / "bin/spark-class")], str(spark_home())

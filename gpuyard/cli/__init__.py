@@ -2,11 +2,15 @@
 
 import os
 import sys
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
 
 import click
 
 from gpuyard import __version__
+from gpuyard.cli import stdio
+from gpuyard.cli.empty import refuse_empty_values
 from gpuyard.driver.notices import printable
 from gpuyard.model.errors import GpuyardError
 
@@ -28,17 +32,19 @@ SECTIONS = {
 MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
 
 
+@cache
+def load_command(name: str) -> click.Command:
+    command: click.Command = getattr(import_module(f"gpuyard.cli.{MODULES[name]}"), name)
+    refuse_empty_values(command)
+    return command
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in MODULES:
-            return None
-        command: click.Command = getattr(
-            import_module(f"gpuyard.cli.{MODULES[cmd_name]}"), cmd_name
-        )
-        return command
+        return load_command(cmd_name) if cmd_name in MODULES else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in SECTIONS.items():
@@ -60,27 +66,27 @@ def gpuyard() -> None:
 
 
 def main() -> None:
+    stdio.prepare()
+    command: click.Command = gpuyard
     try:
-        command, name = gpuyard, os.path.basename(sys.argv[0])
+        name = os.path.basename(sys.argv[0])
         if name in ("spark-submit", "spark2-submit", "spark3-submit"):
-            command = import_module("gpuyard.cli.submit").submit
+            command = load_command("submit")
         else:
             name = "gpuyard"
         code = command.main(prog_name=name, standalone_mode=False, windows_expand_args=False)
         sys.stdout.flush()
     except click.ClickException as error:
-        error.show()
+        with suppress(OSError):
+            error.show()
         code = error.exit_code
     except click.Abort:
         code = 130
-    except GpuyardError as error:
-        print(f"gpuyard: {printable(str(error))}", file=sys.stderr)
-        code = error.exit_code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = 141
-    except OSError as error:  # a full disk under stdout, a folder that cannot be made, and the like
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        print(f"gpuyard: {printable(str(error))}", file=sys.stderr)
-        code = GpuyardError.exit_code
+    except (GpuyardError, OSError) as error:  # the second is a full disk under stdout, and the like
+        with suppress(OSError):
+            print(f"gpuyard: {printable(str(error))}", file=sys.stderr)
+        code = error.exit_code if isinstance(error, GpuyardError) else GpuyardError.exit_code
+    stdio.finish()
     sys.exit(code)

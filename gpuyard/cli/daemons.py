@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from gpuyard.cli import options
+from gpuyard.cli import options, stdio
 from gpuyard.cli.options import Checked
 from gpuyard.driver.notices import notify, printable
 from gpuyard.model import keys
@@ -21,6 +21,7 @@ from gpuyard.model.errors import GpuyardError, Unavailable
 from gpuyard.model.settings import Settings, parse_pairs
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import Offer
+from gpuyard.model.text import escaped
 from gpuyard.model.units import WHOLE, parse_cores, parse_size
 from gpuyard.wire import home, machine
 from gpuyard.wire.address import DEFAULT_PORT, EVERYWHERE, LOOPBACK, Address
@@ -54,6 +55,15 @@ def _begin(who: str, level: str, conf: tuple[str, ...], file: str | None) -> tup
     loop = Loop()
     loop.on_signal(loop.stop, signal.SIGINT, signal.SIGTERM)
     return loop, settings
+
+
+def _say_ready(line: str) -> None:
+    """A daemon goes on working even if nobody can be told that it does."""
+    try:
+        print(printable(line), flush=True)
+    except OSError as error:
+        log.warning("cannot write to stdout (%s): %s", error.strerror, line)
+        stdio.finish()
 
 
 def _hold_lifeline(loop: Loop, on_cut: Callable[[], None]) -> None:
@@ -108,7 +118,7 @@ def master(
         loop.on_signal(server.reload_queues, signal.SIGHUP)
         line = f"master listening at {server.url}, with its state in {server.state_name}"
         line += f"; status page at {server.web_url}" if server.web_url else ""
-        print(line + (f" and REST at {server.rest_url}" if server.rest_url else ""), flush=True)
+        _say_ready(line + (f" and REST at {server.rest_url}" if server.rest_url else ""))
         if lifeline:
             _hold_lifeline(loop, loop.stop)
         server.serve()
@@ -146,7 +156,7 @@ def _announce(offer: Offer, name: str) -> None:
     amounts = tuple((kind, len(found) * WHOLE) for kind, found in offer.devices.items() if found)
     simulated = any_simulated(offer.devices)
     has = Ask(offer.millicores, offer.memory_mib, amounts)
-    print(f"worker {name} registered: {has}{' (GPUs simulated)' * simulated}", flush=True)
+    _say_ready(f"worker {name} registered: {has}{' (GPUs simulated)' * simulated}")
 
 
 @click.command(context_settings=_AS_IN_SPARK)
@@ -203,7 +213,7 @@ def worker(
     if lifeline:
         # Jobs of root's own local cluster can read its token anyway, so they may submit more jobs.
         settings = Settings({keys.ALLOW_ROOT.name: True}, settings.text)
-    labels = {k: v.strip() for k, v in parse_pairs(label, "--label").items()}
+    labels = {escaped(k): escaped(v.strip()) for k, v in parse_pairs(label, "--label").items()}
     if (contact := _await_contact(loop, url or master, token_file)) is None:
         return
     installed_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
@@ -252,7 +262,8 @@ def local(
     port = _usual_port_if_free() if port is None else port
     cluster = LocalCluster(flags, workers, cores, memory, simulate_gpus, port, private=False)
     with closing(cluster):
-        print(*cluster.announcements, f"ready at {cluster.contact.url}", sep="\n", flush=True)
+        for line in (*cluster.announcements, f"ready at {cluster.contact.url}"):
+            _say_ready(line)
         if login := home.load(home.home() / home.LOGIN):
             notify(
                 f"you are logged in to {login.url}, so give commands --master {cluster.contact.url}"

@@ -4,14 +4,14 @@ import getpass
 import os
 import re
 import sys
-from importlib import import_module
 
 import click
 from click.shell_completion import get_completion_class
 
-from gpuyard.cli import options
+from gpuyard.cli import load_command, options
 from gpuyard.driver.notices import notify
 from gpuyard.model.errors import BadInput
+from gpuyard.model.text import escaped, replaced
 from gpuyard.wire import home
 
 _UNIT = """\
@@ -42,11 +42,11 @@ LimitMEMLOCK=infinity"""
 
 
 def _quoted(word: str) -> str:
-    if not word.isprintable():
+    if not replaced(word).isprintable():
         raise BadInput(f"{word!r} cannot be written in a unit")
     plain = word and not set(word) & set(" \"'\\;")
-    escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
-    return escaped if plain else f'"{escaped}"'
+    text = escaped(word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%"))
+    return text if plain else f'"{text}"'
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -60,20 +60,23 @@ def systemd(own: bool, daemon: str, flags: tuple[str, ...]) -> None:
     gpuyard systemd worker --label rack=a | sudo tee /etc/systemd/system/gpuyard-worker.service
     sudo systemctl enable --now gpuyard-worker
     """
-    command = getattr(import_module("gpuyard.cli.daemons"), daemon)
-    given = command.make_context(daemon, list(flags)).params
+    given = load_command(daemon).make_context(daemon, list(flags)).params
     for warning in options.load_settings(given["conf"], given["properties_file"]).warnings:
         notify(f"warning: {warning}")
     if re.search(r"://[^/]*:[^/]*@|[?&]password=", given.get("state") or ""):
         raise BadInput("anyone can read a unit, so put the database's password in ~/.pgpass")
     words = [sys.executable, "-P", "-m", "gpuyard", daemon, *flags]
     lines = [] if own else [f"User={getpass.getuser()}"]
-    lines.append(f"Environment={_quoted(f'GPUYARD_HOME={home.home()}')}")
+    folder, variable = os.getcwd(), f"GPUYARD_HOME={home.home()}"
+    if (folder + variable).isprintable():
+        lines.append(f"Environment={_quoted(variable)}")
+    else:  # systemd takes bytes that are not UTF-8 in a command's arguments, and nowhere else
+        words, folder = ["/usr/bin/env", f"--chdir={folder}", variable, *words], "/"
     lines.append(_WORKER if daemon == "worker" else "ExecReload=/bin/kill -HUP $MAINPID")
     unit = _UNIT.format(
         daemon=daemon,
         command=" ".join(_quoted(word).replace("$", "$$") for word in words),
-        folder=os.getcwd().replace("%", "%%"),
+        folder=folder.replace("%", "%%"),
         lines="\n".join(lines),
         target="default.target" if own else "multi-user.target",
     )

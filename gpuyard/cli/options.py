@@ -18,6 +18,7 @@ from gpuyard.model.devices import NAME
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings, parse_pairs, read_properties
 from gpuyard.model.states import parse_id
+from gpuyard.model.text import replaced
 from gpuyard.wire.home import find_contact
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -118,4 +119,8 @@ def tables() -> ModuleType:
 
 
 def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+    try:
+        encoded = msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        encoded = msgspec.json.encode(replaced(value))
+    sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")

@@ -7,7 +7,7 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from gpuyard.driver.channel import Channel
@@ -29,9 +29,12 @@ def term() -> str:
 
 
 def stdin_has_data() -> bool:
-    """A pipe or a file, as against a terminal or /dev/null."""
+    """Whether stdin is anything but a terminal or /dev/null."""
     with suppress(OSError):
-        return not stat.S_ISCHR(os.fstat(0).st_mode)
+        found = os.fstat(0)
+        if not stat.S_ISCHR(found.st_mode):
+            return True
+        return not os.isatty(0) and found.st_rdev != os.stat(os.devnull).st_rdev
     return False
 
 
@@ -46,8 +49,9 @@ def input_is_waiting() -> bool:
     return False
 
 
-def feed(channel: Channel) -> None:
-    threading.Thread(target=channel.copy_from, args=(0,), daemon=True).start()
+def feed(channel: Channel, on_end: Callable[[], object] | None = None) -> None:
+    """Sends stdin from a thread, which calls `on_end` as `Channel.copy_from` describes."""
+    threading.Thread(target=channel.copy_from, args=(0, on_end), daemon=True).start()
 
 
 @contextmanager

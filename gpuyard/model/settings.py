@@ -124,15 +124,15 @@ def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
     return parsed
 
 
-def read_text(path: str | Path, what: str, limit: int = MAX_FILE_BYTES) -> str:
-    """A text file that a user wrote."""
+def read_text(
+    path: str | Path, what: str, limit: int = MAX_FILE_BYTES, errors: str = "replace"
+) -> str:
+    """A text file that a user wrote. `errors` says what becomes of bytes that are not UTF-8."""
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(path, encoding="utf-8-sig", errors=errors) as file:
             text = file.read(limit + 1)
     except OSError as error:
         raise BadInput(f"cannot read {what} {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        text = "\0"
     if "\0" in text:
         raise BadInput(f"{what} {path} is not UTF-8 text; save it as UTF-8")
     if len(text) > limit:
@@ -145,7 +145,7 @@ def read_text(path: str | Path, what: str, limit: int = MAX_FILE_BYTES) -> str:
 def read_properties(path: str | Path) -> dict[str, str]:
     import javaproperties
 
-    lines = read_text(path, "the properties file").split("\n")
+    lines = read_text(path, "the properties file", errors="surrogateescape").split("\n")
     try:
         # To Java, a blank after a backslash ends the line there, which no one means or sees.
         return javaproperties.loads("\n".join(line.strip() for line in lines))

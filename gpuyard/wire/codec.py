@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gpuyard.model.errors import BadInput
+from gpuyard.model.text import replaced
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 8 << 20
@@ -37,10 +38,12 @@ _BAD = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 def encode(message: Message, ref: int = 0) -> bytes:
+    """In text, a byte that is not UTF-8 becomes U+FFFD. What must be exact is sent as bytes."""
     try:
-        return msgspec.msgpack.encode((VERSION, ref, message))
-    except UnicodeEncodeError as error:
-        raise BadInput(f"{error.object!r} is not UTF-8 text") from None
+        try:
+            return msgspec.msgpack.encode((VERSION, ref, message))
+        except UnicodeEncodeError:
+            return msgspec.msgpack.encode((VERSION, ref, replaced(message)))
     except OverflowError:
         raise BadInput("a number in the request is too large") from None
 

@@ -34,7 +34,8 @@ class Row:
 
 
 def read_rows(path: str, *columns: str) -> Iterator[Row]:
-    reader = csv.reader(read_text(path, "the trace", MAX_BYTES).split("\n"), skipinitialspace=True)
+    text = read_text(path, "the trace", MAX_BYTES, errors="backslashreplace")
+    reader = csv.reader(text.split("\n"), skipinitialspace=True)
     filled = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip().lower() for name in next(filled, [])]

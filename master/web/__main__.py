@@ -27,8 +27,8 @@ def main() -> None:
         server_header=False,
         lifespan="off",
         ws="none",
-        ssl_certfile=brief.certificate,
-        ssl_keyfile=brief.key,
+        ssl_certfile=os.fsdecode(brief.certificate) if brief.certificate else None,
+        ssl_keyfile=os.fsdecode(brief.key) if brief.key else None,
     )
     uvicorn.Server(config).run([socket.socket(fileno=each) for each in brief.sockets])
 

@@ -36,8 +36,8 @@ class Brief(Struct):
     master: str
     server_key: bytes
     stock_token: str | None
-    certificate: str | None
-    key: str | None
+    certificate: bytes | None  # these two are paths
+    key: bytes | None
 
 
 class Launcher:
@@ -67,7 +67,8 @@ class Launcher:
             keyring.stock_token.reveal() if keyring.stock_token else None,
         )
         sockets = [each.fileno() for each in self._sockets]
-        self._brief = Brief(sockets, masters(), keyring.server.public, stock, *self._tls)
+        certificate, key = (os.fsencode(path) if path else None for path in self._tls)
+        self._brief = Brief(sockets, masters(), keyring.server.public, stock, certificate, key)
         self._await_visitor()
 
     def close(self) -> None:
