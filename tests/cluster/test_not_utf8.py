@@ -100,7 +100,8 @@ def test_submit(here, yard, mode):
         import os, gpuyard
         def look():
             import helper
-            return os.environb[b"X"], os.environb[b"Y"], sorted(os.listdir(b"."))[:3]
+            names = sorted(name for name in os.listdir(b".") if name.startswith(b"caf"))
+            return os.environb[b"X"], os.environb[b"Y"], names
         with gpuyard.Context() as ctx:
             print(ctx.submit(look).result())
     """
