@@ -135,7 +135,7 @@ class Term:
                     self._settings,
                     self._clock.believed_wall,
                 )
-        except StoreError as error:
+        except (StoreError, OSError) as error:
             log.error("cannot clean up: %s", error)
 
     def receive(self, peer: Peer, frames: list[memoryview]) -> None:

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import msgspec
 
@@ -103,6 +104,7 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
 
     But nobody could get back to a job with a terminal of its own, so that one goes with ours.
     """
+    detached = threading.Event()
     with killed_on_interrupt(app, [signal.SIGHUP] * pty), ExitStack() as joined:
         if stdin:
             threading.Thread(target=_show_presence, args=(app,), daemon=True).start()
@@ -115,7 +117,7 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
                     waiting, channel = False, Channel(app.client, running[0].id, STDIN)
                     if pty:
                         joined.enter_context(terminal.raw(channel))
-                    terminal.feed(channel)
+                    terminal.feed(channel, None if pty else partial(_detach, app, detached))
                 yield event
 
         try:
@@ -123,6 +125,8 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
         except OSError:  # our stdout has gone, or is full
             if pty:
                 app.kill()
+            elif stdin and not detached.is_set():
+                notify(f"application {app.id} will be ended, since the rest of its input is lost")
             else:
                 notify(f"application {app.id} runs on; `gpuyard kill {app.id}` ends it")
             raise
@@ -141,7 +145,7 @@ def _show_presence(app: App) -> None:
             view = app.client.call(request, AppStatus, FOREVER).app
 
 
-def _detach(app: App) -> None:
+def _detach(app: App, done: threading.Event) -> None:
     """Once it has had all of its input, the job does not need this process any more."""
     while True:
         try:
@@ -151,6 +155,7 @@ def _detach(app: App) -> None:
         except GpuyardError:  # An older master ends no job for this reason anyway.
             return
         else:
+            done.set()
             return
 
 
