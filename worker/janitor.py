@@ -7,7 +7,6 @@ in a thread, since finding and deleting can each take minutes.
 import os
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +17,7 @@ from gpuyard.model.settings import Settings
 from gpuyard.wire.loop import Loop
 from gpuyard.worker import logs
 from gpuyard.worker.folder import WorkFolder
+from gpuyard.worker.keeper import in_thread
 
 RECENT_S = 60  # a cached file this fresh may be in the middle of being copied
 SMALL_LOG_BYTES = 64 << 10  # such a log frees next to nothing, and may say why a job failed
@@ -40,7 +40,8 @@ class Janitor:
         """Short of space it takes the cache and old logs, but never the files that a job wrote."""
         if not self._busy:
             self._busy = True
-            threading.Thread(target=self._run, args=(short_of_space,), daemon=True).start()
+            if not in_thread(lambda: self._run(short_of_space)):
+                self._busy = False
 
     def _run(self, short_of_space: bool) -> None:
         keep_s = self._settings[keys.KEEP_FOLDERS] if self._settings[keys.CLEANUP] else 1e12

@@ -37,6 +37,7 @@ class News(Struct):
     outcome: Outcome | None = None
     lingering: bool = False
     at: float | None = None  # of the outcome, on `keeper.now`
+    shortage: str | None = None
     ref: int = 0
     body: Raw = Raw()
 

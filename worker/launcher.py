@@ -4,7 +4,6 @@ Every step that touches the disk or looks up an account runs in the background, 
 own lane. The record is written last, just before the keeper is told to start.
 """
 
-import errno
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,12 +24,11 @@ from gpuyard.worker.availability import DISK_PATIENCE_S, HUNG
 from gpuyard.worker.background import Background, Result
 from gpuyard.worker.cache import Cache
 from gpuyard.worker.folder import Record, WorkFolder
+from gpuyard.worker.keeper import SHORTAGES
 from gpuyard.worker.keepers import Keeper, Keepers
 from gpuyard.worker.outfitter import Outfitter
 
 T = TypeVar("T")
-
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 
 class _WorkerFault(GpuyardError):
@@ -91,7 +89,7 @@ class Launcher:
             self.on_worker_fault(HUNG)
         elif isinstance(error, _WorkerFault):
             self.on_worker_fault(str(error))
-        elif isinstance(error, OSError) and error.errno in _SHORTAGES:
+        elif isinstance(error, OSError) and error.errno in SHORTAGES:
             self.on_worker_fault(f"it cannot start more containers: {error.strerror}")
         else:
             problem = f"cannot start on worker {self.outfitter.name}: {error}"
@@ -113,7 +111,7 @@ class Launcher:
                 (own / "work").mkdir(parents=True, exist_ok=True)
                 self.cache.provide(file, own.parent, own / "work", self.cancelled, self.alone)
             except Exception as error:  # whatever it is, the container must not wait for ever
-                if isinstance(error, OSError) and error.errno in _SHORTAGES:
+                if isinstance(error, OSError) and error.errno in SHORTAGES:
                     raise
                 name = file.name.decode(errors="replace")
                 raise GpuyardError(f"cannot set up {name}: {error}") from None

@@ -427,7 +427,9 @@ class Runner:
             failed = Outcome(ContainerState.FAILED, outcome.exit_code, complaint)
             report(failed if complaint else outcome)
 
-        if outcome.state is ContainerState.FAILED:
+        if end.shortage:
+            report(self._refuse(f"it cannot start more containers: {end.shortage}"))
+        elif outcome.state is ContainerState.FAILED:
             self.background.run(lane, self.folder.fault, blame, DISK_PATIENCE_S)
         elif outcome.state is ContainerState.EXITED and outcome.exit_code:
             self.background.run(lane, partial(self._complaint, run.record), explain, END_PATIENCE_S)

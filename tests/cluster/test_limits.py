@@ -39,6 +39,25 @@ def test_a_worker_with_few_descriptors_says_how_many_containers_it_holds(master)
     assert psutil.Process(worker.pid).num_fds() < before + 10
 
 
+def test_a_keeper_that_cannot_start_a_process_fails_no_job(yard):
+    first = yard.running(yard.gated())
+    keeper = psutil.Process(first.status().containers[0].pid).parent()
+    yard.open_gate()
+    first.wait()
+    until(lambda: not list(yard.home.glob("workers/*/*/records/*")))
+    few = keeper.num_fds() + 3
+    resource.prlimit(keeper.pid, resource.RLIMIT_NOFILE, (few, 1000))
+    jobs = []
+
+    def refused():
+        jobs.append(yard.client.run(["true"]))
+        return "cannot start more containers: Too many open files" in yard.workers["w1"].err
+
+    until(refused)
+    resource.prlimit(keeper.pid, resource.RLIMIT_NOFILE, (1000, 1000))
+    assert {job.wait().state for job in jobs} == {"FINISHED"}
+
+
 def test_a_master_out_of_descriptors_says_so_and_recovers(yard):
     job = yard.running(yard.gated())
     resource.prlimit(yard.master.pid, resource.RLIMIT_NOFILE, (64, 64))

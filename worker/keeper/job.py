@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuyard.driver import processes
 from gpuyard.worker import locks
-from gpuyard.worker.keeper import FORMAT, channels, in_thread, now, shared_memory
+from gpuyard.worker.keeper import FORMAT, SHORTAGES, channels, in_thread, now, shared_memory
 from gpuyard.worker.keeper.memory import MemoryLimit
 from gpuyard.worker.keeper.recorder import Recorder
 from gpuyard.worker.keeper.spawn import CannotStart
@@ -33,6 +33,7 @@ class Job:
         self._attribute_at = now() + shared_memory.EVERY_S
         self._inspect_at = self._memory.due if self._memory else self._attribute_at
         self._cause: str | None = None
+        self._shortage: str | None = None  # what the worker lacked, if that kept it from starting
         self._marks = [locks.mark_used(uuid, order["instance"]) for uuid in order["uuids"]]
         self._exit_code: int | None = None
         self._state = "EXITED"
@@ -52,6 +53,7 @@ class Job:
                 order, order["terminal"], order["stdin"], to_complain
             )
         except OSError as error:
+            self._shortage = error.strerror if error.errno in SHORTAGES else None
             self._fail(
                 CannotStart(125, f"cannot be set up on worker {order['worker']}: {error.strerror}")
             )
@@ -109,6 +111,8 @@ class Job:
         return self.recorder.done or now() >= self._emptied_at + RECORD_WITHIN_S
 
     def deadline(self) -> float | None:
+        if not self.recorder.begun:
+            return now() + 0.1
         if self._emptied_at is not None:
             return None if self.over else self._emptied_at + RECORD_WITHIN_S
         if self._kill_at is None:
@@ -118,6 +122,7 @@ class Job:
 
     def advance(self) -> None:
         """Reaps, and kills what is due."""
+        self.recorder.try_again()
         if self._emptied_at is not None:
             return
         if self._reap():
@@ -139,7 +144,8 @@ class Job:
             self._reason = f"was killed on {self.order['worker']} for using {limit}"
         elif self._kill_at is None and now() >= self._inspect_at:
             self._inspect_at = math.inf
-            in_thread(self._inspect)
+            if not in_thread(self._inspect):
+                self._inspect_at = now() + 1
         if self._kill_at is not None and now() >= self._kill_at:
             left = processes.descendants()
             processes.signal_all(left, signal.SIGKILL)
@@ -207,4 +213,5 @@ class Job:
             "started": self.started,
             "pid": self._pid if self.started else None,
             "lingering": self.lingering,
+            "shortage": self._shortage,
         }

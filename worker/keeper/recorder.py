@@ -26,7 +26,10 @@ class Recorder:
         self._state: dict[str, Any] = {}
         self._ringing = threading.Lock()
         self._doorbell = os.eventfd(0)
-        in_thread(self._run)
+        self.begun = in_thread(self._run)
+
+    def try_again(self) -> None:
+        self.begun = self.begun or in_thread(self._run)
 
     def save(self, state: dict[str, Any]) -> None:
         """A state that is not lingering is the last, and is written after all of the output."""
