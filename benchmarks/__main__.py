@@ -1,5 +1,7 @@
 """`python -m benchmarks [MEASURE...]` prints medians, and the ratio of gpuyard to the best peer.
 
+A median hides a hang, so each delay is followed by its worst case.
+
 It runs in network and process namespaces of its own, so that no peer can reach anything but
 loopback, and nothing outlives it.
 """
@@ -18,6 +20,7 @@ MEASURES = {
     "cold": "Cold start to first job done, s",
     "cli": "Command line to the job's first line, ms",
     "api": "API to the job's first line, ms",
+    "finish": "API to the client hearing of the job's end, ms",
     "handover": "GPU hand-over between jobs, ms",
     "jobs": "Separate 1-GPU jobs a second",
     "tasks": "Function tasks a second, by `submit`",
@@ -27,22 +30,28 @@ MEASURES = {
     "idle_cpu": "Idle CPU, % of a core",
 }
 MORE_IS_BETTER = {"jobs", "tasks", "map"}
+DELAYS = {"cold", "cli", "api", "finish", "handover", "round_trip"}
+
+
+def shown(value: float) -> str:
+    return f"{float(f'{value:.3g}'):,g}"
 
 
 def row(measure: str) -> str:
-    medians = {}
+    medians, cells = {}, dict.fromkeys(SYSTEMS, "")
     for kind in SYSTEMS:
         if measure in kind.measures:
             with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:  # a disk, not memory
                 system = kind(Path(folder))
                 try:
-                    medians[kind] = statistics.median(getattr(system, measure)())
+                    samples = getattr(system, measure)()
                 finally:
                     system.stop()
+            medians[kind] = statistics.median(samples)
+            cells[kind] = shown(medians[kind]) + f" ({shown(max(samples))})" * (measure in DELAYS)
     peers = [value for kind, value in medians.items() if kind not in (Gpuyard, Floor)]
     best = max(peers) if measure in MORE_IS_BETTER else min(peers)
-    cells = [f"{float(f'{medians[kind]:.3g}'):,g}" if kind in medians else "" for kind in SYSTEMS]
-    return f"| {MEASURES[measure]} | {' | '.join(cells)} | {medians[Gpuyard] / best:.2f} |"
+    return f"| {MEASURES[measure]} | {' | '.join(cells.values())} | {medians[Gpuyard] / best:.2f} |"
 
 
 def main() -> None:

@@ -63,7 +63,16 @@ class System:
 
     name: str
     MAPPED = 2000
-    measures: Sequence[str] = ("cold", "cli", "api", "handover", "jobs", "memory", "idle_cpu")
+    measures: Sequence[str] = (
+        "cold",
+        "cli",
+        "api",
+        "finish",
+        "handover",
+        "jobs",
+        "memory",
+        "idle_cpu",
+    )
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -75,6 +84,10 @@ class System:
 
     def enqueue(self, job: Job, gpus: int) -> object:
         """Submits by the cheapest route. The result is kept until the job has ended."""
+        raise TypeError(f"{self.name} has no API")
+
+    def await_end(self, held: Any) -> None:
+        """Returns when the client knows that what `enqueue` submitted has ended."""
         raise TypeError(f"{self.name} has no API")
 
     def command(self, job: Job) -> Sequence[object]:
@@ -140,6 +153,12 @@ class System:
     def api(self) -> list[float]:
         self.warm_up()
         return self.start_delays(lambda job: self.enqueue(job, 1), 30, 0.1)
+
+    def finish(self) -> list[float]:
+        self.warm_up()
+        return [
+            timed(lambda: self.await_end(self.enqueue(self.job(), 1))) * 1000 for _ in range(300)
+        ]
 
     def handover(self) -> list[float]:
         self.warm_up()

@@ -52,6 +52,10 @@ class Gpuyard(Connected):
     def enqueue(self, job: Job, gpus: int) -> object:
         return self.opened("client", gpuyard.connect).run(job.argv, gpus=gpus)
 
+    def await_end(self, held: Any) -> None:
+        """It follows the job's output too, as `gpuyard run` does."""
+        list(held.events(to_the_end=True))
+
     def call(self) -> Any:
         return self._context().submit(lambda: None)
 
@@ -91,6 +95,9 @@ with distributed.Client("{ADDRESS}") as c:
 
     def enqueue(self, job: Job, gpus: int) -> object:
         return self._client().submit(subprocess.call, job.argv, resources={"GPU": gpus})
+
+    def await_end(self, held: Any) -> None:
+        held.result()
 
     def call(self) -> Any:
         return self._client().submit(lambda: None, resources={"GPU": 1}, pure=False)
@@ -163,6 +170,9 @@ hyperqueue.Client(sys.argv[1]).submit(job)"""
         batch = hyperqueue.Job()
         batch.program(job.argv, stdout=None, stderr=None, resources=ResourceRequest(cpus=gpus))
         return self._client.submit(batch)
+
+    def await_end(self, held: Any) -> None:
+        self._client.connection.wait_for_jobs([held.id], lambda _: None)  # with no progress bar
 
 
 class Floor(System):

@@ -64,6 +64,7 @@ class Container(Struct, omit_defaults=True):
     # The same two moments on `Cluster.now`. Deadlines count from these, never from a wall clock.
     started_steady: float | None = None
     ready_steady: float | None = None
+    doubt: str | None = None  # why its worker is not believed if it says that this never started
 
     @property
     def id(self) -> str:

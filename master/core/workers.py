@@ -76,24 +76,27 @@ def _account_for_unreported(
     """
     offer, lost = node.offer, []
     what = "has no record of it" if before.boot_id == offer.boot_id else "was rebooted"
-    gone = Outcome(ContainerState.LOST, reason=f"worker {node.name} {what}")
-    # Only a worker that cannot have lost a record is believed when it says "never started".
+    reason = f"worker {node.name} {what}"
     remembers = (before.instance, before.boot_id) == (offer.instance, offer.boot_id)
     for container in list(node.containers.values()):
         if container.unused or container.outcome or container.id in reported:
             continue
-        never_came = remembers and container.started_at is None
+        if not (remembers or container.doubt):  # The doubt must outlast this registration.
+            container.doubt = reason
+            cluster.changed(cluster.apps[container.app], container)
+        never_came = container.started_at is None and not container.doubt
         belongs_here = container.rank is not None or container.program
         if cluster.group_of(container).spec.reservation and before.boot_id == offer.boot_id:
             launching.start(cluster, container)  # It is only a record, which can be made again.
         elif features.RECOVER in offer.features and not (never_came and belongs_here):
-            otherwise = Outcome(ContainerState.WITHDRAWN) if never_came else gone
+            otherwise = Outcome(ContainerState.LOST, reason=container.doubt or reason)
+            otherwise = Outcome(ContainerState.WITHDRAWN) if never_came else otherwise
             cluster.effects.orders.append(Recover(node.name, container, otherwise))
         elif never_came:
             launching.withdraw(cluster, container)
         else:
             lost.append(container)
-    _lose(cluster, lost, gone.reason or "")
+    _lose(cluster, lost, reason)
 
 
 def enrol(cluster: Cluster, offer: Offer) -> Node:

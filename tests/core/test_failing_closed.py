@@ -101,6 +101,20 @@ class TestFeatures:
             Store(folder, read_only=True)
 
 
+def test_a_wiped_worker_is_never_believed_that_a_job_did_not_start(sim):
+    """Not even at its second registration, when it is the same worker as at its first."""
+    sim.join("a", gpus=1, states={"folder": "/work"})
+    sim.disconnect("a")
+    job = sim.run(gpu=1)
+    workers.disconnected(sim.cluster, sim.cluster.nodes["a"])
+    sim.workers["a"].offer = replace(sim.workers["a"].offer, instance="new")
+    workers.register(sim.cluster, sim.workers["a"].offer, [], {})
+    sim.settle()
+    sim.restart_master()
+    sim.reconnect("a")
+    assert (sim.status(job).reason, sim.status(job).launched) == ("worker a has no record of it", 1)
+
+
 def test_a_restored_master_gives_out_no_id_that_a_worker_still_holds(sim):
     sim.join("a", gpus=1)
     first, waiting = sim.run(gpu=1), sim.run(gpu=1)
