@@ -204,7 +204,7 @@ class Agent:
             problem=self._inventory.problem,
             refusing=self._unaccounted or self._availability.refusing or self._inventory.refusing,
             features=features.OF_WORKER,
-            folder=bytes(self.folder.path).decode(errors="backslashreplace"),
+            folder_key=self.folder.key,
             max_containers=self._runner.max_containers,
         )
         self._readings_sent = self._inventory.readings()

@@ -39,6 +39,7 @@ from msgspec import Struct
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Serving
 from gpuyard.model.states import Allocation, ContainerId
+from gpuyard.model.text import escaped
 from gpuyard.wire.address import boot_id
 from gpuyard.wire.home import private_folder
 from gpuyard.wire.machine import Machine, mark_as_own, this_machine, under_earlier_host_names
@@ -115,6 +116,17 @@ def _candidates(base: Path, name: str | None, cluster_id: str) -> Iterator[Path]
     yield from (base / f"{_default_name(host)}-{n}@{host}" for n in itertools.count(2))
 
 
+def _key_of(top: Path, name: str | None) -> str:
+    """What stays the same when the folder is wiped, even if the host has been renamed too.
+
+    Two workers with one key can see each other's processes, so one can find the other's jobs.
+    """
+    own, _, host = top.name.rpartition("@")
+    place = top.with_name(name or "*" + own.removeprefix(_default_name(host)))
+    processes = os.stat("/proc/self/ns/pid").st_ino
+    return escaped(f"{place} {this_machine().installation} {processes}")
+
+
 class WorkFolder:
     def __init__(self, base: Path, name: str | None, cluster_id: str) -> None:
         """Without a name it has the host's, or HOST-2 and so on if a running worker has that."""
@@ -130,6 +142,7 @@ class WorkFolder:
                 break
             except BlockingIOError:
                 os.close(self._identity)
+        self.key = _key_of(self.top, name)
         self._writing = threading.Lock()
         self.cleaning = threading.Lock()
         """Held while the janitor moves folders away. A launch waits for it."""

@@ -135,12 +135,17 @@ class Keepers:
         self.log = folder / "errors.log"
         self._idle: list[Keeper] = []
         self._children: list[subprocess.Popen[bytes]] = []
-        real = folder.resolve()
-        self._earlier = {
-            path.name: pid
-            for pid, path in running().items()
-            if path.parts[-4:-1] == folder.parts[-3:] and path.parent.resolve() == real
-        }
+        self._earlier = {path.name: pid for pid, path in running().items() if self._is_ours(path)}
+
+    def _is_ours(self, socket_path: Path) -> bool:
+        """It is in this folder, or was in one that had this host's earlier name and is gone."""
+        theirs, ours = socket_path.parent, self._folder
+        if theirs.parts[-2:] != ours.parts[-2:]:  # the cluster's id, and "keepers"
+            return False
+        if theirs.resolve() == ours.resolve():
+            return True
+        renamed = theirs.parts[-3].rpartition("@")[2] != socket.gethostname()
+        return renamed and theirs.parts[:-3] == ours.parts[:-3] and not theirs.exists()
 
     def take(self, lane: str, then: Callable[[Result[Keeper]], object], within_s: float) -> None:
         """Gives an idle keeper at once, or else starts one."""

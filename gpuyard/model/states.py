@@ -163,7 +163,7 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     problem: str | None = None
     refusing: str | None = None  # why it can start nothing for now
     features: frozenset[str] = frozenset()  # see features.py
-    folder: str | None = None  # its work folder, by which it is known if that has been wiped
+    folder_key: str | None = None  # by which it is known if its work folder has been wiped
     max_containers: Count | None = None
 
 

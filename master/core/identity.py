@@ -1,7 +1,7 @@
 """Which known worker, if any, a registration comes from, and so what its name is.
 
 A worker is known by the instance id in its work folder. If that folder has been wiped while the
-machine stayed up, it is known by the folder's path instead, because its jobs may still be running.
+machine stayed up, it is known by the folder's place instead, because its jobs may still be running.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from gpuyard.model.states import Offer, WorkerState
 
 def _folder_key(offer: Offer) -> tuple[str, str]:
     """Release 0.1.0 did not state its folder, which is named after the host and the worker."""
-    return (offer.boot_id, offer.folder) if offer.folder else (offer.host_id, offer.name)
+    return (offer.boot_id, offer.folder_key) if offer.folder_key else (offer.host_id, offer.name)
 
 
 def add(cluster: Cluster, offer: Offer) -> None:
@@ -29,7 +29,7 @@ def remove(cluster: Cluster, offer: Offer) -> None:
 
 def predecessor(cluster: Cluster, offer: Offer) -> str | None:
     """The worker that ran from the same folder on the same boot of the same machine."""
-    if features.RECOVER not in offer.features or not offer.folder:
+    if features.RECOVER not in offer.features or not offer.folder_key:
         return None
     known = cluster.names_by_folder
     return known.get(_folder_key(offer)) or known.get((offer.host_id, offer.name))

@@ -139,6 +139,19 @@ def test_both_daemons_find_their_state_after_the_host_name_changes(bare, marked)
 
 
 @as_root
+def test_a_worker_that_is_both_renamed_and_wiped_still_finds_its_job(master):
+    worker = unnamed(master, via=host(master, "before"))
+    job = master.running(master.gated(), gpus=1)
+    worker.crash()
+    shutil.rmtree(master.home / "workers")
+    assert unnamed(master, via=host(master, "after")).name == "before"
+    successor = master.client.run(["test", "-e", "gate"], gpus=1)
+    assert master.client.run(["true"]).wait().state == "FINISHED"
+    master.open_gate()
+    assert successor.wait().state == "FINISHED" and "no record" in job.wait().reason
+
+
+@as_root
 def test_machines_that_share_a_home_keep_apart(bare):
     bare.start_master(via=host(bare, "head", "first"))
     unnamed(bare, via=host(bare, "head", "first")).crash()

@@ -103,7 +103,7 @@ class TestFeatures:
 
 def test_a_wiped_worker_is_never_believed_that_a_job_did_not_start(sim):
     """Not even at its second registration, when it is the same worker as at its first."""
-    sim.join("a", gpus=1, states={"folder": "/work"})
+    sim.join("a", gpus=1, states={"folder_key": "/work"})
     sim.disconnect("a")
     job = sim.run(gpu=1)
     workers.disconnected(sim.cluster, sim.cluster.nodes["a"])

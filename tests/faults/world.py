@@ -106,7 +106,9 @@ class Connection:
     def send(self, message, ref=0):
         self.world.may_crash()
         if isinstance(message, control.Register) and self.life.host.runs_old:
-            offer = replace(message.offer, features=frozenset(), folder=None, max_containers=None)
+            offer = replace(
+                message.offer, features=frozenset(), folder_key=None, max_containers=None
+            )
             message = replace(message, offer=offer, daemon=None)
         if self.open and not self.closed:
             frame, peer = memoryview(encode(message, ref)), Peer(self.route, self.key)
