@@ -159,9 +159,9 @@ class Fleet:
                 case state.Prepare() | state.Start():
                     if order.container.outcome is None and not self._launch(order):
                         launching.withdraw(self._cluster, order.container)
-                case state.Recover(worker, container, otherwise):
-                    found_by = container.id, container.allocation, self._keyring.tag(container.id)
-                    self._send(worker, control.Recover(*found_by, otherwise))
+                case state.Recover(worker, name, allocation, otherwise):
+                    tag = self._keyring.tag(name)
+                    self._send(worker, control.Recover(name, allocation, tag, otherwise))
                 case state.Stop():
                     self._send(order.worker, control.Stop(order.container_id, order.grace_s))
                 case state.Forget():

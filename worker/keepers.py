@@ -135,6 +135,7 @@ class Keepers:
         self.log = folder / "errors.log"
         self._idle: list[Keeper] = []
         self._children: list[subprocess.Popen[bytes]] = []
+        self._stray_tags: set[int] = set()
         self._earlier = {path.name: pid for pid, path in running().items() if self._is_ours(path)}
 
     def _is_ours(self, socket_path: Path) -> bool:
@@ -159,14 +160,18 @@ class Keepers:
 
         self._background.run(lane, self._spawn, started, within_s)
 
-    def strays(self) -> dict[int, int]:
-        """Keepers that an earlier daemon started from this folder, by the tags that they hold."""
-        alive = running() if self._earlier else {}
-        self._earlier = {name: pid for name, pid in self._earlier.items() if pid in alive}
-        if not (earlier := set(self._earlier.values())):
-            return {}
-        children = ((pid, up) for pid, up in processes.parents().items() if up in earlier)
-        return {tag: keeper for pid, keeper in children if (tag := processes.tag_of(pid))}
+    def strays(self) -> dict[int, set[int]]:
+        """Jobs of keepers that an earlier daemon started here, and that cannot be reached.
+
+        Each is given by its tag, with the processes to signal in order to end it.
+        """
+        if self._earlier:
+            earlier, self._earlier = set(self._earlier.values()), {}
+            children = (pid for pid, parent in processes.parents().items() if parent in earlier)
+            self._stray_tags = set(filter(None, map(processes.tag_of, children)))
+        found = {tag: left for tag in self._stray_tags if (left := processes.tagged(tag))}
+        self._stray_tags = set(found)
+        return {tag: holding(left) or left for tag, left in found.items()}
 
     def give_back(self, keeper: Keeper) -> None:
         keeper.idle_since = time.monotonic()

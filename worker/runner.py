@@ -125,8 +125,8 @@ class Runner:
         """Why no work may start: a job still runs here, and nobody knows what it holds."""
         strays = self.keepers.strays()
         known = {run.record.tag for run in self._runs.values()}
-        if pids := sorted({keeper for tag, keeper in strays.items() if tag not in known}):
-            listed = " ".join(map(str, pids))
+        if pids := sorted({pid for tag in strays.keys() - known for pid in strays[tag]}):
+            listed = " ".join(map(str, pids[:20]))
             return f"jobs whose records are lost still run here; `kill {listed}` there ends them"
         return None
 

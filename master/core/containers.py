@@ -13,7 +13,7 @@ from gpuyard.master.core.state import App, Cluster, Group, Stop
 from gpuyard.master.core.timers import Alarm
 from gpuyard.model.devices import any_simulated
 from gpuyard.model.spec import Policy, Program
-from gpuyard.model.states import Allocation, AppState, Cause, ContainerState, Outcome
+from gpuyard.model.states import Allocation, AppState, Cause, ContainerState, Outcome, WorkerState
 
 FAREWELL_S = 30.0
 """How long an application master that has said it is finished has to exit."""
@@ -163,7 +163,9 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     cluster.preemptible -= container.preemptible
     for node in _charged(cluster, container):
         node.release(container.id)
-        node.containers.pop(container.id, None)
+        if node.containers.pop(container.id, None) and node.state is WorkerState.DEAD:
+            node.given_up[container.id] = container.allocation
+            cluster.effects.workers[node.name] = node
     if container.worker is None and app.spec.attachment:
         on_host = cluster.unmanaged[app.spec.attachment.host_id]
         del on_host[container.id]

@@ -33,6 +33,8 @@ class Node:
         self.holdings: dict[str, Allocation] = {}
         """By container id. Besides `containers`, it has those that have ended for the master but
         may still have a process, and the unmanaged drivers on the same host."""
+        self.given_up: dict[str, Allocation] = {}
+        """Containers that have ended for the master, until this worker says they are gone."""
         self.reported: dict[str, Reading] = {}
         self.duplicates: dict[str, str] = {}  # GPUs that are another worker's, with the reason
         self.readings: dict[str, Reading] = {}  # those two together

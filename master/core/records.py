@@ -191,6 +191,7 @@ class WorkerRecord(Struct):
     offer: Offer
     state: WorkerState
     drain: Drain | None = None
+    given_up: dict[str, Allocation] = field(default_factory=dict)  # see `Node.given_up`
 
 
 class Account(Struct):

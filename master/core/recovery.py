@@ -27,6 +27,7 @@ def recover(cluster: Cluster, stored: Stored) -> None:
     dead = []
     for worker in stored.workers:
         node = workers.enrol(cluster, worker.offer)
+        node.given_up = worker.given_up
         workers.heartbeat(cluster, node)
         upkeep.set_drain(cluster, node, worker.drain)
         if worker.state is WorkerState.DEAD:

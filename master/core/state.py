@@ -15,7 +15,7 @@ from gpuyard.master.core.room import Shape
 from gpuyard.master.core.stranding import Appetite
 from gpuyard.master.core.timers import Timers
 from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec, Shipped
-from gpuyard.model.states import NEXT_APP_STATES, AppState, Outcome, Transition
+from gpuyard.model.states import NEXT_APP_STATES, Allocation, AppState, Outcome, Transition
 from gpuyard.model.views import AuditEntry, Event
 
 MAX_HISTORY = 200
@@ -169,7 +169,8 @@ class Start:
 @dataclass(frozen=True, slots=True)
 class Recover:
     worker: str
-    container: Container
+    container_id: str
+    allocation: Allocation
     otherwise: Outcome
 
 

@@ -45,7 +45,9 @@ def register(
     for driver in cluster.unmanaged.get(offer.host_id, {}).values():
         node.hold(driver.id, driver.allocation)
 
-    _account_for_unreported(cluster, node, before, {each.id for each in reports})
+    reported = {each.id for each in reports}
+    _end_given_up(cluster, node, before, reported)
+    _account_for_unreported(cluster, node, before, reported)
     for container in node.containers.values():
         cluster.timers.cancel(Alarm.CONTAINER_LOST, container.id)
         if container.stop_grace_s is not None:
@@ -64,6 +66,18 @@ def visit(cluster: Cluster, node: Node, readings: dict[str, Reading]) -> Node:
     node.heard_at = cluster.now
     node.set_readings(readings)
     return node
+
+
+def _end_given_up(cluster: Cluster, node: Node, before: Offer, reported: set[str]) -> None:
+    """A worker that has lost its records may still run what the master has given up."""
+    can_look = features.RECOVER in node.offer.features and before.boot_id == node.offer.boot_id
+    for name in sorted(node.given_up.keys() - reported):
+        if can_look:
+            node.hold(name, node.given_up[name])
+            look = Recover(node.name, name, node.given_up[name], Outcome(ContainerState.LOST))
+            cluster.effects.orders += [look, Stop(node.name, name, DEFAULT_GRACE_S)]
+        else:
+            del node.given_up[name]
 
 
 def _account_for_unreported(
@@ -91,7 +105,9 @@ def _account_for_unreported(
         elif features.RECOVER in offer.features and not (never_came and belongs_here):
             otherwise = Outcome(ContainerState.LOST, reason=container.doubt or reason)
             otherwise = Outcome(ContainerState.WITHDRAWN) if never_came else otherwise
-            cluster.effects.orders.append(Recover(node.name, container, otherwise))
+            cluster.effects.orders.append(
+                Recover(node.name, container.id, container.allocation, otherwise)
+            )
         elif never_came:
             launching.withdraw(cluster, container)
         else:
@@ -171,10 +187,14 @@ def report(cluster: Cluster, node: Node, news: Report) -> None:
     if news.holding:
         # It is over for the master, but what it holds is not free until the worker says so.
         node.hold(news.id, news.allocation)
+        if news.id not in node.given_up:
+            node.given_up[news.id], cluster.effects.workers[node.name] = news.allocation, node
         if news.outcome is None:
             cluster.effects.orders.append(Stop(node.name, news.id, DEFAULT_GRACE_S))
     else:
         cluster.worth_scheduling |= node.release(news.id)
+        if node.given_up.pop(news.id, None) is not None:
+            cluster.effects.workers[node.name] = node
         cluster.effects.orders.append(Forget(node.name, news.id))
 
 

@@ -170,7 +170,7 @@ class Store:
                     (c.app, c.serial, c.index, verdict, c.ended_at, c.news, encode(c))
                 )
         workers = [
-            (name, encode(WorkerRecord(node.offer, node.state, node.drain)))
+            (name, encode(WorkerRecord(node.offer, node.state, node.drain, node.given_up)))
             for name, node in effects.workers.items()
             if node
         ]

@@ -95,14 +95,36 @@ def test_a_gpu_is_held_for_a_job_whose_work_folder_was_deleted(master, ending):
     assert successor.wait().state == "FINISHED"
 
 
+@pytest.mark.parametrize("keeper_lives", [True, False])
+def test_a_job_that_was_given_up_is_killed_even_if_its_records_are_lost(bare, keeper_lives):
+    settings = {"spark.worker.timeout": 2, "gpuyard.master.returnGrace": 0}
+    bare.start_master(settings)
+    worker = unnamed(bare)
+    job = bare.running(bare.gated(), gpus=1)
+    pid = job.status().containers[0].pid
+    worker.crash()
+    shutil.rmtree(bare.home / "workers")
+    if not keeper_lives:
+        psutil.Process(pid).parent().kill()
+    assert job.wait().state == "FAILED"
+    bare.master.crash()
+    bare.start_master(settings)
+    successor = bare.client.run(
+        ["sh", "-c", f"! grep -s '^State:.[^Z]' /proc/{pid}/status"], gpus=1
+    )
+    unnamed(bare)
+    assert successor.wait().state == "FINISHED"
+
+
 def test_a_job_that_nobody_has_a_record_of_stops_all_work_and_is_named(bare):
-    bare.start_master({"spark.worker.timeout": 2, "gpuyard.master.returnGrace": 0})
+    forgetful = {"gpuyard.master.returnGrace": 0, "spark.dead.worker.persistence": 0}
+    bare.start_master({"spark.worker.timeout": 1} | forgetful)
     worker = unnamed(bare)
     job = bare.running(bare.gated(), gpus=1)
     keeper = psutil.Process(job.status().containers[0].pid).parent()
     worker.crash()
     shutil.rmtree(bare.home / "workers")
-    assert job.wait().state == "FAILED"
+    until(lambda: not bare.client.workers(), "the master to forget that worker")
     unnamed(bare)
     successor = bare.client.run(["true"], gpus=1)
     assert f"`kill {keeper.pid}`" in successor.status().reason

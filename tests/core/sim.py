@@ -200,8 +200,8 @@ class Sim:
                 )
             case state.Start(container=container) if container.outcome is None:
                 self._report(name, Report(container.id, container.allocation, True, 1))
-            case state.Recover(container=container, otherwise=outcome):
-                self._report(name, Report(container.id, container.allocation, outcome=outcome))
+            case state.Recover(_, container_id, allocation, outcome):
+                self._report(name, Report(container_id, allocation, outcome=outcome))
             case state.Stop(container_id=container_id, grace_s=grace_s):
                 worker.stopping[container_id] = grace_s
                 report = worker.reports.get(container_id)

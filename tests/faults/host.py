@@ -122,6 +122,7 @@ class Host:
     def start(self):
         def begin():
             self.runs_old = self.old
+            self._kept_at_start = [keeper for keeper in self.keepers if keeper.exists]
             options = agent.Options(None, 8000, 8192, self.base, "h", {}, 4)
             self.agent = agent.Agent.__new__(agent.Agent)
             self.agent.__init__(self.life, self.world.worker_contact, options, self.world.settings)
@@ -177,8 +178,7 @@ class Host:
         return None
 
     def strays(self):
-        unreachable = (k for k in self.keepers if k.running and k.exists and not k.has_socket)
-        return {keeper.order["tag"]: 1 for keeper in unreachable}
+        return {k.order["tag"]: {1} for k in self._kept_at_start if k.running and not k.has_socket}
 
     def others(self, known):
         return []
