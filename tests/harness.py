@@ -122,8 +122,9 @@ class Yard:
         self.started.append(process)
         return process
 
-    def start(self, *args, via=(), **options):
-        return self.spawn([*via, *GPUYARD, *args], **options)
+    def start(self, *args, via=(), python=sys.executable, **options):
+        """`python` chooses the installation of gpuyard that runs the command."""
+        return self.spawn([*via, python, *GPUYARD[1:], *args], **options)
 
     def cli(self, *args, code=0, **options):
         process = self.start(*args, **options)
