@@ -17,7 +17,8 @@ To pin the next release:
 1. Extend `scenario.py` so that it leaves behind any new kind of stored data, and commit that.
 2. As root, run `.venv/bin/python -m tests.releases.pin COMMIT v0_2_0`. It needs `unshare`, `ip`
    and PostgreSQL.
-3. Commit the new folder. The tests here find it by its name, and also run that release's daemons
+3. Search the new folder for this machine's names and paths, in case the release stores a new kind.
+4. Commit the new folder. The tests here find it by its name, and also run that release's daemons
    beside today's.
 
 When code moves, only `internals.py` should need a change. To run the first release from any other

@@ -35,6 +35,9 @@ def disguise_this_machine():
     STAGE.mkdir()
     (STAGE / "boot_id").write_text(BOOT_ID)
     run("mount", "--bind", STAGE / "boot_id", "/proc/sys/kernel/random/boot_id")
+    if (machine_id := Path("/etc/machine-id")).exists():
+        (STAGE / "machine-id").write_text(BOOT_ID.replace("-", ""))
+        run("mount", "--bind", STAGE / "machine-id", machine_id)
     run("hostname", HOST)
     run("ip", "link", "set", "lo", "up")
 
@@ -60,7 +63,11 @@ def main(commit, name):
     release.folder.mkdir()  # fails if the release is pinned already
     (release.folder / "commit").write_bytes(full)
     code = f"from tests.releases import pin; pin.inside_namespaces({name!r})"
-    run(*UNSHARE, sys.executable, "-c", code, cwd=ROOT)
+    try:
+        run(*UNSHARE, sys.executable, "-c", code, cwd=ROOT)
+    except BaseException:
+        shutil.rmtree(release.folder)
+        raise
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ class _Maker:
             case types.BoolType():
                 return avoid is not True
             case types.IntType():
+                number = number if kind.le is None else min(number, kind.le - 1)
                 return number + (number == avoid)
             case types.FloatType():
                 return min(number + 0.5, (kind.le or 1e9) * 0.75)

@@ -43,8 +43,10 @@ def write_files(target, yard):
     shutil.copy(yard.home / "local.json", target)
     shutil.copy(yard.folder / "ana/login.json", target)
     shutil.copytree(yard.home / f"master@{reading.HOST}", target / "state")
-    sockets = shutil.ignore_patterns("keepers", "__pycache__")
-    shutil.copytree(yard.home / "workers", target / "workers", ignore=sockets)
+    # The keepers' folder holds sockets. `origin.json` describes this machine's hardware, and would
+    # make each copy of the folder a new worker.
+    left_out = shutil.ignore_patterns("keepers", "origin.json", "__pycache__")
+    shutil.copytree(yard.home / "workers", target / "workers", ignore=left_out)
 
 
 def write_dump(target, yard, postgres):
