@@ -40,7 +40,6 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Serving
 from gpuyard.model.states import Allocation, ContainerId
 from gpuyard.model.text import escaped
-from gpuyard.wire.address import boot_id
 from gpuyard.wire.home import private_folder
 from gpuyard.wire.machine import Machine, mark_as_own, this_machine, under_earlier_host_names
 from gpuyard.worker.keeper import EXIT_FILE
@@ -85,7 +84,6 @@ def _ours(folder: Path) -> bool:
 
 class _Origin(Struct, frozen=True):
     path: bytes
-    boot_id: str
     machine: Machine
 
 
@@ -105,7 +103,8 @@ def _candidates(base: Path, name: str | None, cluster_id: str) -> Iterator[Path]
 
     host = socket.gethostname()
     usual = base / f"{name or _default_name(host)}@{host}"
-    earlier = [top for top in under_earlier_host_names(base, wanted) if (top / cluster_id).is_dir()]
+    renamed = under_earlier_host_names(base, wanted, Machine.is_surely_same)
+    earlier = [top for top in renamed if (top / cluster_id).is_dir()]
     yield from (top for top in earlier if any((top / cluster_id).glob("records/*")))
     yield from [usual, *earlier] if (usual / cluster_id).is_dir() else [*earlier, usual]
     if name:
@@ -123,8 +122,7 @@ def _key_of(top: Path, name: str | None) -> str:
     """
     own, _, host = top.name.rpartition("@")
     place = top.with_name(name or "*" + own.removeprefix(_default_name(host)))
-    processes = os.stat("/proc/self/ns/pid").st_ino
-    return escaped(f"{place} {this_machine().installation} {processes}")
+    return escaped(f"{place} {this_machine().installation} {this_machine().pid_namespace}")
 
 
 class WorkFolder:
@@ -155,7 +153,7 @@ class WorkFolder:
             self.take_new_identity()
         mark_as_own(top)
         with suppress(OSError):  # On a full disk, the next start does it.
-            origin = _Origin(bytes(self.path), boot_id(), this_machine())
+            origin = _Origin(bytes(self.path), this_machine())
             (self.path / "origin.new").write_bytes(msgspec.json.encode(origin))
             (self.path / "origin.new").replace(self.path / "origin.json")
 
@@ -163,7 +161,8 @@ class WorkFolder:
         """A folder that was moved is still the same worker, and one that was copied is not."""
         with suppress(OSError, msgspec.DecodeError):
             origin = msgspec.json.decode((self.path / "origin.json").read_bytes(), type=_Origin)
-            if origin.boot_id != boot_id() and this_machine().could_be_cloned_from(origin.machine):
+            here, there = this_machine(), origin.machine
+            if here.boot_id != there.boot_id and here.could_be_cloned_from(there):
                 return "another machine's folder"
             other = Path(os.fsdecode(origin.path), "instance")
             if not other.samefile(self.path / "instance") and other.read_text() == self.instance:

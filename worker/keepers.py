@@ -38,6 +38,7 @@ class News(Struct):
     lingering: bool = False
     at: float | None = None  # of the outcome, on `keeper.now`
     shortage: str | None = None
+    unwritten: bool = False  # the disk has yet to take the last of its output
     ref: int = 0
     body: Raw = Raw()
 

@@ -1,5 +1,6 @@
 """Answers reads of containers' logs. One that finds nothing new waits for the next print."""
 
+import errno
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.requests import CHUNK_BYTES, LogData, ReadLog, Refusal
 from gpuyard.worker import logs
 from gpuyard.worker.background import Background, Result
+from gpuyard.worker.keeper import EXIT_FILE
 from gpuyard.worker.runner import Runner
 
 MAX_QUEUED = 256
@@ -33,7 +35,8 @@ class LogService:
         lane, folder = f"log {request.container}", self._runner.folder.container(request.container)
         if self._background.waiting(lane) < MAX_QUEUED:
             # Whether it has ended is settled first, so that "ended" comes with the last bytes.
-            fetch = partial(_fetch, folder, request, self._has_ended(request))
+            in_doubt = self._runner.output_was_unwritten(request.container)
+            fetch = partial(_fetch, folder, request, self._has_ended(request), in_doubt)
             self._background.run(lane, fetch, partial(self._fetched, request, ref))
 
     def _has_ended(self, request: ReadLog) -> bool:
@@ -61,6 +64,13 @@ class LogService:
             self._runner.watch_output(request.container)
 
     def wake(self, container_id: str) -> None:
+        """A read that is under way may have just missed the news, so this queues up behind it."""
+        if self._background.waiting(lane := f"log {container_id}"):
+            self._background.run(lane, lambda: None, lambda _: self._read_again(container_id))
+        else:
+            self._read_again(container_id)
+
+    def _read_again(self, container_id: str) -> None:
         for ref, (request, _) in list(self._waiting.get(container_id, {}).items()):
             self.read(request, ref)
 
@@ -79,11 +89,16 @@ class LogService:
                 del self._waiting[container_id]
 
 
-def _fetch(folder: Path, request: ReadLog, ended: bool) -> LogData:
+def _fetch(folder: Path, request: ReadLog, ended: bool, in_doubt: bool) -> LogData:
+    cut_short = in_doubt and folder.exists() and not (folder / EXIT_FILE).exists()
     read = logs.read_tail if request.tail else logs.read
     (out, out_at, out_all), (err, err_at, err_all) = (
         read(str(folder), stream, offset, min(request.tail or CHUNK_BYTES, CHUNK_BYTES))
         for stream, offset in zip(logs.STREAMS, request.offsets, strict=True)
     )
+    if cut_short:
+        if not (out or err):
+            raise OSError(errno.EAGAIN, "its end has not reached the worker's disk; read it later")
+        return LogData((out, err), (out_at, err_at), caught_up=False, ended=False)
     gone = ended and not logs.exists(str(folder))
     return LogData((out, err), (out_at, err_at), out_all and err_all, ended, gone=gone)

@@ -61,9 +61,10 @@ class LogWriter:
         self._offset += len(data)
 
     def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
-            self._file = None
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):  # This is when NFS reports a full quota.
+                os.close(file)
 
     def _roll(self) -> None:
         self.close()

@@ -79,6 +79,7 @@ class Runner:
     register_again: Callable[[], object]
     heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
     _runs: dict[str, _Run] = field(default_factory=dict)
+    _unwritten: deque[str] = field(default_factory=lambda: deque(maxlen=1000))
     _gone: deque[tuple[float, _Run]] = field(default_factory=lambda: deque(maxlen=1000))
 
     def __post_init__(self) -> None:
@@ -99,6 +100,10 @@ class Runner:
         if run := self._runs.get(container_id):
             return run.report.outcome is not None
         return any(run.record.id == container_id for _, run in self._gone) or None
+
+    def output_was_unwritten(self, container_id: str) -> bool:
+        """Whether it was reported as ended while its keeper was still waiting for the disk."""
+        return container_id in self._unwritten
 
     def reports(self) -> list[Report]:
         return list(map(self._aged, self._runs.values()))
@@ -405,6 +410,7 @@ class Runner:
             run.launcher.cancelled.set()
         run.concluded, run.launcher, run.keeper, run.orphan = True, None, None, None
         self._gone.append((now(), run))
+        self._unwritten += [run.record.id] * end.unwritten
         while run.overdue:
             run.overdue.pop().cancel()
         while run.talks:

@@ -90,7 +90,7 @@ def local_disk() -> Path:
 def master_folder() -> Path:
     """The one for this host's name, unless this machine's state is under an earlier name."""
     base = local_disk()
-    earlier = under_earlier_host_names(base, lambda name, _: name == "master")
+    earlier = under_earlier_host_names(base, lambda name, _: name == "master", Machine.is_same)
     folders = [base / f"master@{socket.gethostname()}", *earlier]
     return next((folder for folder in folders if (folder / "state.db").exists()), folders[0])
 

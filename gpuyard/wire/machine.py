@@ -16,6 +16,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from gpuyard.wire.address import boot_id
+
 MARK = "machine.json"
 
 _NETWORK_FILE_SYSTEMS = (
@@ -29,12 +31,20 @@ class Machine(Struct, frozen=True):
 
     installation: str
     hardware: frozenset[str]
+    boot_id: str = ""
+    pid_namespace: int = 0
 
     def is_same(self, other: "Machine") -> bool:
         """A machine stays itself when a network card is added or replaced."""
         unknown = not (self.hardware and other.hardware)
         alike = unknown or not self.hardware.isdisjoint(other.hardware)
         return self.installation == other.installation and alike
+
+    def is_surely_same(self, other: "Machine") -> bool:
+        """Containers from one image have the same id, and the same hardware or none that shows."""
+        if self.boot_id == other.boot_id:
+            return self.is_same(other) and self.pid_namespace == other.pid_namespace
+        return self.is_same(other) and bool(self.hardware and other.hardware)
 
     def could_be_cloned_from(self, other: "Machine") -> bool:
         """The hardware decides, since a machine without a system disk has a new id at each boot."""
@@ -53,7 +63,10 @@ def _hash_of(path: str) -> str:
 def this_machine() -> Machine:
     cards = (f"{os.path.dirname(card)}/address" for card in glob.glob("/sys/class/net/*/device"))
     hardware = map(_hash_of, ["/sys/class/dmi/id/product_uuid", *cards])
-    return Machine(_hash_of("/etc/machine-id"), frozenset(filter(None, hardware)))
+    namespace = os.stat("/proc/self/ns/pid").st_ino if boot_id() else 0
+    return Machine(
+        _hash_of("/etc/machine-id"), frozenset(filter(None, hardware)), boot_id(), namespace
+    )
 
 
 def network_file_system(path: Path) -> str | None:
@@ -78,7 +91,9 @@ def mark_as_own(folder: Path) -> None:
             (folder / MARK).write_bytes(msgspec.json.encode(this_machine()))
 
 
-def under_earlier_host_names(base: Path, wanted: Callable[[str, str], object]) -> list[Path]:
+def under_earlier_host_names(
+    base: Path, wanted: Callable[[str, str], object], same: Callable[[Machine, Machine], bool]
+) -> list[Path]:
     """This machine's folders in `base` from when it had another name.
 
     `wanted` is given a folder's NAME and HOST. Release 0.1.0 did not mark its folders, so those
@@ -91,7 +106,7 @@ def under_earlier_host_names(base: Path, wanted: Callable[[str, str], object]) -
             continue
         if (owner := owner_of(folder)) is None:
             unmarked.setdefault(host, []).append(folder)
-        elif owner.is_same(this_machine()):
+        elif same(owner, this_machine()):
             marked.append(folder)
     if not marked and len(unmarked) == 1 and not network_file_system(base):
         return unmarked.popitem()[1]

@@ -55,4 +55,5 @@ def review(cluster: Cluster) -> None:
 
 def _uses(node: Node, uuid: str) -> bool:
     address = _addresses(node)[uuid]
-    return any(address in held.addresses().get(GPU, ()) for held in node.holdings.values())
+    in_use = (*node.holdings.values(), *node.given_up.values())  # The latter may well be running.
+    return any(address in held.addresses().get(GPU, ()) for held in in_use)

@@ -192,11 +192,13 @@ def _harmless_reader(path: Path) -> Iterator[sqlite3.Connection]:
     """Even a reader rebuilds the log's index, so it opens hard links in a folder of their own."""
     scratch = path.with_name("inspection")
     shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(0o700)
     try:
-        for file in filter(Path.exists, (path, path.with_name(f"{path.name}-wal"))):
-            os.link(file, scratch / file.name)
-        with closing(_reader(scratch / path.name)) as db:
+        with suppress(OSError):  # On a full disk, only the index is given up to the reader.
+            scratch.mkdir(0o700)
+            for file in filter(Path.exists, (path, path.with_name(f"{path.name}-wal"))):
+                os.link(file, scratch / file.name)
+            path = scratch / path.name
+        with closing(_reader(path)) as db:
             yield db
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.cluster.busy import user
 from tests.harness import until
+from tests.machines import as_root, inside, own_volume
 
 
 def files_of(state):
@@ -104,6 +105,21 @@ def test_a_master_that_cannot_write_answers_renews_leases_and_does_not_reload(ba
     assert (ending.wait().exit_code, waiting.wait().state) == (3, "FINISHED")
     bare.open_gate("long")
     assert (leased.wait().state, leased.view.launched) == ("FINISHED", 1)
+
+
+@as_root
+def test_a_master_starts_again_on_a_disk_that_is_full(bare):
+    volume = bare.folder / "volume"
+    holder = bare.spawn([*own_volume(bare, volume), "sh", "-c", "echo mounted; exec sleep 300"])
+    holder.says("mounted")
+    options = {"flags": ["--state", volume / "state"], "via": ["nsenter", "-m", "-t", holder.pid]}
+    bare.start_master(**options)
+    job = bare.client.run(["true"])
+    bare.master.crash()
+    fill = "cat /dev/zero > $0/a; sync -f $0; for n in $(seq 300); do mkdir $0/$n; done; true"
+    inside(holder, "sh", "-c", fill, volume, capture_output=True)
+    bare.start_master(**options)
+    assert job.status().state == "ACCEPTED"
 
 
 def test_a_multi_node_job_outlasts_a_daemon_that_is_declared_dead(bare):

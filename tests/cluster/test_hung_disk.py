@@ -44,10 +44,13 @@ def test_a_worker_whose_disk_hangs_still_kills_and_reports_ends(master):
     worker = master.start_worker("w1", "-d", volume, gpus=3, via=own_volume(master, volume))
     doomed = master.running(["sh", "-c", "while :; do echo x; sleep 0.05; done"], gpus=1)
     ending = master.running(master.gated(then="echo last; exit 3"), gpus=1)
+    attached = master.start("run", *master.gated(then="echo last"))
+    attached.says("up")
     with frozen(worker, volume):
         waiting = master.client.run(["echo", "fine"], gpus=1)
         master.open_gate()
         assert killed(doomed) and ending.wait().exit_code == 3
+        assert attached.ends() == 0 and "has not reached the worker's disk" in attached.err
     assert waiting.wait().state == "FINISHED"
     until(lambda: ending.logs() == "up\nlast\n")
 

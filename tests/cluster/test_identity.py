@@ -132,6 +132,18 @@ def test_a_job_that_nobody_has_a_record_of_stops_all_work_and_is_named(bare):
     assert successor.wait().state == "FINISHED"
 
 
+def test_an_exit_code_is_kept_when_a_job_ends_with_no_daemon_and_no_folder(master):
+    worker = unnamed(master)
+    job = master.running(master.gated(then="exit 3"))
+    keeper = psutil.Process(job.status().containers[0].pid).ppid()
+    worker.crash()
+    shutil.rmtree(master.home / "workers")
+    master.open_gate()
+    until(lambda: not alive(keeper))
+    unnamed(master)
+    assert job.wait().exit_code == 3
+
+
 def test_a_work_folder_deleted_under_its_daemon_is_made_again(yard):
     job = yard.running(yard.gated(then="exit 3"), gpus=1)
     shutil.rmtree(yard.home / "workers")
@@ -181,3 +193,13 @@ def test_machines_that_share_a_home_keep_apart(bare):
     bare.master.crash()
     second = bare.start_master(via=host(bare, "other", "second"))
     assert "master@other" in second.out and "seems to belong to another machine" in second.err
+
+
+@as_root
+def test_so_do_containers_from_one_image(master):
+    job_host, other = (host(master, name, "image", f"boot-{name}") for name in ("a", "b"))
+    worker = unnamed(master, via=job_host)
+    job = master.running(master.gated(), gpus=1)
+    worker.crash()
+    assert (unnamed(master, via=other).name, unnamed(master, via=job_host).name) == ("b", "a")
+    assert ran_once_and_well(master, job)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuyard.master import cluster_views
-from gpuyard.master.core import containers, workers
+from gpuyard.master.core import apps, containers, workers
 from gpuyard.master.core.ledger import Overbooked
 from gpuyard.master.storage.store import Store
 from gpuyard.model import features
@@ -39,7 +39,10 @@ class TestOneCardOfferedTwice:
         sim.reconnect("a")
         sim.advance(2 * sim.config.worker_timeout_s)
         assert sim.states(first, second) == ["RUNNING", "ACCEPTED"]
-        sim.advance(sim.config.return_grace_s)
+        sim.do(apps.kill, first, "ana")
+        sim.advance(sim.config.worker_timeout_s)
+        assert sim.states(first, second) == ["KILLED", "ACCEPTED"]
+        sim.advance(sim.config.dead_persistence_s)
         assert sim.placement(second) == [("a", ["0"])]
 
     def test_it_is_free_again_when_the_other_stops_offering_it(self, sim):

@@ -275,7 +275,7 @@ class World:
         on_a_host = {"now": lambda: host().now(), "log": quiet} | booted
         named = {
             "socket": SimpleNamespace(gethostname=lambda: host().host_name),
-            "this_machine": lambda: host().machine,
+            "this_machine": lambda: replace(host().machine, boot_id=booted["boot_id"]()),
         }
         stand_ins = {
             term: {"log": quiet, "gc": SimpleNamespace(collect=int, disable=int, enable=int)},
@@ -289,7 +289,7 @@ class World:
             runner: on_a_host,
             orphans: {"time": clock, "processes": processes, "keepers": keepers},
             machine: named,
-            folder: named | booted | {"log": quiet},
+            folder: named | {"log": quiet},
             agent: on_a_host
             | {
                 "Link": lambda _, token, decode, wary: Connection(

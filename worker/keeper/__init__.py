@@ -9,8 +9,8 @@ child enters the folder and finds the program, and a thread writes the logs and 
 It speaks lines of JSON to whichever daemon connects to its socket:
 
     in    start {...} | stop {grace_s} | renew {until} | watch | talk {ref, request}
-    out   state {format, started, pid, outcome, at, lingering, shortage} | output
-          reply {ref, body} | record {body}, first of all to a daemon that adopts it
+    out   state {format, started, pid, outcome, at, lingering, shortage, unwritten}
+          output | reply {ref, body} | record {body}, first of all to a daemon that adopts it
 
 A daemon may be newer or older than its keepers, so fields are only ever added. Everything is
 imported at the start, and only from the standard library and a few small modules, so that

@@ -29,7 +29,7 @@ class Job:
         self._complaints: int | None = None  # open until the child has run the program, or failed
         self._memory = MemoryLimit(order["memory_limit"]) if order["memory_limit"] else None
         self._memory_used: int | None = None  # set once it is over the limit
-        self._shared_memory = shared_memory.SharedMemory()
+        self._shared_memory = shared_memory.SharedMemory((order["account"] or [os.geteuid()])[0])
         self._attribute_at = now() + shared_memory.EVERY_S
         self._inspect_at = self._memory.due if self._memory else self._attribute_at
         self._cause: str | None = None
@@ -187,7 +187,7 @@ class Job:
         for resource in (*self._marks, self.channels):
             if resource:
                 resource.close()
-        killed = self._state != "EXITED" or (self._exit_code or 0) > 128
+        killed = self._state != "EXITED" or 128 < (self._exit_code or 0) < 128 + signal.NSIG
         if killed and self._shared_memory.own:
             in_thread(self._shared_memory.remove, wait_s=1)
         self.lingering, self._emptied_at = False, now()
@@ -202,7 +202,9 @@ class Job:
 
     def state(self) -> dict[str, Any] | None:
         """What the daemon may be told. None while the last of the output is being written."""
-        return None if self._emptied_at is not None and not self.over else self._facts()
+        if self._emptied_at is None:
+            return self._facts()
+        return self._facts() | {"unwritten": not self.recorder.done} if self.over else None
 
     def _facts(self) -> dict[str, Any]:
         return {

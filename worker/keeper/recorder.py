@@ -80,8 +80,16 @@ class Recorder:
         with suppress(OSError):
             os.unlink(f"{path}.new")
         with suppress(OSError):
+            # If the work folder was deleted, the next daemon still looks for the outcome here.
+            _make_private(self._order["folder"])
             with open(f"{path}.new", "x") as file:
                 json.dump(state, file)
             os.replace(f"{path}.new", path)
             return True
         return False
+
+
+def _make_private(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make_private(os.path.dirname(folder))
+        os.mkdir(folder, 0o700)

@@ -39,8 +39,8 @@ def _in_use(pids: Iterable[int], to_write: bool) -> set[int]:
 
 
 class SharedMemory:
-    def __init__(self) -> None:
-        self._older = set(_listing())
+    def __init__(self, uid: int) -> None:
+        self._uid, self._older = uid, set(_listing())
         self.own: set[int] = set()
 
     def has_news(self) -> bool:
@@ -54,4 +54,5 @@ class SharedMemory:
         left = {inode: name for inode, name in _listing().items() if inode in self.own}
         for inode in left.keys() - _in_use(processes.parents() if left else (), to_write=False):
             with suppress(OSError):
-                os.unlink(f"{FOLDER}/{left[inode]}")
+                if os.lstat(path := f"{FOLDER}/{left[inode]}").st_uid == self._uid:
+                    os.unlink(path)
