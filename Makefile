@@ -18,7 +18,7 @@ demo: $(VENV)/installed
 		$(if $(filter 0,$(GPUS)),$(SIMULATED),$(REAL)) examples/primes.py
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4
 
 test-all: test $(VENV)/installed-engines
 	$(BIN)/pytest -n 2 -m engines

@@ -58,9 +58,14 @@ class Channel:
 
         `on_end` is called once the container has been given that end, or takes no more input.
         """
+        is_terminal = os.isatty(descriptor)  # If it hangs up, that must not pass for Ctrl-D.
         with suppress(GpuyardError):  # the container has ended, which the reader will report
-            while self.write(_read_input(descriptor)):
-                pass
+            while data := _read_input(descriptor):
+                if not self.write(data):
+                    break
+            else:
+                if not (is_terminal and _hung_up(descriptor)):
+                    self.write(b"")
         if on_end:
             on_end()
 
@@ -79,6 +84,10 @@ class Channel:
     def close(self) -> None:
         with suppress(GpuyardError):
             self._client.call(rq.CloseChannel(*self._where), rq.Written)
+
+
+def _hung_up(terminal: int) -> bool:
+    return not os.isatty(terminal)  # A terminal whose other side has closed answers no question.
 
 
 def _read_input(descriptor: int) -> bytes:

@@ -36,6 +36,7 @@ from gpuyard.wire.requests import (
     WriteChannel,
 )
 from gpuyard.wire.session import explain
+from gpuyard.worker import locks
 from gpuyard.worker.availability import Availability, most_containers
 from gpuyard.worker.background import Background
 from gpuyard.worker.cache import Cache
@@ -205,6 +206,7 @@ class Agent:
             refusing=self._unaccounted or self._availability.refusing or self._inventory.refusing,
             features=features.OF_WORKER,
             folder_key=self.folder.key,
+            lock_scope=f"{boot_id()} {locks.namespace()}",
             max_containers=self._runner.max_containers,
         )
         self._readings_sent = self._inventory.readings()

@@ -2,6 +2,7 @@
 
     NAME@HOST/CLUSTER/
         instance            who this worker is
+        machine.json        whose folder it is
         origin.json         where that identity was last used, by which a copy is recognised
         records/42-3        a container whose end the master has not acknowledged
         keepers/            their sockets
@@ -103,8 +104,7 @@ def _candidates(base: Path, name: str | None, cluster_id: str) -> Iterator[Path]
 
     host = socket.gethostname()
     usual = base / f"{name or _default_name(host)}@{host}"
-    renamed = under_earlier_host_names(base, wanted, Machine.is_surely_same)
-    earlier = [top for top in renamed if (top / cluster_id).is_dir()]
+    earlier = under_earlier_host_names(base, wanted, Machine.is_surely_same, cluster_id)
     yield from (top for top in earlier if any((top / cluster_id).glob("records/*")))
     yield from [usual, *earlier] if (usual / cluster_id).is_dir() else [*earlier, usual]
     if name:
@@ -151,7 +151,7 @@ class WorkFolder:
             self.instance = ""
         if not self.instance:
             self.take_new_identity()
-        mark_as_own(top)
+        mark_as_own(self.path)
         with suppress(OSError):  # On a full disk, the next start does it.
             origin = _Origin(bytes(self.path), this_machine())
             (self.path / "origin.new").write_bytes(msgspec.json.encode(origin))
@@ -249,7 +249,7 @@ class WorkFolder:
             os.close(identity)
             fcntl.flock(self._identity, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.pwrite(self._identity, self.instance.encode(), 0)
-            mark_as_own(self.top)
+            mark_as_own(self.path)
 
     def write(self, record: Record) -> None:
         with self._writing:

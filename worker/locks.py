@@ -20,6 +20,11 @@ def _bind(name: str) -> socket.socket | None:
     return claim
 
 
+def namespace() -> int:
+    """Claims are seen only within one network namespace."""
+    return os.stat("/proc/self/ns/net").st_ino
+
+
 def claim_to_offer(uuid: str) -> socket.socket | None:
     return _bind(f"offered/{uuid}")
 

@@ -164,6 +164,7 @@ class Offer(Struct, frozen=True, omit_defaults=True):
     refusing: str | None = None  # why it can start nothing for now
     features: frozenset[str] = frozenset()  # see features.py
     folder_key: str | None = None  # by which it is known if its work folder has been wiped
+    lock_scope: str | None = None  # workers with the same one see each other's locks on GPUs
     max_containers: Count | None = None
 
 

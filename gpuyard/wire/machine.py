@@ -92,19 +92,24 @@ def mark_as_own(folder: Path) -> None:
 
 
 def under_earlier_host_names(
-    base: Path, wanted: Callable[[str, str], object], same: Callable[[Machine, Machine], bool]
+    base: Path,
+    wanted: Callable[[str, str], object],
+    same: Callable[[Machine, Machine], bool],
+    inside: str = "",
 ) -> list[Path]:
     """This machine's folders in `base` from when it had another name.
 
-    `wanted` is given a folder's NAME and HOST. Release 0.1.0 did not mark its folders, so those
-    count as this machine's if they are on a local disk, and all from one host.
+    `wanted` is given a folder's NAME and HOST, and the mark is in its subfolder `inside`. Release
+    0.1.0 left no marks, so its folders count if they are on a local disk and all from one host.
     """
     marked, unmarked = [], dict[str, list[Path]]()
     for folder in sorted(base.glob("*@*")):
         name, _, host = folder.name.rpartition("@")
         if host == socket.gethostname() or host.endswith(".jobs") or not wanted(name, host):
             continue
-        if (owner := owner_of(folder)) is None:
+        if not (folder / inside).is_dir():
+            continue
+        if (owner := owner_of(folder / inside)) is None:
             unmarked.setdefault(host, []).append(folder)
         elif same(owner, this_machine()):
             marked.append(folder)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from gpuyard.model import features
 from gpuyard.model.errors import Denied, GpuyardError, Unavailable
 from gpuyard.wire import negotiation
 from gpuyard.wire.address import Address
@@ -85,6 +86,8 @@ class Session:
         if not self._open:
             self._heard_at = time.monotonic()
         if self._link:
+            if self._features != features.OF_MASTER:  # It may have been upgraded since it said so.
+                self._features = None
             self._send(self._link, request, self._refs)
         self._open[self._refs] = request
         return self._refs

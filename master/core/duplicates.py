@@ -40,7 +40,8 @@ def review(cluster: Cluster) -> None:
         offering.sort(key=lambda node: (node not in using, node.state is WorkerState.DEAD))
         for node in offering:
             own = barred.setdefault(node, {})
-            if rival := next((each for each in (offering[0], *using) if each is not node), None):
+            rivals = (*offering[: offering.index(node)], *using)
+            if rival := next((each for each in rivals if not _keeps_off(node, each)), None):
                 own[_addresses(node)[uuid]] = f"worker {rival.name} offers the same GPU, {uuid}"
         if len(offering) < 2:
             cluster.offered_twice.remove(uuid)
@@ -51,6 +52,12 @@ def review(cluster: Cluster) -> None:
             node.duplicates = reasons
             cluster.worth_scheduling |= node.set_readings(node.reported)
             cluster.effects.touched.add(node.name)
+
+
+def _keeps_off(node: Node, other: Node) -> bool:
+    """Whether this worker sees the other's locks, and so leaves its cards alone by itself."""
+    scope = node.offer.lock_scope
+    return node is other or (scope is not None and scope == other.offer.lock_scope)
 
 
 def _uses(node: Node, uuid: str) -> bool:

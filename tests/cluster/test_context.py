@@ -274,9 +274,9 @@ class TestAnExecutorThatCannotWorkSaysSo:
         conf = self.python_with(yard, "import sys, argparse; sys.version_info = (3, 9, 0)")
         assert "is Python 3.9" in self.failure(conf)
 
-    def test_another_gpuyard(self, yard):
+    def test_but_another_release_of_gpuyard_can(self, yard):
         conf = self.python_with(yard, "import gpuyard; gpuyard.__version__ = '0.0.9'")
-        assert "it has version 0.0.9" in self.failure(conf)
+        assert self.failure(conf) == "None"  # which is what its task raised
 
     def test_no_gpuyard(self, yard):
         python = yard.write("python", f'#!/bin/sh\nexec {sys.executable} -S "$@"', 0o755)

@@ -132,6 +132,22 @@ def test_two_workers_on_one_host_never_both_offer_one_uuid(master):
     assert offered == [("w1", "0"), ("w1", "1"), ("w2", "2"), ("w2", "3")]
 
 
+def test_nor_does_the_master_use_one_twice_where_they_cannot_see_each_others_locks(master):
+    """Each is told that it is in a network namespace of its own, and cannot see the other's."""
+    machine = master.machine("gb10")
+    for name in ("w1", "w2"):
+        blind = f"""
+            from gpuyard.worker import locks
+            locks.namespace = lambda: "{name}"
+            locks._bind = lambda name, bind=locks._bind: bind("{name}/" + name)
+        """
+        site = master.write(f"{name}/sitecustomize.py", blind)
+        master.start_worker(name, env=machine.env | {"PYTHONPATH": site.parent})
+    master.running(master.gated(), gpus=1)
+    assert master.client.run(["true"], gpus=1).view.containers == []
+    assert "worker w1 offers the same GPU" in master.client.workers()[1].problem
+
+
 def test_a_gpu_stays_taken_while_a_dead_workers_job_runs_on_it(master):
     machine = master.machine("gb10")
     master.start_worker("w1", env=machine.env)

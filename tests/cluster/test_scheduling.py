@@ -160,7 +160,7 @@ class TestSignals:
 class TestMultiNode:
     @pytest.fixture
     def three(self, bare):
-        bare.start_master({"spark.worker.timeout": 3})
+        bare.start_master({"spark.worker.timeout": 3, "gpuyard.master.returnGrace": 1})
         for name in ("w1", "w2", "w3"):
             bare.start_worker(name, gpus=2)
         return bare
@@ -196,12 +196,13 @@ class TestMultiNode:
         late.send_signal(signal.SIGCONT)
         assert (gang.wait().exit_code, gang.view.reason[:6]) == (11, "rank 1")
 
-    def test_so_does_its_workers_death(self, three):
+    def test_so_does_a_worker_that_never_returns(self, three):
         gang = three.running(three.gated(), nodes=3, gpus=2)
         until(lambda: gang.logs().count("up") == 3)
         name = gang.view.containers[1].worker
         three.workers[name].crash()
-        assert gang.wait().reason == f"rank 1 failed first: worker {name} went silent"
+        silent = f"worker {name} went silent and did not return"
+        assert gang.wait().reason == f"rank 1 failed first: {silent}"
         three.start_worker(name, gpus=2)
         until(lambda: all(gpu.free == 1 for gpu in three.client.gpus()))
         three.assert_all_free()

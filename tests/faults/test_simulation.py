@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,13 +33,15 @@ def a_repeated_launch_is_obeyed(patch):
 
 
 def a_late_registration_is_believed(patch):
-    register = fleet.Fleet._register
-    patch(fleet.Fleet, "_is_there", lambda *_: False)
-    patch(
-        fleet.Fleet,
-        "_register",
-        lambda self, *rest: (self._registered.clear(), register(self, *rest)),
-    )
+    def register(self, peer, message, real=fleet.Fleet._register):
+        offer, known = message.offer, self._registered.get(message.offer.instance)
+        if known and known[0] == offer.boot_id and message.sent_at <= known[1]:
+            del self._registered[offer.instance]
+            self._hang_up(self._cluster.names[offer.instance])
+        real(self, peer, message)
+
+    patch(fleet.Fleet, "_register", register)
+    patch(workers, "features", SimpleNamespace(RECOVER="none"))  # Asking again would save it.
 
 
 def gpus_are_freed_at_the_signal(patch):
@@ -113,9 +116,9 @@ def a_missed_end_counts_as_success(patch):
         (a_repeated_launch_is_obeyed, "two copies|twice"),
         (a_late_registration_is_believed, "two copies|twice|never settles"),
         (gpus_are_freed_at_the_signal, "two owners"),
-        (a_clone_is_believed, "two copies|twice|rebooted|a rerun|never settles"),
+        (a_clone_is_believed, "two copies|twice|FAILED|a rerun|never settles"),
         (a_wiped_worker_is_taken_for_a_new_one, "two owners"),
-        (a_renamed_host_starts_afresh, "two owners|went silent|a rerun|never settles"),
+        (a_renamed_host_starts_afresh, "two owners|FAILED|a rerun"),
         (deadlines_follow_the_date, "ended by the date"),
         (an_end_wakes_no_reader, "waited for its time-out"),
         (features_are_ignored, "dropped what a job needs"),
