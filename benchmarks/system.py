@@ -67,7 +67,6 @@ class System:
         "cold",
         "cli",
         "api",
-        "finish",
         "handover",
         "jobs",
         "memory",

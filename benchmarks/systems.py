@@ -36,7 +36,7 @@ class Gpuyard(Connected):
     """With its defaults: every link encrypted, every submission flushed to disk."""
 
     name = "gpuyard"
-    measures = (*System.measures, "tasks", "map", "round_trip")
+    measures = (*System.measures, "finish", "tasks", "map", "round_trip")
     MAPPED = 50_000
 
     def start(self) -> None:
@@ -170,9 +170,6 @@ hyperqueue.Client(sys.argv[1]).submit(job)"""
         batch = hyperqueue.Job()
         batch.program(job.argv, stdout=None, stderr=None, resources=ResourceRequest(cpus=gpus))
         return self._client.submit(batch)
-
-    def await_end(self, held: Any) -> None:
-        self._client.connection.wait_for_jobs([held.id], lambda _: None)  # with no progress bar
 
 
 class Floor(System):

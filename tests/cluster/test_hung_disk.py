@@ -56,15 +56,18 @@ def test_a_worker_whose_disk_hangs_still_kills_and_reports_ends(master):
 
 
 @as_root
-@pytest.mark.parametrize("what", ["folder", "program", "PATH"])
-def test_a_job_that_starts_on_a_hung_mount_can_be_killed(master, what):
-    worker = master.start_worker(gpus=1, via=PRIVATE_MOUNTS)
+@pytest.mark.parametrize("forked", [False, True], ids=["vfork", "fork"])
+def test_a_job_that_starts_on_a_hung_mount_can_be_killed(master, forked):
+    """Only a fork can pin its cores before it runs the program."""
+    pinning = {"gpuyard.worker.pinCores": forked}
+    worker = master.start_worker(gpus=1, settings=pinning, via=PRIVATE_MOUNTS)
     (mount := master.folder / "nfs").mkdir()
     with hung_mount(worker, mount):
-        options = {"folder": {"cwd": mount}, "PATH": {"env": {"PATH": mount}}}.get(what, {})
-        job = master.client.run([mount / "x" if what == "program" else "true"], gpus=1, **options)
-        assert others_work(master) and job.status().state == "ACCEPTED"
-        assert killed(job) and master.client.gpus()[0].free == 1
+        ways = [("true", {"cwd": mount}), (mount / "x", {}), ("true", {"env": {"PATH": mount}})]
+        for program, options in ways:
+            job = master.client.run([program], gpus=1, cores=1, **options)
+            assert others_work(master) and job.status().state == "ACCEPTED"
+            assert killed(job) and master.client.gpus()[0].free == 1
 
 
 @as_root

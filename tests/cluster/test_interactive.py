@@ -26,6 +26,7 @@ def tmux(yard):
 
     tmux.enter = enter
     tmux("new", "-d", "-x100", "-y30", "sh")
+    until(lambda: tmux("capture-pane", "-p").strip(), "the shell's prompt")
     return tmux
 
 

@@ -30,6 +30,13 @@ def test_it_has_the_submitters_umask_limits_and_priority(yard, settings):
     assert app.wait() and app.logs() == expected
 
 
+def test_what_one_job_inherits_does_not_stay_with_its_keeper(yard):
+    """A soft limit of open files is one that the keeper takes on itself for a moment."""
+    for via in (shell("umask 027", "ulimit -Sn 300"), shell("umask 002")):
+        expected = subprocess.check_output([*via, "sh", "-c", SHOW], text=True)
+        assert yard.cli("run", "--array", "0-3%1", "sh", "-c", SHOW, via=via).out == expected * 4
+
+
 def test_but_never_more_than_its_workers_hard_limits(master):
     master.start_worker(via=shell("ulimit -Sn 300", "ulimit -Hn 500", "ulimit -l 2048"))
     show = "ulimit -Sn; ulimit -Hn; ulimit -l"

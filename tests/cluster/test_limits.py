@@ -39,13 +39,14 @@ def test_a_worker_with_few_descriptors_says_how_many_containers_it_holds(master)
     assert psutil.Process(worker.pid).num_fds() < before + 10
 
 
-def test_a_keeper_that_cannot_start_a_process_fails_no_job(yard):
+@pytest.mark.parametrize("spare", [0, 3])
+def test_a_keeper_that_cannot_start_a_process_fails_no_job(yard, spare):
     first = yard.running(yard.gated())
     keeper = psutil.Process(first.status().containers[0].pid).parent()
     yard.open_gate()
     first.wait()
     until(lambda: not list(yard.home.glob("workers/*/*/records/*")))
-    few = keeper.num_fds() + 3
+    few = keeper.num_fds() + spare
     resource.prlimit(keeper.pid, resource.RLIMIT_NOFILE, (few, 1000))
     jobs = []
 

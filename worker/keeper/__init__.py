@@ -3,8 +3,8 @@
 It is a subreaper, so no descendant can leave its tree, and "I have no children" proves that every
 process of the container is dead. Only then does it write the outcome to disk and report it.
 
-Its loop enforces leases and kills, so it never waits for a disk or for a user's path. A forked
-child enters the folder and finds the program, and a thread writes the logs and the outcome.
+Its loop enforces leases and kills, so it never waits for a disk or for a user's path. A child or a
+thread enters the folder and finds the program, and a thread writes the logs and the outcome.
 
 It speaks lines of JSON to whichever daemon connects to its socket:
 

@@ -26,7 +26,7 @@ class Keeper:
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for number in spawn.HANDLED_SIGNALS:
             signal.signal(number, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        spawn.clean_signals()
 
     def run(self) -> None:
         while self._job or (self._daemon and not self._terminated):

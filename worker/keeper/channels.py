@@ -34,31 +34,47 @@ def resize(terminal: int, size: list[int]) -> None:
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
 
 
-def start(
-    order: spawn.Order, size: list[int] | None, stdin: bool, complaints: int | None = None
-) -> tuple[int, int | None, list[int]]:
-    """A process, where its input goes, and where its output comes from."""
-    streams: spawn.Streams
-    writer: int | None
-    if size:
-        terminal, inner = os.openpty()
-        resize(terminal, size)
-        streams, theirs, writer, readers = os.ttyname(inner), [inner], os.dup(terminal), [terminal]
-    else:
-        source, writer = os.pipe() if stdin else (None, None)
-        (out, to_out), (err, to_err) = os.pipe(), os.pipe()
-        streams, readers = (source, to_out, to_err), [out, err]
-        theirs = list(filter(None, streams))
-    ours = list(filter(None, [writer, *readers]))
-    try:
-        for descriptor in ours:
+class Pipes:
+    """The pipes, or the terminal, between the keeper and a process that is about to start."""
+
+    def __init__(self, size: list[int] | None, stdin: bool) -> None:
+        self.streams: spawn.Streams
+        self.writer: int | None = None
+        self.readers: list[int] = []
+        self._theirs: list[int] = []
+        try:
+            self._open_terminal(size) if size else self._open_pipes(stdin)
+        except OSError:
+            self.close()
+            raise
+        for descriptor in filter(None, [self.writer, *self.readers]):
             os.set_blocking(descriptor, False)
-        return spawn.start(order, streams, complaints), writer, readers
-    except OSError:
-        theirs += ours
-        raise
-    finally:
-        for descriptor in theirs:
+
+    def _open_terminal(self, size: list[int]) -> None:
+        terminal, inner = os.openpty()
+        self.readers, self._theirs = [terminal], [inner]
+        resize(terminal, size)
+        self.streams, self.writer = os.ttyname(inner), os.dup(terminal)
+
+    def _open_pipes(self, stdin: bool) -> None:
+        for _ in range(2):
+            reader, theirs = os.pipe()
+            self.readers.append(reader)
+            self._theirs.append(theirs)
+        source = None
+        if stdin:
+            source, self.writer = os.pipe()
+            self._theirs.append(source)
+        self.streams = source, self._theirs[0], self._theirs[1]
+
+    def hand_over(self) -> None:
+        """Closes the process's ends, once it has them or will never start."""
+        while self._theirs:
+            os.close(self._theirs.pop())
+
+    def close(self) -> None:
+        self.hand_over()
+        for descriptor in filter(None, [self.writer, *self.readers]):
             os.close(descriptor)
 
 
@@ -187,7 +203,7 @@ class Channels:
         self._order = order
         self._held: dict[int, tuple[Request, float]] = {}
         self._replies: list[tuple[int, Request]] = []
-        self._closed = False
+        self.accepting = False  # only while the container runs
 
     def handle(self, ref: int, request: Request) -> None:
         name, reply = request["channel"], {"type": "Written", "offset": 0}
@@ -209,8 +225,8 @@ class Channels:
         self._replies.append((ref, reply))
 
     def _open(self, request: Request) -> Channel:
-        if self._closed:
-            raise OSError("the container has ended")
+        if not self.accepting:
+            raise OSError("the container is not running")
         if len(self.open) >= MAX_CHANNELS:
             raise OSError(f"a container has at most {MAX_CHANNELS} commands and connections")
         if port := request.get("port"):
@@ -220,8 +236,14 @@ class Channels:
         argv = [a2b_base64(word).decode("latin-1") for word in request["argv"]]
         env = self._order["env"] | ({"TERM": request["term"]} if request.get("term") else {})
         order = self._order | {"argv": argv, "env": env, "fallback": None}
-        pid, writer, readers = start(order, request.get("size"), stdin=True)
-        return Channel(writer, readers, pid)
+        pipes = Pipes(request.get("size"), stdin=True)
+        try:
+            pid = spawn.start(order, pipes.streams, None)
+        except OSError:
+            pipes.close()
+            raise
+        pipes.hand_over()
+        return Channel(pipes.writer, pipes.readers, pid)
 
     def _close(self, name: str) -> None:
         if channel := self.open.pop(name, None):
@@ -256,6 +278,6 @@ class Channels:
     def close(self) -> None:
         self._replies = list(self.replies())
         self._held.clear()
-        self._closed = True
+        self.accepting = False
         for name in list(self.open):
             self._close(name)

@@ -9,7 +9,16 @@ from typing import Any
 
 from gpuyard.driver import processes
 from gpuyard.worker import locks
-from gpuyard.worker.keeper import FORMAT, SHORTAGES, channels, in_thread, now, shared_memory
+from gpuyard.worker.keeper import (
+    FORMAT,
+    SHORTAGES,
+    channels,
+    in_thread,
+    now,
+    quick_start,
+    shared_memory,
+    spawn,
+)
 from gpuyard.worker.keeper.memory import MemoryLimit
 from gpuyard.worker.keeper.recorder import Recorder
 from gpuyard.worker.keeper.spawn import CannotStart
@@ -42,28 +51,50 @@ class Job:
         self._leader_alone = False
         self._ended_at: float | None = None
         self._emptied_at: float | None = None  # when the last process was gone
-        self.recorder = Recorder(order, self._spawn(), wake)
-
-    def _spawn(self) -> list[int]:
-        """Returns the descriptors that its output comes from."""
-        order = self.order
-        self._complaints, to_complain = os.pipe()
+        self._quick: quick_start.QuickStart | None = None  # while that is under way
         try:
-            pid, writer, readers = channels.start(
-                order, order["terminal"], order["stdin"], to_complain
-            )
+            self._pipes = channels.Pipes(order["terminal"], order["stdin"])
         except OSError as error:
-            self._shortage = error.strerror if error.errno in SHORTAGES else None
-            self._fail(
-                CannotStart(125, f"cannot be set up on worker {order['worker']}: {error.strerror}")
-            )
-            return []
-        finally:
-            os.close(to_complain)
-        self._pid = pid
-        if writer is not None:
-            self.channels.open[channels.STDIN] = channels.Channel(writer, [])
-        return readers
+            self._cannot_set_up(error)
+            self.recorder = Recorder(order, [], wake, None)
+            return
+        if self._pipes.writer is not None:
+            self.channels.open[channels.STDIN] = channels.Channel(self._pipes.writer, [])
+        if not isinstance(self._pipes.streams, str) and quick_start.suits(order):
+            self._quick = quick_start.QuickStart(order, self._pipes.streams)
+        else:
+            self._fork()
+        self.recorder = Recorder(
+            order, self._pipes.readers, wake, self._quick.run if self._quick else None
+        )
+
+    def _fork(self) -> None:
+        try:
+            self._complaints, to_complain = os.pipe()
+            try:
+                self._pid = spawn.start(self.order, self._pipes.streams, to_complain)
+            finally:
+                os.close(to_complain)
+        except OSError as error:
+            self._cannot_set_up(error)
+        self._pipes.hand_over()
+
+    def _follow_quick_start(self, quick: quick_start.QuickStart) -> None:
+        stopping = self._kill_at is not None
+        if not (quick.done or (stopping and quick.cancel())):
+            return
+        self._quick, self._pid = None, quick.pid
+        self.started = self.channels.accepting = quick.pid is not None
+        if stopping:
+            self._signal()  # It may have missed the first.
+        elif not self.started:
+            self._fork()
+        self._pipes.hand_over()
+
+    def _cannot_set_up(self, error: OSError) -> None:
+        self._shortage = error.strerror if error.errno in SHORTAGES else None
+        where = f"on worker {self.order['worker']}"
+        self._fail(CannotStart(125, f"cannot be set up {where}: {error.strerror}"))
 
     def _fail(self, error: CannotStart) -> None:
         self._state, self._exit_code, self._reason = "FAILED", error.exit_code, error.reason
@@ -73,6 +104,7 @@ class Job:
             complaint = os.read(self._complaints, 1 << 16)
             os.close(self._complaints)
             self._complaints, self.started = None, self._pid is not None and not complaint
+            self.channels.accepting = self.started
             if complaint:
                 self._fail(CannotStart.decode(complaint))
 
@@ -125,7 +157,9 @@ class Job:
         self.recorder.try_again()
         if self._emptied_at is not None:
             return
-        if self._reap():
+        if self._quick:
+            self._follow_quick_start(self._quick)
+        if not self._quick and self._reap():
             self._finish()
             return
         grace_s = self.order["grace_s"]

@@ -17,15 +17,25 @@ from gpuyard.worker.keeper import EXIT_FILE, channels, in_thread
 PIPE_READS = 32
 """Enough to empty a pipe. A process outside the container may hold it open and go on writing."""
 
+_DOORBELL = os.eventfd(0)
+"""Wakes the thread. The keeper opens it once, so that it can report a shortage of descriptors."""
+
 
 class Recorder:
-    def __init__(self, order: dict[str, Any], readers: list[int], wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        order: dict[str, Any],
+        readers: list[int],
+        wake: Callable[[], None],
+        first: Callable[[], None] | None,
+    ) -> None:
+        """The thread calls `first` before anything else."""
+        self._first = first
         self.unread = False  # set here when there is new output, and cleared by the keeper
         self.done = self.saved = False
         self._order, self._readers, self._wake = order, readers, wake
         self._state: dict[str, Any] = {}
         self._ringing = threading.Lock()
-        self._doorbell = os.eventfd(0)
         self.begun = in_thread(self._run)
 
     def try_again(self) -> None:
@@ -35,9 +45,12 @@ class Recorder:
         """A state that is not lingering is the last, and is written after all of the output."""
         with self._ringing:
             self._state = state
-            os.eventfd_write(self._doorbell, 1)
+            os.eventfd_write(_DOORBELL, 1)
 
     def _run(self) -> None:
+        if self._first:
+            self._first()
+            self._wake()
         folder, limit = self._order["folder"], self._order["log_limit"]
         writers = [logs.LogWriter(folder, stream, limit) for stream in logs.STREAMS]
         pipes = dict(zip(self._readers, writers, strict=False))
@@ -51,20 +64,20 @@ class Recorder:
         for writer in writers:
             writer.close()
         self.saved = self._write(self._state)
-        with self._ringing:
-            os.close(self._doorbell)
         self.done = True
         self._wake()
 
     def _copy_until_the_end(self, pipes: dict[int, logs.LogWriter]) -> None:
         poll = select.poll()
-        for source in (self._doorbell, *pipes):
+        for source in (_DOORBELL, *pipes):
             poll.register(source, select.POLLIN)
         while True:
             for source, _ in poll.poll():
-                if source == self._doorbell:
-                    os.eventfd_read(source)
-                    if not (state := self._state)["lingering"]:
+                if source == _DOORBELL:
+                    with self._ringing:
+                        os.eventfd_read(source)
+                        state = self._state
+                    if not state["lingering"]:
                         return
                     self._write(state)
                 elif data := channels.read(source):

@@ -21,7 +21,7 @@ Streams = tuple[int | None, int, int] | str
 """Descriptors for stdin, stdout and stderr; or the path of a terminal for all three."""
 
 HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_IGNORED_SIGNALS = [n for n in signal.valid_signals() if signal.getsignal(n) is signal.SIG_IGN]
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class CannotStart(Exception):
@@ -34,6 +34,14 @@ class CannotStart(Exception):
     @classmethod
     def decode(cls, data: bytes) -> "CannotStart":
         return cls(*json.loads(data))
+
+
+def clean_signals() -> None:
+    """A job inherits what is blocked or ignored, so the keeper has nothing of the kind itself."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - set(_IGNORED_BY_PYTHON):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def start(order: Order, streams: Streams, complaints: int | None) -> int:
@@ -51,7 +59,7 @@ def _become(order: Order, streams: Streams, complaints: int | None) -> NoReturn:
     try:
         try:
             signal.set_wakeup_fd(-1)
-            for number in (*HANDLED_SIGNALS, *_IGNORED_SIGNALS):
+            for number in (*HANDLED_SIGNALS, *_IGNORED_BY_PYTHON):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             _take_streams(streams)
@@ -108,16 +116,20 @@ def _raw(text: str) -> bytes:
     return text.encode("latin-1")
 
 
-def _run(order: Order) -> NoReturn:
-    argv = list(map(_raw, order["argv"]))
+def command_of(order: Order) -> tuple[list[bytes], dict[bytes, bytes], bytes]:
     env = {_raw(name): _raw(value) for name, value in order["env"].items()}
+    return list(map(_raw, order["argv"])), env, _raw(order["cwd"])
+
+
+def _run(order: Order) -> NoReturn:
+    argv, env, _ = command_of(order)
     env[b"PWD"] = _enter_folder(order, env.get(b"PWD", b""))
     if order["fallback"] and not os.access(argv[0], os.X_OK):
         argv[0], warning = map(_raw, order["fallback"])
         os.write(2, warning)
     try:
-        path = _find_program(argv[0], env)
-        _inherit(order.get("inherited") or {})
+        path = find_program(argv[0], env)
+        _inherit(order)
         _execute(path, argv, env)
     except (OSError, ValueError) as error:
         raise _cannot_run(argv[0], f"on worker {order['worker']}", error) from None
@@ -141,22 +153,34 @@ def _enter_folder(order: Order, logical: bytes) -> bytes:
     return os.getcwdb()
 
 
-def _inherit(inherited: dict[str, Any]) -> None:
-    """The worker's own priority and hard limits are the most that a job can have."""
-    if "umask" in inherited:
+def _inherit(order: Order) -> None:
+    if "umask" in (inherited := order.get("inherited") or {}):
         os.umask(inherited["umask"])
-    if (nicer := inherited.get("nice", -20) - os.nice(0)) > 0:
-        os.nice(nicer)
-    for name, *asked in inherited.get("limits", ()):
-        if (which := getattr(resource, f"RLIMIT_{name}", None)) in (None, processes.RLIMIT_LOCKS):
+    os.nice(nicer_by(order))
+    for which, limits in limits_to_set(order).items():
+        with suppress(OSError, ValueError):
+            resource.setrlimit(which, limits)
+
+
+def nicer_by(order: Order) -> int:
+    """A job's priority is never higher than its worker's."""
+    return max(0, int((order.get("inherited") or {}).get("nice", -20)) - os.nice(0))
+
+
+def limits_to_set(order: Order) -> dict[int, tuple[int, int]]:
+    """The submitter's limits where they differ from the worker's, and within its hard limits."""
+    found = {}
+    for name, *asked in (order.get("inherited") or {}).get("limits", ()):
+        which = getattr(resource, f"RLIMIT_{name}", None)
+        if which is None or which == processes.RLIMIT_LOCKS:
             continue
         own, asked = ([n % (1 << 64) for n in each] for each in (resource.getrlimit(which), asked))
         if name == "MEMLOCK":  # InfiniBand needs the worker's limit, and a laptop's is tiny.
             asked = list(map(max, own, asked))
-        hard = min(asked[1], own[1])
-        soft, hard = (n if n < 1 << 63 else -1 for n in (min(asked[0], hard), hard))
-        with suppress(OSError, ValueError):
-            resource.setrlimit(which, (soft, hard))
+        if (limits := [min(*asked, own[1]), min(asked[1], own[1])]) != own:
+            soft, hard = (n if n < 1 << 63 else -1 for n in limits)
+            found[which] = soft, hard
+    return found
 
 
 def _execute(path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
@@ -172,13 +196,13 @@ def _execute(path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> NoRetur
     os.execve(b"/bin/sh", [b"sh", b"--", path, *argv[1:]], env)
 
 
-def _find_program(name: bytes, env: dict[bytes, bytes]) -> bytes:
+def find_program(name: bytes, env: dict[bytes, bytes], cwd: bytes = b"") -> bytes:
     """As a shell would, but on the job's PATH and not the keeper's."""
     if b"/" in name:
         return name
     folders = env.get(b"PATH", os.defpath.encode()).split(b":")
     not_executable = None
-    for path in filter(os.path.isfile, (os.path.join(each or b".", name) for each in folders)):
+    for path in filter(os.path.isfile, (os.path.join(cwd, each or b".", name) for each in folders)):
         if os.access(path, os.X_OK):
             return path
         not_executable = not_executable or path

@@ -1,0 +1,74 @@
+"""Starts an ordinary container with `vfork`, which saves the several milliseconds of a fork.
+
+It runs in a thread, since it touches the user's paths. It handles only success: whatever it cannot
+start is left to `spawn`, which does all the rest and explains every failure.
+"""
+
+import os
+import resource
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+from gpuyard.driver import processes
+from gpuyard.worker import logs
+from gpuyard.worker.keeper import spawn
+
+_RELEASES_THE_GIL = sys.version_info >= (3, 11, 5)
+_LEAST_TO_BORROW = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 256}
+"""The soft limits that the keeper can take on for a moment, so that its child inherits them."""
+
+
+def _can_borrow(which: int, limits: tuple[int, int]) -> bool:
+    least = _LEAST_TO_BORROW.get(which)
+    same_hard = limits[1] == resource.getrlimit(which)[1]
+    return same_hard and least is not None and not 0 <= limits[0] < least
+
+
+def suits(order: spawn.Order) -> bool:
+    """Whether `subprocess` can do all that must be done between the fork and the exec."""
+    confined = order["account"] or order["cpus"] or order["forbidden"] is not None
+    plain = not (confined or order["terminal"] or order["fallback"])
+    in_place = order["env"].get("PWD") == order["cwd"] == os.path.normpath(order["cwd"])
+    limits = all(_can_borrow(*each) for each in spawn.limits_to_set(order).items())
+    return _RELEASES_THE_GIL and plain and in_place and limits and not spawn.nicer_by(order)
+
+
+class QuickStart:
+    def __init__(self, order: spawn.Order, streams: tuple[int | None, int, int]) -> None:
+        self._order, self._streams = order, streams
+        self._turn = threading.Lock()  # taken for good, by `run` or by `cancel`
+        self.pid: int | None = None
+        self.done = False
+
+    def cancel(self) -> bool:
+        """True if it is now certain never to start a process."""
+        return self._turn.acquire(blocking=False)
+
+    def run(self) -> None:
+        """Call from a thread that outlives the process, which may ask to die with its parent."""
+        order = self._order
+        argv, env, cwd = spawn.command_of(order)
+        with suppress(OSError, ValueError, subprocess.SubprocessError), ExitStack() as restore:
+            os.close(logs.create(order["folder"], logs.STREAMS[0]))
+            program = spawn.find_program(argv[0], env, cwd)
+            if self._turn.acquire(blocking=False):
+                restore.enter_context(processes.tagging(order["tag"]))
+                for which, limits in spawn.limits_to_set(order).items():
+                    restore.callback(resource.setrlimit, which, resource.getrlimit(which))
+                    resource.setrlimit(which, limits)
+                stdin, stdout, stderr = self._streams
+                child = subprocess.Popen(
+                    argv,
+                    executable=program,
+                    stdin=stdin,
+                    stdout=stdout,
+                    stderr=stderr,
+                    cwd=cwd,
+                    env=env,
+                    start_new_session=True,
+                    umask=(order.get("inherited") or {}).get("umask", -1),
+                )
+                self.pid, child.returncode = child.pid, 0  # The keeper reaps it, and not Popen.
+        self.done = True
