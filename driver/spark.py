@@ -3,11 +3,10 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from gpuyard.driver import environment
-from gpuyard.driver.client import Client
-from gpuyard.driver.engines import LAUNCHER, needs_spark
+from gpuyard.driver.engine_choice import LAUNCHER, needs_spark
 from gpuyard.driver.job import gpu_models, stopping
 from gpuyard.driver.notices import notify, printable
 from gpuyard.driver.shipping import Parcel, parcels
@@ -31,6 +30,14 @@ from gpuyard.model.spec import (
 )
 from gpuyard.model.text import packed
 from gpuyard.model.units import CORE, WHOLE, ratio
+from gpuyard.wire.requests import ClusterInfo
+
+
+class Submitter(Protocol):
+    """The part of a `Client` that building a spec needs."""
+
+    def info(self) -> ClusterInfo: ...
+    def ship(self, todo: Sequence[Parcel]) -> tuple[Shipped, ...]: ...
 
 
 def checked(settings: Settings) -> Settings:
@@ -157,7 +164,7 @@ def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
 
 
 def app_spec(
-    client: Client,
+    client: Submitter,
     settings: Settings,
     name: str,
     driver: GroupSpec | None,
@@ -194,7 +201,7 @@ def driver_words(settings: Settings, app: str, name: str, args: Sequence[str]) -
     return [name, *args] if engine in (None, "none") else [*LAUNCHER, str(engine), name, *args]
 
 
-def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
+def cluster_mode(client: Submitter, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
     own = [*settings.by_name(keys.DRIVER_SCRIPT)]
     ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in own]
     for name in ignored + [keys.DRIVER_RESOURCES_FILE.name] * (
@@ -211,7 +218,7 @@ def cluster_mode(client: Client, settings: Settings, app: str, args: Sequence[st
 
 
 def on_cluster(
-    client: Client,
+    client: Submitter,
     settings: Settings,
     name: str,
     words: Sequence[str],

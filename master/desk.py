@@ -17,9 +17,9 @@ from gpuyard.master.feed import Feed
 from gpuyard.master.fleet import Fleet
 from gpuyard.master.keyring import Keyring
 from gpuyard.master.outbox import REVOKED, Answer, Call, Outbox
-from gpuyard.master.roles import SubmitRate
 from gpuyard.master.storage.files import Files
 from gpuyard.master.storage.store import Store
+from gpuyard.master.submit_rate import SubmitRate
 from gpuyard.master.watches import Watches
 from gpuyard.model import features
 from gpuyard.model.devices import Devices

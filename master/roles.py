@@ -2,8 +2,7 @@
 
 from typing import get_args
 
-from gpuyard.model import keys
-from gpuyard.model.errors import Forbidden, GpuyardError
+from gpuyard.model.errors import Forbidden
 from gpuyard.model.states import Role
 from gpuyard.wire import control
 from gpuyard.wire import requests as rq
@@ -37,20 +36,3 @@ def check(role: Role, message: Message) -> None:
         needed = next(each for each in reversed(Role) if type(message) in MAY_SEND[each])
         wanted = _HOW_TO_GET.get(needed, "a user's token (`gpuyard token create --user NAME`)")
         raise Forbidden(f"that takes {wanted}, and this token's role is {role}")
-
-
-class SubmitRate:
-    """A minute's worth may come at once."""
-
-    def __init__(self, per_minute: int) -> None:
-        self._per_minute = per_minute
-        self._paid_until: dict[str, float] = {}
-
-    def charge(self, user: str, now: float) -> None:
-        until = max(now, self._paid_until.get(user, now)) + 60 / self._per_minute
-        if until > now + 60.001:
-            raise GpuyardError(
-                f"{user} is over the limit of {self._per_minute:,} submissions a minute "
-                f"({keys.SUBMITS_PER_MINUTE.name}). Wait a moment, or submit an --array"
-            )
-        self._paid_until[user] = until

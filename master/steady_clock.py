@@ -8,19 +8,11 @@ the last reading, so it can give a job more time than its limit, but never less.
 import time
 from contextlib import suppress
 
-from msgspec import Struct
-
+from gpuyard.master.core.records import ClockReading
 from gpuyard.wire.address import boot_id
 
 MAX_STEP_S = 2.0
 """The most that the clock moves at once. A stalled master must not blame its workers."""
-
-
-class ClockReading(Struct, frozen=True):
-    now: float
-    boot_id: str
-    uptime_s: float
-    believed_wall: float
 
 
 def _uptime_s() -> float:

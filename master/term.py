@@ -25,6 +25,7 @@ from gpuyard.master.storage import retention
 from gpuyard.master.storage.database import StoreError
 from gpuyard.master.storage.files import Files
 from gpuyard.master.storage.store import Store
+from gpuyard.master.submit_rate import SubmitRate
 from gpuyard.master.watches import Watches
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError, NotLeading, Unavailable
@@ -59,7 +60,7 @@ class Term:
         self._store, self._keyring, self._wire, self._info = store, keyring, wire, info
         self._settings, self._read_settings = settings, read_settings
         self._files = Files(store.db.shelf, settings[keys.MAX_FILE_SIZE])
-        self._rate = roles.SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
+        self._rate = SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
         self._outbox = Outbox()
         self._relays = Relays(self._outbox)
         self._clock = SteadyClock(store.clock())

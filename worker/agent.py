@@ -44,7 +44,7 @@ from gpuyard.worker.command import free_port
 from gpuyard.worker.folder import WorkFolder
 from gpuyard.worker.inventory import Inventory
 from gpuyard.worker.janitor import Janitor
-from gpuyard.worker.keeper import now
+from gpuyard.worker.keeper.protocol import now
 from gpuyard.worker.keepers import Keepers
 from gpuyard.worker.log_service import LogService
 from gpuyard.worker.outfitter import Outfitter

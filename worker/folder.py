@@ -43,8 +43,7 @@ from gpuyard.model.states import Allocation, ContainerId
 from gpuyard.model.text import escaped
 from gpuyard.wire.home import private_folder
 from gpuyard.wire.machine import Machine, mark_as_own, this_machine, under_earlier_host_names
-from gpuyard.worker.keeper import EXIT_FILE
-from gpuyard.worker.logs import read_small
+from gpuyard.worker.logs import EXIT_FILE, read_small
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections import deque
 
 from gpuyard.model.devices import Reading
 from gpuyard.wire.requests import History, ReadHistory
-from gpuyard.worker.keeper import now
+from gpuyard.worker.keeper.protocol import now
 
 KEPT_S = 3600
 

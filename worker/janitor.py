@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gpuyard.driver.threads import in_thread
 from gpuyard.model import keys
 from gpuyard.model.settings import Settings
 from gpuyard.wire.loop import Loop
 from gpuyard.worker import logs
 from gpuyard.worker.folder import WorkFolder
-from gpuyard.worker.keeper import in_thread
 
 RECENT_S = 60  # a cached file this fresh may be in the middle of being copied
 SMALL_LOG_BYTES = 64 << 10  # such a log frees next to nothing, and may say why a job failed

@@ -24,7 +24,7 @@ from gpuyard.worker.availability import DISK_PATIENCE_S, HUNG
 from gpuyard.worker.background import Background, Result
 from gpuyard.worker.cache import Cache
 from gpuyard.worker.folder import Record, WorkFolder
-from gpuyard.worker.keeper import SHORTAGES
+from gpuyard.worker.keeper.protocol import SHORTAGES
 from gpuyard.worker.keepers import Keeper, Keepers
 from gpuyard.worker.outfitter import Outfitter
 

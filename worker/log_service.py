@@ -12,7 +12,7 @@ from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.requests import CHUNK_BYTES, LogData, ReadLog, Refusal
 from gpuyard.worker import logs
 from gpuyard.worker.background import Background, Result
-from gpuyard.worker.keeper import EXIT_FILE
+from gpuyard.worker.logs import EXIT_FILE
 from gpuyard.worker.runner import Runner
 
 MAX_QUEUED = 256

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 STREAMS = ("stdout", "stderr")
 SEGMENTS = 8
+EXIT_FILE = "exit.json"
+"""The keeper writes the outcome of a container to this file, beside its logs."""
 
 
 def _segment(folder: str, stream: str, start: int) -> str:

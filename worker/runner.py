@@ -30,9 +30,10 @@ from gpuyard.worker.background import Background, Result
 from gpuyard.worker.cache import Cache, is_alone
 from gpuyard.worker.folder import FORMAT, Record, WorkFolder
 from gpuyard.worker.health import Tenant
-from gpuyard.worker.keeper import EXIT_FILE, now
+from gpuyard.worker.keeper.protocol import now
 from gpuyard.worker.keepers import Keeper, Keepers, News
 from gpuyard.worker.launcher import Launcher, Ready
+from gpuyard.worker.logs import EXIT_FILE
 from gpuyard.worker.orphans import Orphan
 from gpuyard.worker.outfitter import Outfitter
 

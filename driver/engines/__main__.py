@@ -6,7 +6,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from gpuyard.driver import boot
-from gpuyard.driver.engines import needs_spark
+from gpuyard.driver.engine_choice import needs_spark
 from gpuyard.driver.notices import notify
 from gpuyard.model.errors import GpuyardError
 

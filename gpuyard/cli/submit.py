@@ -11,7 +11,7 @@ from gpuyard.cli.client_mode import run_client_mode
 from gpuyard.cli.stream import attend, conclusion
 from gpuyard.driver import dialects, spark
 from gpuyard.driver.client import Client, open_client
-from gpuyard.driver.engines import needs_spark
+from gpuyard.driver.engine_choice import needs_spark
 from gpuyard.driver.notices import notify
 from gpuyard.model import keys
 from gpuyard.model.errors import NotFound

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import admission, attachment, claims, containers, demand, policy
+from gpuyard.master.core import admission, attachment, containers, demand, policy
 from gpuyard.master.core.config import Queue
 from gpuyard.master.core.records import AppRecord, Elements, Progress, Rollout, Verdict
 from gpuyard.master.core.room import Shape
@@ -146,7 +146,7 @@ def set_priority(cluster: Cluster, app: App, by: str, is_admin: bool, priority: 
         cluster.audit(by, "priority", app.id, str(priority))
         cluster.changed(app)
         for group in app.groups.values():
-            claims.drop(cluster, group)
+            cluster.drop_claim(group)
         demand.reconsider(cluster, app)
 
 
@@ -227,7 +227,7 @@ def define_group(cluster: Cluster, app: App, spec: GroupSpec) -> Group:
     _check_possible(cluster, app, [driver, group] if driver and on_a_worker else [group])
     if old:
         demand.leave_line(cluster, old)
-        claims.drop(cluster, old)
+        cluster.drop_claim(old)
         cluster.timers.cancel(Alarm.BACKOFF_OVER, old.key)
         group = dataclasses.replace(old, spec=spec, shape=group.shape)
     _install(group)

@@ -112,31 +112,24 @@ def stake(cluster: Cluster, group: Group, nodes: list[Node], by_right: bool = Fa
     cluster.worth_scheduling = True
 
 
-def drop(cluster: Cluster, group: Group) -> None:
-    if claim := cluster.claims.pop(group, None):
-        for node in claim.nodes:
-            node.hold_back(())
-        cluster.worth_scheduling = True
-
-
 def review(cluster: Cluster) -> None:
     """Drops claims that are moot, and now and then moves the rest to workers that are nearer."""
     for claim in cluster.claims.values():
         claim.due = None
     for group, claim in list(cluster.claims.items()):
         if group.line is None or (claim.by_right and not _still_clearing(cluster, claim)):
-            drop(cluster, group)
+            cluster.drop_claim(group)
         elif claim.by_right:
             continue
         elif over_limit(cluster, group):
             if not _limited_by_smaller_work(cluster, group):
-                drop(cluster, group)
+                cluster.drop_claim(group)
             elif claim.nodes:
                 stake(cluster, group, [])
         elif _needs_choosing(cluster, claim):
             claim.chosen_at = cluster.now
             if not (nodes := outlook.soonest(cluster, group)[1]):
-                drop(cluster, group)
+                cluster.drop_claim(group)
                 group.overtaken = OVERTAKEN_LIMIT
             elif set(nodes) != set(claim.nodes):
                 stake(cluster, group, nodes)

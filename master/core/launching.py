@@ -6,9 +6,8 @@ saved as the rendezvous, and all are started.
 """
 
 from gpuyard.master.core import arrays, containers, demand, policy
-from gpuyard.master.core.placement import Plan
 from gpuyard.master.core.records import Container
-from gpuyard.master.core.state import Cluster, Group, Prepare, Start
+from gpuyard.master.core.state import Cluster, Group, Plan, Prepare, Start
 from gpuyard.model import features
 from gpuyard.model.states import ContainerState, Outcome, WorkerState
 

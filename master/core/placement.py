@@ -9,11 +9,10 @@ from msgspec.structs import replace
 from gpuyard.master.core import demand, drivers
 from gpuyard.master.core.ledger import Node
 from gpuyard.master.core.room import Picks, Room
-from gpuyard.master.core.state import Cluster, Group
+from gpuyard.master.core.state import Cluster, Group, Plan
 from gpuyard.master.core.stranding import Cost
-from gpuyard.model.states import Allocation, WorkerState
+from gpuyard.model.states import WorkerState
 
-Plan = list[tuple[Node, Allocation]]
 Fit = tuple[Cost, Node, Picks]
 
 _SPARK_ORDER: dict[str, Callable[[Room], int]] = {

@@ -199,3 +199,12 @@ class Account(Struct):
 
     used_s: float
     at: float
+
+
+class ClockReading(Struct, frozen=True):
+    """The steady clock as it stood at a commit; see master/steady_clock.py."""
+
+    now: float
+    boot_id: str
+    uptime_s: float
+    believed_wall: float

@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from gpuyard.master.core import admission, claims, demand
+from gpuyard.master.core import admission, demand
 from gpuyard.master.core.records import Container, Skip
 from gpuyard.master.core.state import Cluster, Group
 from gpuyard.model.states import Cause, ContainerState, Outcome
@@ -56,7 +56,7 @@ def end_update(cluster: Cluster, group: Group, halted: str | None = None) -> Non
     if halted:
         rollout.version, group.spec = rollout.previous, app.spec.fallback
         group.shape = replace(group.shape, ask=group.spec.ask)
-        claims.drop(cluster, group)
+        cluster.drop_claim(group)
         cluster.note(f"the update of service {app.record.name} halted: {halted}", warning=True)
     app.spec = replace(app.spec, groups=(group.spec,), fallback=None)
     cluster.effects.specs.add(app.id)

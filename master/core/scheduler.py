@@ -7,9 +7,16 @@ nothing fits looks at each kind of line once, and at no user.
 import heapq
 import itertools
 
-from gpuyard.master.core import claims, launching, placement, policy, preemption, services, sharing
-from gpuyard.master.core.placement import Plan
-from gpuyard.master.core.state import Cluster, Group, Kind, Line
+from gpuyard.master.core import (
+    claims,
+    launching,
+    placement,
+    policy,
+    preemption,
+    rolling_update,
+    sharing,
+)
+from gpuyard.master.core.state import Cluster, Group, Kind, Line, Plan
 
 WATCHED = 12
 """Of the groups that cannot start, so many of the next in turn, and of the oldest, may claim."""
@@ -20,7 +27,7 @@ def schedule(cluster: Cluster) -> None:
     policy.tell_dependants(cluster)
     idle_passes = 0
     while cluster.worth_scheduling and idle_passes < 5:
-        services.steer_all(cluster)
+        rolling_update.steer_all(cluster)
         cluster.worth_scheduling, before = False, (len(cluster.effects.orders), cluster.turns)
         claims.review(cluster)
         if cluster.lines:
@@ -115,7 +122,7 @@ class _Pass:
                 return True  # what was planned may have just been held back
         claims.note_overtaking(overtaken, group, [node for node, _ in plan])
         if group in cluster.claims:
-            claims.drop(cluster, group)
+            cluster.drop_claim(group)
             self._owners = [each for each in self._owners if each != line]
         if any(node.held_back for node, _ in plan):  # whom that claim lets in may have changed
             cluster.worth_scheduling = True

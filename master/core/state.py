@@ -21,6 +21,9 @@ from gpuyard.model.views import AuditEntry, Event
 MAX_HISTORY = 200
 _UNLIMITED = Queue()
 
+Plan = list[tuple[Node, Allocation]]
+"""The containers to create for a group, each with its worker."""
+
 
 class Kind(Struct, frozen=True, cache_hash=True):
     """All that decides whether a waiting group has room, and which claims let it in."""
@@ -308,6 +311,12 @@ class Cluster:
         if len(record.history) > MAX_HISTORY:  # a crash loop: the oldest rerun goes
             del record.history[5:7]
         self.changed(app)
+
+    def drop_claim(self, group: Group) -> None:
+        if claim := self.claims.pop(group, None):
+            for node in claim.nodes:
+                node.hold_back(())
+            self.worth_scheduling = True
 
     def node_changed(self, node: Node) -> None:
         self.index.changed(node)

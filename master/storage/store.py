@@ -17,10 +17,9 @@ from typing import TypeVar
 import msgspec
 from msgspec.json import encode
 
-from gpuyard.master.core.records import Account, AppRecord, Container, WorkerRecord
+from gpuyard.master.core.records import Account, AppRecord, ClockReading, Container, WorkerRecord
 from gpuyard.master.core.recovery import Stored
 from gpuyard.master.core.state import Effects
-from gpuyard.master.steady_clock import ClockReading
 from gpuyard.master.storage.database import Batch, StoreError, open_database, upsert
 from gpuyard.master.storage.environments import Env, Environments
 from gpuyard.model import features

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from gpuyard.driver import dialects, spark
 from gpuyard.driver.client import Client
 from gpuyard.driver.dialects import spark_id, spark_reply
-from gpuyard.driver.engines import LAUNCHER
+from gpuyard.driver.engine_choice import LAUNCHER
 from gpuyard.master.web.visit import Visit, status_of
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable

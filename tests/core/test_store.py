@@ -8,10 +8,10 @@ import pytest
 
 from gpuyard.master.core import apps
 from gpuyard.master.core.state import Effects
-from gpuyard.master.roles import SubmitRate
 from gpuyard.master.storage import backup, retention
 from gpuyard.master.storage.files import Files
 from gpuyard.master.storage.store import Store
+from gpuyard.master.submit_rate import SubmitRate
 from gpuyard.model.errors import GpuyardError, NotLeading
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import GroupSpec, Program, Shipped

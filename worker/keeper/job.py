@@ -8,18 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuyard.driver import processes
+from gpuyard.driver.threads import in_thread
 from gpuyard.worker import locks
-from gpuyard.worker.keeper import (
-    FORMAT,
-    SHORTAGES,
-    channels,
-    in_thread,
-    now,
-    quick_start,
-    shared_memory,
-    spawn,
-)
+from gpuyard.worker.keeper import channels, quick_start, shared_memory, spawn
 from gpuyard.worker.keeper.memory import MemoryLimit
+from gpuyard.worker.keeper.protocol import FORMAT, SHORTAGES, now
 from gpuyard.worker.keeper.recorder import Recorder
 from gpuyard.worker.keeper.spawn import CannotStart
 

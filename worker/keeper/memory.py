@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from gpuyard.driver import processes
-from gpuyard.worker.keeper import now
+from gpuyard.worker.keeper.protocol import now
 
 EVERY_S = 0.25
 CPU_SHARE = 0.01

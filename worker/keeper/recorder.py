@@ -11,8 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from gpuyard.driver.threads import in_thread
 from gpuyard.worker import logs
-from gpuyard.worker.keeper import EXIT_FILE, channels, in_thread
+from gpuyard.worker.keeper import channels
+from gpuyard.worker.logs import EXIT_FILE
 
 PIPE_READS = 32
 """Enough to empty a pipe. A process outside the container may hold it open and go on writing."""
