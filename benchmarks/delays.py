@@ -19,7 +19,7 @@ import gpuyard
 from benchmarks.scale import filled, say
 from benchmarks.system import BIN, isolate, wait_for
 from benchmarks.systems import Gpuyard
-from gpuyard.cli.top import GC_THRESHOLD
+from gpuyard.cli.monitoring.top import GC_THRESHOLD
 from gpuyard.tui.top.app import Top
 
 KEYS = "down down right G g 2 down pagedown G s s S slash u s e r 7 enter enter escape escape "
@@ -60,7 +60,7 @@ def keys() -> None:
 
 def failover() -> None:
     """From the signal until a job that is submitted just then has run."""
-    from tests.postgres import Postgres
+    from tests.support.postgres import Postgres
 
     url = "gpuyard://127.0.0.1:7077,127.0.0.1:7078"
     with closing(Postgres()) as database:

@@ -20,10 +20,10 @@ import zmq
 from gpuyard.model.devices import Device, Reading
 from gpuyard.model.features import INHERIT
 from gpuyard.model.states import ContainerState, Offer, Outcome, Report
-from gpuyard.wire import control
 from gpuyard.wire.codec import Decoder, Message, encode
 from gpuyard.wire.home import find_contact
 from gpuyard.wire.link import readable, receive_frames, send_frames
+from gpuyard.wire.messages import control
 
 _decode = Decoder[control.ToWorker](control.ToWorker)
 _DONE = Outcome(ContainerState.EXITED, 0)

@@ -20,9 +20,9 @@ import psutil
 import gpuyard
 from benchmarks.fleet import Fleet
 from benchmarks.system import BIN, isolate, wait_for
-from gpuyard.driver.job import job_spec
+from gpuyard.driver.submission.job_spec import job_spec
 from gpuyard.model.spec import AppSpec
-from gpuyard.wire import requests as rq
+from gpuyard.wire.messages import requests as rq
 from gpuyard.wire.session import FOREVER, expect
 
 USERS = 100

@@ -7,15 +7,16 @@ import sys
 import time
 from contextlib import suppress
 
-from gpuyard.driver import task
 from gpuyard.model.devices import VISIBILITY_VARIABLES, addresses, visibility
 from gpuyard.model.units import parse_cores
-from gpuyard.wire import tasks
 from gpuyard.wire.address import Address, parse_url
 from gpuyard.wire.codec import Decoder
 from gpuyard.wire.link import Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop
+from gpuyard.wire.messages import tasks
 from gpuyard.wire.tokens import Token
+
+from . import task
 
 FIRST_CONTACT_S = 3.0
 RECONNECT_S = 120.0

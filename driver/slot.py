@@ -12,13 +12,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpuyard.driver import functions, task
 from gpuyard.model.devices import GPU, addresses, any_simulated
-from gpuyard.wire import tasks
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.codec import Decoder
 from gpuyard.wire.link import Link, LinkDown
+from gpuyard.wire.messages import tasks
 from gpuyard.wire.tokens import Token
+
+from . import functions, task
 
 LONGEST_BATCH_S = 0.02
 

@@ -21,20 +21,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from gpuyard.driver.client import App, Client, connect
-    from gpuyard.driver.context import Context
-    from gpuyard.driver.service import Service
-    from gpuyard.driver.steering import ApplicationMaster
+    from gpuyard.driver.client.application_master import ApplicationMaster
+    from gpuyard.driver.client.client import App, Client, connect
+    from gpuyard.driver.client.service import Service
+    from gpuyard.driver.pool.context import Context
     from gpuyard.driver.task import TaskContext, task_context
-    from gpuyard.model.errors import GpuyardError
+
+    from .model.errors import GpuyardError
 else:
     _HOMES = {
-        "App": "driver.client",
-        "Client": "driver.client",
-        "connect": "driver.client",
-        "Context": "driver.context",
-        "ApplicationMaster": "driver.steering",
-        "Service": "driver.service",
+        "App": "driver.client.client",
+        "Client": "driver.client.client",
+        "connect": "driver.client.client",
+        "Context": "driver.pool.context",
+        "ApplicationMaster": "driver.client.application_master",
+        "Service": "driver.client.service",
         "TaskContext": "driver.task",
         "task_context": "driver.task",
         "GpuyardError": "model.errors",

@@ -1,3 +1,3 @@
-from gpuyard.cli import main
+from .cli import main
 
 main()

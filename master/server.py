@@ -13,24 +13,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gpuyard.master.core.config import Config, queues_of
-from gpuyard.master.core.state import Effects
-from gpuyard.master.keyring import Keyring
-from gpuyard.master.storage.database import StoreError
-from gpuyard.master.storage.store import Store
-from gpuyard.master.term import Term
-from gpuyard.master.web.launcher import Launcher
 from gpuyard.model import keys
 from gpuyard.model.errors import NotLeading
 from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
 from gpuyard.wire import home
-from gpuyard.wire import requests as rq
 from gpuyard.wire.address import EVERYWHERE, Address, format_url, is_loopback, parse_url
 from gpuyard.wire.codec import MAX_MESSAGE_BYTES
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
 from gpuyard.wire.machine import this_machine
+from gpuyard.wire.messages import requests as rq
+
+from .auth.keyring import Keyring
+from .core.config import Config, queues_of
+from .core.state import Effects
+from .leader import Term
+from .storage.database import StoreError
+from .storage.store import Store
+from .web.launcher import Launcher
 
 log = logging.getLogger(__name__)
 

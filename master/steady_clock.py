@@ -8,8 +8,9 @@ the last reading, so it can give a job more time than its limit, but never less.
 import time
 from contextlib import suppress
 
-from gpuyard.master.core.records import ClockReading
 from gpuyard.wire.address import boot_id
+
+from .core.records import ClockReading
 
 MAX_STEP_S = 2.0
 """The most that the clock moves at once. A stalled master must not blame its workers."""

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
-from tests.harness import ROOT, Yard
-from tests.postgres import Postgres
+from tests.support.harness import ROOT, Yard
+from tests.support.postgres import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,7 +19,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvml")
-    subprocess.run(["sh", ROOT / "tests/fake_nvml/build", folder], check=True)
+    subprocess.run(["sh", ROOT / "tests/support/fake_nvml/build", folder], check=True)
     return folder
 
 

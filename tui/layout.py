@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from gpuyard.driver.notices import printable
+from gpuyard.driver.host.notices import printable
 
 GAP = 2
 PROSE = {"REASON", "NOTE", "DETAIL"}  # goes beneath its row if there is no room beside it

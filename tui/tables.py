@@ -4,7 +4,7 @@ import time
 
 from rich.text import Text
 
-from gpuyard.driver.notices import printable
+from gpuyard.driver.host.notices import printable
 from gpuyard.model.devices import GPU
 from gpuyard.model.spec import EXECUTOR
 from gpuyard.model.units import format_duration, format_size
@@ -20,7 +20,8 @@ from gpuyard.model.views import (
     WhyView,
     WorkerView,
 )
-from gpuyard.tui.layout import print_facts, print_table
+
+from .layout import print_facts, print_table
 
 ENDED_SHOWN = 30
 STYLES = {

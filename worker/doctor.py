@@ -14,8 +14,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from gpuyard.driver import processes
-from gpuyard.driver.client import Client
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.host import processes
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU, Device, Health
 from gpuyard.model.errors import GpuyardError
@@ -23,12 +23,13 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.units import format_size, plural
 from gpuyard.wire import home
 from gpuyard.wire.machine import network_file_system
-from gpuyard.worker import discovery, health_script, isolation
-from gpuyard.worker.accounts import entry_named
-from gpuyard.worker.folder import open_to_all
-from gpuyard.worker.health import Examiner
-from gpuyard.worker.probe import NVML_PROGRAM, run_bounded
-from gpuyard.worker.sample import Sample
+
+from .containers.accounts import entry_named
+from .devices import discovery, health_script, isolation
+from .devices.health import Examiner
+from .devices.probe import NVML_PROGRAM, run_bounded
+from .devices.sample import Sample
+from .files.work_folder import open_to_all
 
 
 class Finding(Struct):

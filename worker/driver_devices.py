@@ -4,15 +4,16 @@ import sys
 
 import msgspec
 
-from gpuyard.driver.attach import Found
+from gpuyard.driver.client.client_mode import Found
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.text import replaced, unpacked
-from gpuyard.worker import discovery
-from gpuyard.worker.probe import NVML_PROGRAM, run_bounded
-from gpuyard.worker.sample import Sample
+
+from .devices import discovery
+from .devices.probe import NVML_PROGRAM, run_bounded
+from .devices.sample import Sample
 
 
 def find(settings: Settings) -> Found:

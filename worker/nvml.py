@@ -17,7 +17,8 @@ import pynvml as nvml
 from msgspec.structs import replace
 
 from gpuyard.model.devices import Device, GpuProcess, Reading
-from gpuyard.worker.sample import Sample, Vitals
+
+from .devices.sample import Sample, Vitals
 
 Handle = Any
 

@@ -5,10 +5,11 @@ import sys
 from importlib import import_module
 from importlib.util import find_spec
 
-from gpuyard.driver import boot
-from gpuyard.driver.engine_choice import needs_spark
-from gpuyard.driver.notices import notify
 from gpuyard.model.errors import GpuyardError
+
+from .. import boot
+from ..host.notices import notify
+from ..submission.engine_choice import needs_spark
 
 PACKAGES = {"spark": "pyspark", "ray": "ray", "dask": "distributed"}
 

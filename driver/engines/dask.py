@@ -11,13 +11,14 @@ import dask
 from distributed import Scheduler, Security, SpecCluster
 from distributed.deploy.spec import ProcessInterface
 
-from gpuyard.driver.engines import crew
-from gpuyard.driver.job import ProgramOptions
-from gpuyard.driver.notices import notify
-from gpuyard.driver.scratch import scratch_folder
-from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
+
+from ..client.application_master import ApplicationMaster, Container
+from ..host.notices import notify
+from ..host.scratch import scratch_folder
+from ..submission.job_spec import ProgramOptions
+from . import container_set
 
 _TLS = "DASK_DISTRIBUTED__COMM__TLS__"
 
@@ -25,7 +26,9 @@ _TLS = "DASK_DISTRIBUTED__COMM__TLS__"
 class _Worker(ProcessInterface):  # type: ignore[misc]
     """It starts at once as far as Dask can tell, so that waiting for a GPU blocks no scaling."""
 
-    def __init__(self, scheduler: str, name: Hashable, workers: crew.Crew, **_: object) -> None:
+    def __init__(
+        self, scheduler: str, name: Hashable, workers: container_set.Crew, **_: object
+    ) -> None:
         super().__init__()
         self._name, self._workers = name, workers
 
@@ -59,7 +62,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
         self._master = master
         self._program: Any = {n: size.pop(n) for n in size.keys() & ProgramOptions.__annotations__}
         self._size = size if size.keys() & {"gpus", "resources"} else size | {"gpus": 1}
-        self._workers = crew.Crew(self._master, self._size, self._start_worker)
+        self._workers = container_set.Crew(self._master, self._size, self._start_worker)
         self._ending = threading.Event()
         self.error: GpuyardError | None = None
         self._thread = threading.Thread(target=self._steer, daemon=True)
@@ -129,7 +132,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
             for gpus in filter(None, [container.resources.get("gpu")])
         ]
         settings = Settings(self._master.conf)
-        crew.start_node(container, settings, words, self.environment(), self._program)
+        container_set.start_node(container, settings, words, self.environment(), self._program)
 
     def _steer(self) -> None:
         try:
@@ -155,15 +158,17 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
 def run(program: list[str]) -> int:
     with closing(ApplicationMaster()) as master, scratch_folder() as folder:
         dask.config.set(temporary_directory=str(folder))
-        count, size = crew.executor_size(Settings(master.conf))
+        count, size = container_set.executor_size(Settings(master.conf))
         if gpus := size["resources"].get("gpu"):
             count, size["resources"]["gpu"] = count * gpus, 1
             size |= {name: max(1, size[name] // gpus) for name in size.keys() & {"cores", "memory"}}
         with GpuyardCluster(count, master=master, **size) as cluster:
 
             def step() -> None:
-                time.sleep(crew.POLL_S)
+                time.sleep(container_set.POLL_S)
                 if cluster.error:
                     raise cluster.error
 
-            return crew.run_beside(crew.as_command(program), cluster.environment(), step)
+            return container_set.run_beside(
+                container_set.as_command(program), cluster.environment(), step
+            )

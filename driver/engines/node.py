@@ -12,8 +12,8 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpuyard.driver import processes
-from gpuyard.driver.scratch import scratch_folder
+from ..host import processes
+from ..host.scratch import scratch_folder
 
 FILE_PREFIX = "GPUYARD_FILE_"
 LAST_WORDS_S = 2

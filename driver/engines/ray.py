@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
 
-from gpuyard.driver.engines import crew
-from gpuyard.driver.scratch import scratch_folder
-from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.wire.address import Address, is_loopback
+
+from ..client.application_master import ApplicationMaster, Container
+from ..host.scratch import scratch_folder
+from . import container_set
 
 _START = ["ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
 _ANY_PORTS = ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
@@ -23,7 +24,7 @@ _HEAD_STORE_BYTES = 256 << 20
 def run(program: list[str]) -> int:
     with closing(ApplicationMaster()) as master, scratch_folder() as folder:
         settings, host = Settings(master.conf), _for_ray(master.host)
-        count, size = crew.executor_size(settings)
+        count, size = container_set.executor_size(settings)
         with socket.create_server((host, 0)) as free:
             address = Address(host, free.getsockname()[1])
         env = {
@@ -47,7 +48,7 @@ def run(program: list[str]) -> int:
             if "memory" in size:
                 words += [f"--memory={size['memory'] << 20}"]
                 words += [f"--object-store-memory={max(80, size['memory'] * 3 // 10) << 20}"]
-            crew.start_node(container, settings, [*words, "--temp-dir={scratch}"], env)
+            container_set.start_node(container, settings, [*words, "--temp-dir={scratch}"], env)
 
         # Unless it finds this file in its home, the head asks the clouds' metadata addresses.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -81,10 +82,10 @@ def run(program: list[str]) -> int:
                 while not _listens(address):
                     check_head()
                     time.sleep(0.1)
-                workers = crew.Crew(master, size, start_worker, count)
+                workers = container_set.Crew(master, size, start_worker, count)
                 _await_workers(address, env, count, step)
-                return crew.run_beside(
-                    crew.as_command(program), env | {"RAY_ADDRESS": str(address)}, step
+                return container_set.run_beside(
+                    container_set.as_command(program), env | {"RAY_ADDRESS": str(address)}, step
                 )
             finally:
                 head.terminate()
@@ -113,4 +114,4 @@ def _await_workers(
     address: Address, env: dict[str, str], count: int, step: Callable[[], None]
 ) -> None:
     """Ray scripts size themselves by what they find at the start, so all must have joined."""
-    crew.run_beside([sys.executable, "-c", _AWAIT, str(address), str(count)], env, step)
+    container_set.run_beside([sys.executable, "-c", _AWAIT, str(address), str(count)], env, step)

@@ -11,14 +11,15 @@ from contextlib import closing, suppress
 
 import javaproperties
 
-from gpuyard.driver.engines import crew, node
-from gpuyard.driver.scratch import scratch_folder
-from gpuyard.driver.steering import ApplicationMaster, Container
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import Address
+
+from ..client.application_master import ApplicationMaster, Container
+from ..host.scratch import scratch_folder
+from . import container_set, node
 
 DAEMON_MIB = 512
 _OURS = (
@@ -38,7 +39,7 @@ def run(program: list[str]) -> int:
         settings, secure = Settings(master.conf), _security()
         heap_mib = settings[keys.EXECUTOR_MEMORY]
         overhead_mib = settings[keys.MEMORY_OVERHEAD] or max(384, heap_mib // 10)
-        count, size = crew.executor_size(settings, overhead_mib + DAEMON_MIB)
+        count, size = container_set.executor_size(settings, overhead_mib + DAEMON_MIB)
 
         def start(container: Container, kind: str, flags: list[object]) -> None:
             held = {name: len(addresses) for name, addresses in container.resources.items()}
@@ -58,7 +59,7 @@ def run(program: list[str]) -> int:
                 "{scratch}/properties",
                 *map(str, flags),
             ]
-            crew.start_node(container, settings, words, env)
+            container_set.start_node(container, settings, words, env)
 
         master.ask(name="master", cores=0.1)
         address = _await_master(master, lambda c: start(c, "master.Master", ["--port", "{{port}}"]))
@@ -96,8 +97,8 @@ def run(program: list[str]) -> int:
         submit += ["--properties-file", str(folder / "properties")]
         submit += ["--class", name] if (name := settings[keys.MAIN_CLASS]) else []
         env = {"SPARK_HOME": str(node.spark_home()), "SPARK_LOCAL_IP": master.host}
-        return crew.run_beside(
-            [*submit, *program], env, crew.Crew(master, size, start_worker, count).step
+        return container_set.run_beside(
+            [*submit, *program], env, container_set.Crew(master, size, start_worker, count).step
         )
 
 
@@ -105,13 +106,13 @@ def _await_master(master: ApplicationMaster, start: Callable[[Container], None])
     """Until it listens, since a worker that comes too early backs off for many seconds."""
     address = None
     while True:
-        for kind, container in master.poll(crew.POLL_S):
+        for kind, container in master.poll(container_set.POLL_S):
             if kind == "granted":
                 start(container)
             elif kind == "started":
                 address = Address(container.host, container.view.port or 0)
             elif kind == "completed":
-                raise GpuyardError(f"its master {crew.last_words(container)}")
+                raise GpuyardError(f"its master {container_set.last_words(container)}")
         if address:
             with suppress(OSError), socket.create_connection(address, timeout=2):
                 return address

@@ -8,28 +8,41 @@ from importlib import import_module
 
 import click
 
-from gpuyard import __version__
-from gpuyard.cli import stdio
-from gpuyard.cli.empty import refuse_empty_values
-from gpuyard.driver.notices import printable
-from gpuyard.model.errors import GpuyardError
+from gpuyard.driver.host.notices import printable
+
+from .. import __version__
+from ..model.errors import GpuyardError
+from . import stdio
+from .empty_values import refuse_empty_values
 
 SECTIONS = {
-    "Run work": {"run": "run", "submit": "submit", "service": "service"},
-    "Watch it": dict.fromkeys(
-        ["apps", "status", "logs", "wait", "kill", "workers", "gpus"], "watch"
-    )
-    | {"top": "top"},
-    "Reach into it": dict.fromkeys(["exec", "forward"], "inside"),
-    "Share it": dict.fromkeys(["why", "queues", "usage", "priority"], "sharing")
-    | {"simulate": "simulate"},
-    "Run a cluster": dict.fromkeys(["local", "master", "worker"], "daemons")
-    | dict.fromkeys(["drain", "resume"], "upkeep")
-    | {"doctor": "doctor", "backup": "backup"},
-    "Set it up": dict.fromkeys(["systemd", "completion"], "installing"),
-    "Let people in": dict.fromkeys(["token", "login", "audit"], "access"),
+    "Run work": "run submit service",
+    "Watch it": "apps status logs wait kill workers gpus top",
+    "Reach into it": "exec forward",
+    "Share it": "why queues usage priority simulate",
+    "Run a cluster": "local master worker drain resume doctor backup",
+    "Set it up": "systemd completion",
+    "Let people in": "token login audit",
 }
-MODULES = {name: module for section in SECTIONS.values() for name, module in section.items()}
+"""The headings of `gpuyard --help`, each with its commands."""
+
+_COMMANDS_IN = {
+    "jobs.run": "run",
+    "jobs.submit": "submit",
+    "jobs.service": "service",
+    "jobs.exec_forward": "exec forward",
+    "monitoring.apps": "apps status logs wait kill workers gpus",
+    "monitoring.top": "top",
+    "monitoring.queues": "why queues usage priority",
+    "monitoring.simulate": "simulate",
+    "admin.daemons": "local master worker",
+    "admin.drain": "drain resume",
+    "admin.doctor": "doctor",
+    "admin.backup": "backup",
+    "admin.install": "systemd completion",
+    "admin.access": "token login audit",
+}
+MODULES = {name: module for module, names in _COMMANDS_IN.items() for name in names.split()}
 
 
 @cache
@@ -48,7 +61,7 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in SECTIONS.items():
-            commands = ((name, self.get_command(ctx, name)) for name in names)
+            commands = ((name, self.get_command(ctx, name)) for name in names.split())
             with formatter.section(title):
                 formatter.write_dl(
                     [(f"{n:10}", c.get_short_help_str(70)) for n, c in commands if c]

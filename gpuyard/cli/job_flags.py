@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from gpuyard.cli import options
-from gpuyard.cli.options import Checked
-from gpuyard.model import keys
-from gpuyard.model.errors import BadInput
-from gpuyard.model.settings import parse_pairs
-from gpuyard.model.units import parse_amount, parse_cores, parse_duration, parse_size
+from ..model import keys
+from ..model.errors import BadInput
+from ..model.settings import parse_pairs
+from ..model.units import parse_amount, parse_cores, parse_duration, parse_size
+from . import options
+from .options import Checked
 
 _GPU_SIZE = Checked("SIZE", keys.positive(parse_size))
 TIME = Checked("TIME", keys.TIME_LIMIT.parse)

@@ -12,14 +12,15 @@ from typing import Any
 import click
 import msgspec
 
-from gpuyard.driver.client import Client
-from gpuyard.driver.notices import printable
-from gpuyard.model.devices import NAME
-from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.model.settings import Settings, parse_pairs, read_properties
-from gpuyard.model.states import parse_id
-from gpuyard.model.text import replaced
-from gpuyard.wire.home import find_contact
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.host.notices import printable
+
+from ..model.devices import NAME
+from ..model.errors import BadInput, GpuyardError
+from ..model.settings import Settings, parse_pairs, read_properties
+from ..model.states import parse_id
+from ..model.text import replaced
+from ..wire.home import find_contact
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

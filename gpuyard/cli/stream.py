@@ -12,17 +12,18 @@ from functools import partial
 
 import msgspec
 
-from gpuyard.cli import terminal
-from gpuyard.driver.channel import STDIN, Channel
-from gpuyard.driver.client import App
-from gpuyard.driver.follow import Event, Missing, Output
-from gpuyard.driver.notices import notify
-from gpuyard.model.errors import GpuyardError, Unavailable
-from gpuyard.model.spec import EXECUTOR
-from gpuyard.model.states import AppState, ContainerState
-from gpuyard.model.views import AppView, ContainerView, exit_status
-from gpuyard.wire.requests import LONG_POLL_S, AppStatus, Detach, GetApp, Kill
-from gpuyard.wire.session import FOREVER
+from gpuyard.driver.client.channel import STDIN, Channel
+from gpuyard.driver.client.client import App
+from gpuyard.driver.client.follow import Event, Missing, Output
+from gpuyard.driver.host.notices import notify
+
+from ..model.errors import GpuyardError, Unavailable
+from ..model.spec import EXECUTOR
+from ..model.states import AppState, ContainerState
+from ..model.views import AppView, ContainerView, exit_status
+from ..wire.messages.requests import LONG_POLL_S, AppStatus, Detach, GetApp, Kill
+from ..wire.session import FOREVER
+from . import terminal
 
 
 class Printer:

@@ -10,8 +10,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from gpuyard.driver.channel import Channel
-from gpuyard.model.spec import Window
+from gpuyard.driver.client.channel import Channel
+
+from ..model.spec import Window
 
 
 def window() -> Window:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from gpuyard.model.errors import BadInput
+from .errors import BadInput
 
 MAX_ELEMENTS = 10_000_000
 MAX_RANGES = 10_000

@@ -7,7 +7,7 @@ from enum import StrEnum
 import msgspec
 from msgspec import Struct
 
-from gpuyard.model.units import format_size
+from .units import format_size
 
 GPU = "gpu"
 

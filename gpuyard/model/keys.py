@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from gpuyard.model.devices import NAME
-from gpuyard.model.errors import BadInput
-from gpuyard.model.spec import DEFAULT_GRACE_S
-from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
+from .devices import NAME
+from .errors import BadInput
+from .spec import DEFAULT_GRACE_S
+from .units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
 
 T = TypeVar("T", covariant=True)
 N = TypeVar("N", int, float)

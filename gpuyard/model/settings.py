@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpuyard.model import keys
-from gpuyard.model.errors import BadInput
-from gpuyard.model.keys import Key
+from . import keys
+from .errors import BadInput
+from .keys import Key
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from gpuyard.model.arrays import Indices
-from gpuyard.model.devices import GPU, NAME, Devices
-from gpuyard.model.units import CORE, WHOLE, format_size, plural, ratio
+from .arrays import Indices
+from .devices import GPU, NAME, Devices
+from .units import CORE, WHOLE, format_size, plural, ratio
 
 Name = Annotated[str, Meta(pattern=NAME)]
 Count = Annotated[int, Meta(ge=0, le=1 << 48)]

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from gpuyard.model.devices import GPU, Devices
-from gpuyard.model.errors import BadInput
-from gpuyard.model.spec import Count, Name, Positive, Seconds
+from .devices import GPU, Devices
+from .errors import BadInput
+from .spec import Count, Name, Positive, Seconds
 
 ContainerId = Annotated[str, Meta(pattern=r"^[0-9]{1,18}-[0-9]{1,18}\Z")]
 """The application's id and the container's serial number within it: `42-3`."""

@@ -2,7 +2,7 @@
 
 import re
 
-from gpuyard.model.errors import BadInput
+from .errors import BadInput
 
 CORE = 1000
 """Cores are counted in thousandths."""

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from gpuyard.model.devices import GpuProcess, Health
-from gpuyard.model.spec import Ask
-from gpuyard.model.states import AppState, Cause, ContainerState, Role, Transition, WorkerState
+from .devices import GpuProcess, Health
+from .spec import Ask
+from .states import AppState, Cause, ContainerState, Role, Transition, WorkerState
 
 
 class ContainerView(Struct, frozen=True, kw_only=True):

@@ -5,7 +5,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from gpuyard.model.errors import BadInput, Unavailable
+from ..model.errors import BadInput, Unavailable
 
 DEFAULT_PORT = 7077
 EVERYWHERE = "0.0.0.0"

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from gpuyard.model.errors import BadInput
-from gpuyard.model.text import replaced
+from ..model.errors import BadInput
+from ..model.text import replaced
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 8 << 20

@@ -11,16 +11,11 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from gpuyard.model.errors import GpuyardError, Unavailable
-from gpuyard.model.settings import read_text
-from gpuyard.wire.address import LOOPBACK, Address, format_url, parse_url
-from gpuyard.wire.machine import (
-    Machine,
-    network_file_system,
-    this_machine,
-    under_earlier_host_names,
-)
-from gpuyard.wire.tokens import Token
+from ..model.errors import GpuyardError, Unavailable
+from ..model.settings import read_text
+from .address import LOOPBACK, Address, format_url, parse_url
+from .machine import Machine, network_file_system, this_machine, under_earlier_host_names
+from .tokens import Token
 
 LOGIN, LOCAL = "login.json", "local.json"
 FORMAT = 1

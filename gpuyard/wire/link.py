@@ -17,11 +17,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import zmq
 
-from gpuyard.model.errors import BadInput, Unavailable
-from gpuyard.wire.address import Address
-from gpuyard.wire.codec import MAX_MESSAGE_BYTES, Decoder, Malformed, Message, encode
-from gpuyard.wire.loop import Loop
-from gpuyard.wire.tokens import Token
+from ..model.errors import BadInput, Unavailable
+from .address import Address
+from .codec import MAX_MESSAGE_BYTES, Decoder, Malformed, Message, encode
+from .loop import Loop
+from .tokens import Token
 
 T = TypeVar("T")
 

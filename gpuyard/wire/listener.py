@@ -7,12 +7,12 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from gpuyard.model.errors import GpuyardError, Unavailable
-from gpuyard.wire.address import Address
-from gpuyard.wire.codec import Message, encode
-from gpuyard.wire.link import BATCH, readable, receive_frames, send_frames, tune
-from gpuyard.wire.loop import Loop
-from gpuyard.wire.tokens import KeyPair
+from ..model.errors import GpuyardError, Unavailable
+from .address import Address
+from .codec import Message, encode
+from .link import BATCH, readable, receive_frames, send_frames, tune
+from .loop import Loop
+from .tokens import KeyPair
 
 _DOMAIN = b"gpuyard"
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpuyard.wire.address import boot_id
+from .address import boot_id
 
 MARK = "machine.json"
 

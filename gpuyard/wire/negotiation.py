@@ -4,9 +4,9 @@ import functools
 import logging
 from typing import NamedTuple
 
-from gpuyard.model import features
-from gpuyard.model.spec import GroupSpec, Program
-from gpuyard.wire import requests as rq
+from ..model import features
+from ..model.spec import GroupSpec, Program
+from .messages import requests as rq
 
 
 class Uses(NamedTuple):

@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from gpuyard.model import features
-from gpuyard.model.errors import Denied, GpuyardError, Unavailable
-from gpuyard.wire import negotiation
-from gpuyard.wire.address import Address
-from gpuyard.wire.codec import Decoder
-from gpuyard.wire.home import Contact
-from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown
-from gpuyard.wire.requests import ClusterInfo, Hello, Refusal, Reply, Request
+from ..model import features
+from ..model.errors import Denied, GpuyardError, Unavailable
+from . import negotiation
+from .address import Address
+from .codec import Decoder
+from .home import Contact
+from .link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown
+from .messages.requests import ClusterInfo, Hello, Refusal, Reply, Request
 
 R = TypeVar("R")
 

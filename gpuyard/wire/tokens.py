@@ -9,7 +9,7 @@ import os
 import zmq
 from zmq.utils import z85
 
-from gpuyard.model.errors import Denied
+from ..model.errors import Denied
 
 PREFIX = "gy1_"
 _TO_URL, _FROM_URL = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")

@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuyard.master.core.config import Config, Queue
-from gpuyard.master.core.index import Index
-from gpuyard.master.core.ledger import Node
-from gpuyard.master.core.records import Account, AppRecord, Container, Progress, Rollout
-from gpuyard.master.core.room import Shape
-from gpuyard.master.core.stranding import Appetite
-from gpuyard.master.core.timers import Timers
 from gpuyard.model.spec import DRIVER, AppSpec, GroupSpec, Shipped
 from gpuyard.model.states import NEXT_APP_STATES, Allocation, AppState, Outcome, Transition
 from gpuyard.model.views import AuditEntry, Event
+
+from .config import Config, Queue
+from .records import Account, AppRecord, Container, Progress, Rollout
+from .resources.fit import Shape
+from .resources.fragmentation import Appetite
+from .resources.worker import Node
+from .resources.worker_index import Index
+from .timers import Timers
 
 MAX_HISTORY = 200
 _UNLIMITED = Queue()

@@ -8,13 +8,14 @@ import random
 import statistics
 from typing import NamedTuple
 
-from gpuyard.master.core import apps
-from gpuyard.master.replay.bench import Bench
-from gpuyard.master.replay.table import read_rows
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput
 from gpuyard.model.spec import Ask
 from gpuyard.model.units import WHOLE
+
+from ..core.events import apps
+from .simulated_cluster import Bench
+from .trace_csv import read_rows
 
 FIRST_SEED = 42
 LOADS = (100, 130)

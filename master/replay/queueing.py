@@ -8,12 +8,13 @@ import math
 import statistics
 from typing import NamedTuple
 
-from gpuyard.master.replay.bench import Bench
-from gpuyard.master.replay.table import read_rows
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import BadInput
 from gpuyard.model.spec import Ask
 from gpuyard.model.units import CORE, WHOLE
+
+from .simulated_cluster import Bench
+from .trace_csv import read_rows
 
 NODE_GPUS = 8
 

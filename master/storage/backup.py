@@ -3,9 +3,10 @@
 import time
 from contextlib import closing
 
-from gpuyard.master.storage.store import Store
 from gpuyard.model.errors import GpuyardError
-from gpuyard.wire.requests import CHUNK_BYTES
+from gpuyard.wire.messages.requests import CHUNK_BYTES
+
+from .store import Store
 
 PAGE_ROWS = 5000
 SKIPPED_IDS = 1_000_000

@@ -81,13 +81,13 @@ def upsert(table: str, key: str, rest: str) -> str:
 def open_database(where: str | Path, read_only: bool = False, salvage: bool = False) -> Database:
     scheme, is_url, _ = str(where).partition("://")
     if not is_url:
-        from gpuyard.master.storage.sqlite import SQLite
+        from .sqlite import SQLite
 
         return SQLite(Path(where), read_only, salvage)
     if scheme.lower() not in ("postgresql", "postgres"):
         raise BadInput(f"{scheme}://… is neither a folder nor a postgresql:// URL")
     try:
-        from gpuyard.master.storage.postgres import Postgres
+        from .postgres import Postgres
     except ImportError as error:
         raise GpuyardError(f"PostgreSQL needs `pip install 'gpuyard[postgres]'`: {error}") from None
     return Postgres(str(where))

@@ -16,7 +16,7 @@ from contextlib import suppress
 
 import psycopg
 
-from gpuyard.master.storage.database import Row
+from .database import Row
 
 BEAT_S = 0.25
 TRUSTED_S = 3.0

@@ -3,12 +3,13 @@
 import hashlib
 from contextlib import suppress
 
-from gpuyard.master.storage.database import Shelf, StoreError
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import Shipped
 from gpuyard.model.units import format_size
-from gpuyard.wire.requests import CHUNK_BYTES, FileStatus, PutFile
+from gpuyard.wire.messages.requests import CHUNK_BYTES, FileStatus, PutFile
+
+from .database import Shelf, StoreError
 
 RESERVE_BYTES = 256 << 20
 """Uploads stop short of the space that the store needs."""

@@ -9,9 +9,10 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from gpuyard.master.storage import election
-from gpuyard.master.storage.database import Batch, Row, Shelf, StoreError, upsert
 from gpuyard.model.errors import BadInput, NotLeading
+
+from . import election
+from .database import Batch, Row, Shelf, StoreError, upsert
 
 _TYPES = {"INTEGER": "BIGINT", "REAL": "DOUBLE PRECISION", "BLOB": "BYTEA", "WITHOUT ROWID": ""}
 _OWN_TABLES = """

@@ -5,11 +5,12 @@ The newest application and the newest reserved id are always kept, since ids mus
 
 from collections.abc import Iterator
 
-from gpuyard.master.core.state import Cluster
-from gpuyard.master.storage.files import Files
-from gpuyard.master.storage.store import RESERVED_S, Store
 from gpuyard.model import keys
 from gpuyard.model.settings import Settings
+
+from ..core.state import Cluster
+from .files import Files
+from .store import RESERVED_S, Store
 
 AT_ONCE = 500
 

@@ -15,12 +15,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from gpuyard.master.storage.database import Batch, Row, Shelf, StoreError
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import plural
 from gpuyard.wire.home import private_folder
 from gpuyard.wire.machine import network_file_system
-from gpuyard.wire.requests import CHUNK_BYTES
+from gpuyard.wire.messages.requests import CHUNK_BYTES
+
+from .database import Batch, Row, Shelf, StoreError
 
 CHECKED_BYTES = 256 << 20
 """A larger file is not read through at the start, which would keep the cluster waiting."""

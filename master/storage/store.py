@@ -17,16 +17,17 @@ from typing import TypeVar
 import msgspec
 from msgspec.json import encode
 
-from gpuyard.master.core.records import Account, AppRecord, ClockReading, Container, WorkerRecord
-from gpuyard.master.core.recovery import Stored
-from gpuyard.master.core.state import Effects
-from gpuyard.master.storage.database import Batch, StoreError, open_database, upsert
-from gpuyard.master.storage.environments import Env, Environments
 from gpuyard.model import features
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import AppSpec
 from gpuyard.model.states import AppState, ContainerState
 from gpuyard.model.views import AuditEntry, TokenView
+
+from ..core.events.recovery import Stored
+from ..core.records import Account, AppRecord, ClockReading, Container, WorkerRecord
+from ..core.state import Effects
+from .database import Batch, StoreError, open_database, upsert
+from .environments import Env, Environments
 
 T = TypeVar("T")
 RESERVED_S = 86400

@@ -7,8 +7,8 @@ import threading
 import msgspec
 import uvicorn
 
-from gpuyard.master.web.launcher import Brief
-from gpuyard.master.web.site import build
+from .launcher import Brief
+from .routes import build
 
 
 def _exit_with_master() -> None:

@@ -16,12 +16,13 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from gpuyard.master.keyring import Keyring
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, Unavailable
 from gpuyard.model.settings import Settings
 from gpuyard.wire.address import Address
 from gpuyard.wire.loop import Loop
+
+from ..auth.keyring import Keyring
 
 log = logging.getLogger(__name__)
 

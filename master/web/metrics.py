@@ -8,10 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from gpuyard.driver.mirror import Mirror, Use
-from gpuyard.master.web.visit import Visit
+from gpuyard.driver.monitoring.cluster_cache import Mirror, Use
 from gpuyard.model.states import AppState
 from gpuyard.model.views import WORKER_CONDITIONS
+
+from .request import Visit
 
 MIB = 1 << 20
 

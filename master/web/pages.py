@@ -12,16 +12,17 @@ import jinja2
 from markupsafe import Markup
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from gpuyard.driver import mirror as mirrors
-from gpuyard.driver.notices import printable
-from gpuyard.driver.search import app_facts, matcher
-from gpuyard.driver.transcript import Transcript
-from gpuyard.master.web.visit import Visit, status_of
-from gpuyard.master.web.visitors import SIGNED_IN_S
+from gpuyard.driver.host.notices import printable
+from gpuyard.driver.monitoring import cluster_cache as mirrors
+from gpuyard.driver.monitoring.log_lines import Transcript
+from gpuyard.driver.monitoring.search import app_facts, matcher
 from gpuyard.model.errors import Denied, Forbidden, GpuyardError
 from gpuyard.model.states import parse_id
 from gpuyard.model.units import format_duration, format_size, plural
-from gpuyard.wire import requests as rq
+from gpuyard.wire.messages import requests as rq
+
+from .logins import SIGNED_IN_S
+from .request import Visit, status_of
 
 MAX_ROWS = 200
 MAX_LOGS = 16

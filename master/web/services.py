@@ -3,7 +3,7 @@
 from msgspec import Struct
 from starlette.responses import Response
 
-from gpuyard.master.web.visit import Visit, as_json
+from .request import Visit, as_json
 
 
 class _Size(Struct, forbid_unknown_fields=True):

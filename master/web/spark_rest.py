@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Struct
 from starlette.responses import Response
 
-from gpuyard.driver import dialects, spark
-from gpuyard.driver.client import Client
-from gpuyard.driver.dialects import spark_id, spark_reply
-from gpuyard.driver.engine_choice import LAUNCHER
-from gpuyard.master.web.visit import Visit, status_of
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.monitoring import spark_formats
+from gpuyard.driver.monitoring.spark_formats import spark_id, spark_reply
+from gpuyard.driver.submission import spark_spec
+from gpuyard.driver.submission.engine_choice import LAUNCHER
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
 from gpuyard.model.settings import Settings
@@ -23,6 +23,8 @@ from gpuyard.model.spec import DRIVER, EXECUTOR, Ask
 from gpuyard.model.states import AppState, parse_app_id
 from gpuyard.model.units import CORE, WHOLE, ratio
 from gpuyard.model.views import AppSummary, Outline, WorkerView
+
+from .request import Visit, status_of
 
 RETAINED = 200  # as in Spark
 MAX_ACTIVE = 2000
@@ -93,11 +95,11 @@ def _create(visit: Visit) -> str:
         keys.DEPLOY_MODE.name: "cluster",
         keys.MAIN_CLASS.name: None if python else request.main_class,
     }
-    settings = spark.checked(Settings(request.spark_properties, own))
+    settings = spark_spec.checked(Settings(request.spark_properties, own))
     argv = [*LAUNCHER, settings[keys.ENGINE] or "auto", _on_a_worker(program[0]), *program[1:]]
     env = {k.encode(): v.encode() for k, v in request.environment_variables.items()}
     name = os.path.basename(program[0])
-    app = client.submit_spec(spark.on_cluster(client, settings, name, argv, env, ())).view
+    app = client.submit_spec(spark_spec.on_cluster(client, settings, name, argv, env, ())).view
     known = {field.encode_name for field in msgspec.structs.fields(_Create)}
     return spark_reply(
         "CreateSubmissionResponse",
@@ -117,14 +119,14 @@ def _app_id(visit: Visit) -> int:
 
 @_unsuccessful("SubmissionStatusResponse")
 def _status(visit: Visit) -> str:
-    return dialects.status_reply(visit["id"], visit.stock_client.status(_app_id(visit)))
+    return spark_formats.status_reply(visit["id"], visit.stock_client.status(_app_id(visit)))
 
 
 @_unsuccessful("KillSubmissionResponse")
 def _kill(visit: Visit) -> str:
     before = (app := visit.stock_client.app(_app_id(visit))).view
     app.kill()
-    return dialects.kill_reply(visit["id"], before)
+    return spark_formats.kill_reply(visit["id"], before)
 
 
 @_unsuccessful("KillAllSubmissionResponse")
@@ -217,7 +219,7 @@ def _driver(outline: Outline) -> dict[str, Any]:
     return {
         "id": spark_id(app),
         "starttime": str(round(app.submitted_at * 1000)),
-        "state": dialects.driver_state(app),
+        "state": spark_formats.driver_state(app),
         "cores": -(-ask.millicores // CORE),
         "memory": ask.memory_mib,
         "resources": _addresses(last.resources if last else {}),
@@ -269,7 +271,7 @@ def _master_json(visit: Visit) -> Response:
             }
     elif field:
         whole = {name: value for name, value in whole.items() if name == field}
-    return Response(dialects.spark_json(whole), media_type="application/json")
+    return Response(spark_formats.spark_json(whole), media_type="application/json")
 
 
 ROUTES = {

@@ -10,16 +10,18 @@ from typing import Any
 from msgspec import Struct, field
 from starlette.responses import Response
 
-from gpuyard.driver import job, task
-from gpuyard.driver.client import Client
-from gpuyard.driver.notices import printable
-from gpuyard.master.web.spark_rest import outlines
-from gpuyard.master.web.visit import Visit, as_json, status_of
+from gpuyard.driver import task
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.host.notices import printable
+from gpuyard.driver.submission import job_spec
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import DRIVER, AppSpec, Program
 from gpuyard.model.states import AppState, parse_app_id
 from gpuyard.model.views import AppSummary, Outline, WorkerView
+
+from .request import Visit, as_json, status_of
+from .spark_rest import outlines
 
 MAX_LISTED = 2000
 _EXCEPTIONS = {400: "BadRequest", 401: "Authorization", 403: "Forbidden", 404: "NotFound"}
@@ -129,7 +131,7 @@ def _submit(visit: Visit) -> Response:
         each.get("name"): each.get("value")
         for each in asked.resource.more.get("resourceInformation", ())
     }
-    size: job.SizeOptions = {"cores": asked.resource.cores, "memory": asked.resource.memory}
+    size: job_spec.SizeOptions = {"cores": asked.resource.cores, "memory": asked.resource.memory}
     env = {name: str(value) for name, value in spec.environment.items()} | {
         task.DRIVER_VARIABLE: str(app_id)
     }
@@ -141,7 +143,7 @@ def _submit(visit: Visit) -> Response:
     size["gpus"], retries = named.get("yarn.io/gpu"), max(0, asked.max_app_attempts - 1)
     whole = AppSpec(
         printable(asked.application_name),
-        (job.sized(DRIVER, size, program=program, retries=retries),),
+        (job_spec.sized(DRIVER, size, program=program, retries=retries),),
         asked.queue.removeprefix("root."),
         priority=asked.priority,
         keep_containers=asked.keep_containers_across_application_attempts,

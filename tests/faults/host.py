@@ -7,10 +7,10 @@ from contextlib import suppress
 import msgspec
 
 from gpuyard.wire.machine import Machine
-from gpuyard.worker import agent
-from gpuyard.worker.background import Background
-from gpuyard.worker.keeper.job import RECORD_WITHIN_S
-from gpuyard.worker.keepers import News
+from gpuyard.worker import daemon
+from gpuyard.worker.containers.keeper_pool import News
+from gpuyard.worker.files.background import Background
+from gpuyard.worker.keeper.container import RECORD_WITHIN_S
 from tests.faults.world import Life
 
 
@@ -123,8 +123,8 @@ class Host:
         def begin():
             self.runs_old = self.old
             self._kept_at_start = [keeper for keeper in self.keepers if keeper.exists]
-            options = agent.Options(None, 8000, 8192, self.base, "h", {}, 4)
-            self.agent = agent.Agent.__new__(agent.Agent)
+            options = daemon.Options(None, 8000, 8192, self.base, "h", {}, 4)
+            self.agent = daemon.Agent.__new__(daemon.Agent)
             self.agent.__init__(self.life, self.world.worker_contact, options, self.world.settings)
 
         self.life = Life(self.world, self, self.crash)

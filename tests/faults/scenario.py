@@ -18,12 +18,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuyard.driver.job import job_spec
+from gpuyard.driver.submission.job_spec import job_spec
 from gpuyard.model import features
 from gpuyard.model.states import Role
 from gpuyard.model.units import WHOLE
-from gpuyard.wire import requests as rq
 from gpuyard.wire.codec import Decoder
+from gpuyard.wire.messages import requests as rq
 from tests.faults.host import Host
 from tests.faults.world import Connection, Life, World
 

@@ -11,16 +11,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from gpuyard.master.roles import MAY_SEND
+from gpuyard.master.auth.roles import MAY_SEND
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings, read_properties
 from gpuyard.model.states import Role
-from gpuyard.wire import control
-from gpuyard.wire import requests as rq
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.codec import VERSION, encode
 from gpuyard.wire.listener import Peer, Sent
+from gpuyard.wire.messages import control
+from gpuyard.wire.messages import requests as rq
 from gpuyard.wire.tokens import KeyPair, Token
 from tests.faults.host import Host
 from tests.faults.scenario import Scenario

@@ -3,10 +3,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuyard.master import fleet, relays, steady_clock, term
-from gpuyard.master.core import containers, identity, room, workers
+from gpuyard.master import leader, steady_clock
+from gpuyard.master.api import relays, worker_connections
+from gpuyard.master.core.events import worker_identity, workers
+from gpuyard.master.core.lifecycle import containers
+from gpuyard.master.core.resources import fit
 from gpuyard.model import features
-from gpuyard.worker import folder, runner
+from gpuyard.worker.containers import runner
+from gpuyard.worker.files import work_folder
 from tests.faults.scenario import play
 
 
@@ -33,14 +37,14 @@ def a_repeated_launch_is_obeyed(patch):
 
 
 def a_late_registration_is_believed(patch):
-    def register(self, peer, message, real=fleet.Fleet._register):
+    def register(self, peer, message, real=worker_connections.Fleet._register):
         offer, known = message.offer, self._registered.get(message.offer.instance)
         if known and known[0] == offer.boot_id and message.sent_at <= known[1]:
             del self._registered[offer.instance]
             self._hang_up(self._cluster.names[offer.instance])
         real(self, peer, message)
 
-    patch(fleet.Fleet, "_register", register)
+    patch(worker_connections.Fleet, "_register", register)
     patch(workers, "features", SimpleNamespace(RECOVER="none"))  # Asking again would save it.
 
 
@@ -54,17 +58,17 @@ def gpus_are_freed_at_the_signal(patch):
 
 
 def a_clone_is_believed(patch):
-    patch(folder.WorkFolder, "_copied_from", lambda self: None)
-    patch(fleet.Fleet, "_is_there", lambda *_: False)
+    patch(work_folder.WorkFolder, "_copied_from", lambda self: None)
+    patch(worker_connections.Fleet, "_is_there", lambda *_: False)
 
 
 def a_wiped_worker_is_taken_for_a_new_one(patch):
-    patch(identity, "predecessor", lambda *_: None)
+    patch(worker_identity, "predecessor", lambda *_: None)
     patch(runner.Runner, "unaccounted", lambda self: None)
 
 
 def a_renamed_host_starts_afresh(patch):
-    patch(folder, "under_earlier_host_names", lambda *_: [])
+    patch(work_folder, "under_earlier_host_names", lambda *_: [])
 
 
 def deadlines_follow_the_date(patch):
@@ -84,18 +88,18 @@ def an_end_wakes_no_reader(patch):
 
 
 def features_are_ignored(patch):
-    def make(self, *facts, real=room.Hardware.__init__):
+    def make(self, *facts, real=fit.Hardware.__init__):
         real(self, *facts[:4], features.OF_WORKER)
 
-    patch(room.Hardware, "__init__", make)
+    patch(fit.Hardware, "__init__", make)
 
 
 def answers_go_out_before_the_commit(patch):
-    def settle(self, real=term.Term.settle):
+    def settle(self, real=leader.Term.settle):
         self._outbox.flush(self._wire)
         real(self)
 
-    patch(term.Term, "settle", settle)
+    patch(leader.Term, "settle", settle)
 
 
 def a_missed_end_counts_as_success(patch):

@@ -15,22 +15,25 @@ from unittest.mock import patch
 
 from msgspec.structs import replace
 
-from gpuyard.master import steady_clock, term
+from gpuyard.master import leader, steady_clock
+from gpuyard.master.auth.keyring import Keyring
 from gpuyard.master.core.state import Effects
-from gpuyard.master.keyring import Keyring
 from gpuyard.master.storage.database import StoreError
 from gpuyard.master.storage.store import Store
 from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
-from gpuyard.wire import control, machine
-from gpuyard.wire import requests as rq
+from gpuyard.wire import machine
 from gpuyard.wire.address import Address
 from gpuyard.wire.codec import encode
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, LinkDown, Packet
 from gpuyard.wire.listener import Peer, Sent
 from gpuyard.wire.loop import Timer
-from gpuyard.worker import agent, availability, command, folder, orphans, runner
+from gpuyard.wire.messages import control
+from gpuyard.wire.messages import requests as rq
+from gpuyard.worker import daemon
+from gpuyard.worker.containers import availability, command, orphans, runner
+from gpuyard.worker.files import work_folder
 
 SETTINGS = {
     "spark.worker.timeout": "6s",
@@ -205,7 +208,7 @@ class World:
         life = self.master = Life(self, on_crash=self.crash_master)
         info = rq.ClusterInfo("", Role.ADMIN, None, True, False)
         keyring, self._settling = Keyring(self.store.secret()), False
-        self.term = term.Term(
+        self.term = leader.Term(
             self.store, keyring, self, self.settings, lambda: self.settings, lambda: info
         )
         life.soon(tick)
@@ -278,7 +281,7 @@ class World:
             "this_machine": lambda: replace(host().machine, boot_id=booted["boot_id"]()),
         }
         stand_ins = {
-            term: {"log": quiet, "gc": SimpleNamespace(collect=int, disable=int, enable=int)},
+            leader: {"log": quiet, "gc": SimpleNamespace(collect=int, disable=int, enable=int)},
             command: {"os": SimpleNamespace(**vars(os) | {"environb": {}})},
             availability: {"log": quiet},
             steady_clock: {
@@ -289,8 +292,8 @@ class World:
             runner: on_a_host,
             orphans: {"time": clock, "processes": processes, "keepers": keepers},
             machine: named,
-            folder: named | {"log": quiet},
-            agent: on_a_host
+            work_folder: named | {"log": quiet},
+            daemon: on_a_host
             | {
                 "Link": lambda _, token, decode, wary: Connection(
                     self, self.current, token, decode

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT, until
 from tests.releases import witness
+from tests.support.harness import ROOT, until
 
 TODAY = "today"
 

@@ -10,10 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.harness import ROOT
 from tests.releases.installation import Installation, export, package
 from tests.releases.pinned import HERE, Release
 from tests.releases.reading import HOST
+from tests.support.harness import ROOT
 
 STAGE = Path("/srv/gpuyard")
 BOOT_ID = "00000000-0000-4000-8000-000000000000"

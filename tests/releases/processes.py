@@ -2,7 +2,7 @@
 
 import psutil
 
-from tests.harness import http, until
+from tests.support.harness import http, until
 
 
 def keeper_of(app):

@@ -5,7 +5,7 @@ for as long as the file `HOLD` exists, and so it runs to its end when a test sta
 """
 
 import gpuyard
-from tests.harness import until
+from tests.support.harness import until
 
 HOLD = "/srv/gpuyard/hold"
 WAIT = f"while [ -e {HOLD} ]; do sleep 0.1; done"

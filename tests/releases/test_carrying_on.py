@@ -13,9 +13,9 @@ import psycopg
 import pytest
 
 import gpuyard
-from tests.harness import until
 from tests.releases import reading
 from tests.releases.scenario import LONG, QUEUES
+from tests.support.harness import until
 
 KEEP_EVERYTHING = {
     f"gpuyard.master.keep{what}": LONG for what in ("History", "Accounting", "Files")

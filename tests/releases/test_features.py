@@ -9,17 +9,17 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from gpuyard.driver.job import job_spec
+from gpuyard.driver.submission.job_spec import job_spec
 from gpuyard.model import features
 from gpuyard.model.errors import BadInput, GpuyardError
-from gpuyard.wire import control
-from gpuyard.wire import requests as rq
 from gpuyard.wire.address import Address
 from gpuyard.wire.codec import Decoder, Message
 from gpuyard.wire.listener import Listener
 from gpuyard.wire.loop import Loop
+from gpuyard.wire.messages import control
+from gpuyard.wire.messages import requests as rq
 from gpuyard.wire.tokens import KeyPair, Token
-from tests.harness import PATIENCE_S, until
+from tests.support.harness import PATIENCE_S, until
 
 HARMLESS = "a daemon that ignores it gives the same result"
 SINCE_THE_FIRST_RELEASE = {

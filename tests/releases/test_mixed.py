@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from tests.harness import http, until
 from tests.releases.processes import keeper_of, web_process
+from tests.support.harness import http, until
 
 PROGRAM = """
     import json, os, sys

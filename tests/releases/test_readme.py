@@ -8,8 +8,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.harness import ROOT, until
 from tests.releases.upgrading import install_over, restart_master, restart_worker
+from tests.support.harness import ROOT, until
 
 WORKERS = {"w1": 4, "w2": 4}
 """The example of the primes needs six GPUs."""

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from tests.harness import alive, http, until
 from tests.releases.installation import TODAY
 from tests.releases.processes import keeper_of, web_process
 from tests.releases.upgrading import install_over, restart_master, restart_worker
+from tests.support.harness import alive, http, until
 
 DRIVER = """
     import json, os, sys, time

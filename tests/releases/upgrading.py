@@ -4,8 +4,8 @@ import signal
 
 import psutil
 
-from tests.harness import until
 from tests.releases.installation import TODAY
+from tests.support.harness import until
 
 
 def install_over(yard, installation, package):

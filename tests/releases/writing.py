@@ -9,9 +9,9 @@ import tempfile
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tests.harness import Yard
-from tests.postgres import Postgres
 from tests.releases import reading, samples, scenario, surface
+from tests.support.harness import Yard
+from tests.support.postgres import Postgres
 
 
 @contextmanager

@@ -11,22 +11,23 @@ from textual.binding import Binding
 from textual.containers import Container
 from textual.widgets import Input
 
-from gpuyard.driver.client import Client
-from gpuyard.driver.mirror import Totals, read_changes, read_reasons
-from gpuyard.driver.notices import printable
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.host.notices import printable
+from gpuyard.driver.monitoring.cluster_cache import Totals, read_changes, read_reasons
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import format_duration, plural
 from gpuyard.model.views import AppSummary
-from gpuyard.tui.top import bars, views
-from gpuyard.tui.top.details import AppSheet, GpuSheet
-from gpuyard.tui.top.dialogs import Confirm, Help
-from gpuyard.tui.top.gpu_map import GpuMap
-from gpuyard.tui.top.grid import Grid
-from gpuyard.tui.top.logs import Logs
-from gpuyard.tui.top.page import Page, Shared
-from gpuyard.tui.top.palette import THEMES, Palette
-from gpuyard.tui.top.table import Table
-from gpuyard.wire import requests as rq
+from gpuyard.wire.messages import requests as rq
+
+from . import bars, views
+from .details import AppSheet, GpuSheet
+from .dialogs import Confirm, Help
+from .gpu_map import GpuMap
+from .grid import Grid
+from .logs import Logs
+from .page import Page, Shared
+from .palette import THEMES, Palette
+from .table import Table
 
 WAIT_S = 2.0
 STALE_S = 4.0

@@ -8,9 +8,10 @@ from textual import events
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gpuyard.driver.mirror import Totals
+from gpuyard.driver.monitoring.cluster_cache import Totals
 from gpuyard.model.units import plural
-from gpuyard.tui.top.palette import Cell, Palette
+
+from .palette import Cell, Palette
 
 
 class Bar(Widget):

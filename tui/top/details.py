@@ -10,15 +10,16 @@ from rich.style import Style
 from rich.text import Text
 from textual.geometry import Size
 
-from gpuyard.driver.mirror import Card
+from gpuyard.driver.monitoring.cluster_cache import Card
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import format_duration, format_size, plural
 from gpuyard.model.views import AppDetails, AppView, ContainerView, WhyView
-from gpuyard.tui.top.page import Page, Shared, Target
-from gpuyard.tui.top.palette import Cell, bar, sparkline, state
-from gpuyard.tui.top.views import card_target
-from gpuyard.wire import requests as rq
+from gpuyard.wire.messages import requests as rq
+
+from .page import Page, Shared, Target
+from .palette import Cell, bar, sparkline, state
+from .views import card_target
 
 LABEL = 12
 HISTORY_S = 3600

@@ -9,7 +9,7 @@ from textual.containers import Horizontal, Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Button, Static
 
-from gpuyard.driver.notices import printable
+from gpuyard.driver.host.notices import printable
 
 FILTERS = """\
 Filters

@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from rich.style import Style
 from rich.text import Text
 
-from gpuyard.driver.mirror import Card, Use
-from gpuyard.driver.search import matcher
+from gpuyard.driver.monitoring.cluster_cache import Card, Use
+from gpuyard.driver.monitoring.search import matcher
 from gpuyard.model.views import WorkerView
-from gpuyard.tui.top.grid import Grid
-from gpuyard.tui.top.page import Shared, Target
-from gpuyard.tui.top.palette import Cell, bar, state
-from gpuyard.tui.top.views import card_facts, card_target
+
+from .grid import Grid
+from .page import Shared, Target
+from .palette import Cell, bar, state
+from .views import card_facts, card_target
 
 NARROWEST, WIDEST = 8, 26
 ROOMY = 15  # from here a cell has the application's name

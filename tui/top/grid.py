@@ -8,7 +8,7 @@ from textual import events
 from textual.binding import Binding
 from textual.geometry import Size
 
-from gpuyard.tui.top.page import Page, Shared
+from .page import Page, Shared
 
 T = TypeVar("T")
 

@@ -8,10 +8,11 @@ from rich.text import Text
 from textual.binding import Binding
 from textual.geometry import Size
 
-from gpuyard.driver.transcript import Line, Transcript
+from gpuyard.driver.monitoring.log_lines import Line, Transcript
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.views import AppView
-from gpuyard.tui.top.page import Page, Shared, Target
+
+from .page import Page, Shared, Target
 
 REDRAW_S = 0.1
 MAX_ENDED_READ = 16

@@ -12,10 +12,11 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from gpuyard.driver.client import Client
-from gpuyard.driver.mirror import Mirror
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.monitoring.cluster_cache import Mirror
 from gpuyard.model.errors import GpuyardError
-from gpuyard.tui.top.palette import Palette
+
+from .palette import Palette
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from rich.text import Text
 from textual.color import Color
 from textual.theme import Theme
 
-from gpuyard.driver.mirror import Use
-from gpuyard.driver.notices import printable
+from gpuyard.driver.host.notices import printable
+from gpuyard.driver.monitoring.cluster_cache import Use
 
 _TONES = {  # on dark, and on light
     "plain": ("#dfe3e8", "#1c2127"),

@@ -9,11 +9,12 @@ from rich.style import Style
 from rich.text import Text
 from textual.binding import Binding
 
-from gpuyard.driver.mirror import Mirror
-from gpuyard.driver.search import matcher
-from gpuyard.tui.top.grid import Grid
-from gpuyard.tui.top.page import Shared, Target
-from gpuyard.tui.top.palette import Cell
+from gpuyard.driver.monitoring.cluster_cache import Mirror
+from gpuyard.driver.monitoring.search import matcher
+
+from .grid import Grid
+from .page import Shared, Target
+from .palette import Cell
 
 T = TypeVar("T")
 GAP = 2

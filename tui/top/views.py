@@ -3,15 +3,16 @@
 import time
 from typing import Any
 
-from gpuyard.driver.mirror import Card, Mirror, Person, Use
-from gpuyard.driver.search import app_facts, facts
+from gpuyard.driver.monitoring.cluster_cache import Card, Mirror, Person, Use
+from gpuyard.driver.monitoring.search import app_facts, facts
 from gpuyard.model.devices import GPU, natural
 from gpuyard.model.units import format_duration
 from gpuyard.model.views import AppSummary, Event, QueueView, ServiceView, WorkerView
-from gpuyard.tui.tables import queue_rules
-from gpuyard.tui.top.page import Target
-from gpuyard.tui.top.palette import Cell, bar, state
-from gpuyard.tui.top.table import Column, View
+
+from ..tables import queue_rules
+from .page import Target
+from .palette import Cell, bar, state
+from .table import Column, View
 
 
 def _number(value: float | None, unit: str = "") -> Cell:

@@ -8,9 +8,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.worker.keeper import spawn
-from gpuyard.worker.keeper.job import Job
-from gpuyard.worker.keeper.protocol import now
+from . import spawn
+from .container import Job
+from .protocol import now
 
 PR_SET_CHILD_SUBREAPER = 36
 

@@ -17,8 +17,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from gpuyard.worker.keeper import spawn
-from gpuyard.worker.keeper.protocol import now
+from . import spawn
+from .protocol import now
 
 STDIN = "stdin"
 BUFFER_BYTES = 256 << 10

@@ -8,8 +8,9 @@ import os
 import time
 from contextlib import suppress
 
-from gpuyard.driver import processes
-from gpuyard.worker.keeper.protocol import now
+from gpuyard.driver.host import processes
+
+from .protocol import now
 
 EVERY_S = 0.25
 CPU_SHARE = 0.01

@@ -11,9 +11,10 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 
-from gpuyard.driver import processes
-from gpuyard.worker import logs
-from gpuyard.worker.keeper import spawn
+from gpuyard.driver.host import processes
+
+from ..files import logs
+from . import spawn
 
 _RELEASES_THE_GIL = sys.version_info >= (3, 11, 5)
 _LEAST_TO_BORROW = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 256}

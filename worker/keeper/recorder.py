@@ -11,10 +11,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from gpuyard.driver.threads import in_thread
-from gpuyard.worker import logs
-from gpuyard.worker.keeper import channels
-from gpuyard.worker.logs import EXIT_FILE
+from gpuyard.driver.host.threads import in_thread
+
+from ..files import logs
+from ..files.logs import EXIT_FILE
+from . import channels
 
 PIPE_READS = 32
 """Enough to empty a pipe. A process outside the container may hold it open and go on writing."""

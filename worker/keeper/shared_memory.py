@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 
-from gpuyard.driver import processes
+from gpuyard.driver.host import processes
 
 FOLDER = "/dev/shm"
 EVERY_S = 5.0

@@ -12,9 +12,10 @@ import signal
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from gpuyard.driver import processes
-from gpuyard.worker import logs
-from gpuyard.worker.keeper import landlock
+from gpuyard.driver.host import processes
+
+from ..files import logs
+from . import landlock
 
 Order = dict[str, Any]
 Streams = tuple[int | None, int, int] | str

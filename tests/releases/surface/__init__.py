@@ -7,8 +7,8 @@ line with the word `requires` is kept by one that requires the same things or fe
 import subprocess
 import sys
 
-from tests.harness import ROOT
 from tests.releases.surface import commands, declarations, live
+from tests.support.harness import ROOT
 
 REQUIRES = " requires:"
 

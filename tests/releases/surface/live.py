@@ -5,8 +5,8 @@ import re
 
 from click.testing import CliRunner
 
-from tests.harness import http, until
 from tests.releases import internals
+from tests.support.harness import http, until
 
 FROM_THE_WORKER = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|TMPDIR|XDG_RUNTIME_DIR|LD_LIBRARY_PATH"

@@ -1,0 +1,447 @@
+"""`gpuyard.connect()`: all that the command line can do, from Python."""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from msgspec.structs import replace
+
+from gpuyard.model import keys
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import AppSpec, Shipped
+from gpuyard.model.states import AppState, Role, parse_app_id, parse_id
+from gpuyard.model.text import escaped
+from gpuyard.model.views import (
+    AppSummary,
+    AppView,
+    AuditEntry,
+    Capacity,
+    ContainerView,
+    GpuView,
+    NewApplication,
+    Outline,
+    QueueView,
+    ServiceView,
+    TokenView,
+    UsageView,
+    WhyView,
+    WorkerView,
+)
+from gpuyard.wire.home import Contact, find_contact
+from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.session import FOREVER, PATIENCE_S, Session, expect
+from gpuyard.wire.tokens import KeyPair, Token
+
+from ..host.notices import notify
+from ..submission.empty_values import refuse_empty
+from ..submission.job_spec import Argument, JobOptions, Path, job_spec, optional_duration
+from .follow import Event, Missing, Output, events
+
+if TYPE_CHECKING:
+    from ..submission.upload import Parcel
+    from .local_cluster import LocalCluster
+    from .service import Service, ServiceOptions
+
+R = TypeVar("R")
+
+SUBMIT_PATIENCE_S = 60.0
+"""A submission whose reply was lost may well be running, so its master is waited for longer."""
+
+
+def connect(master: str | None = None, *, token_file: Path | None = None) -> "Client":
+    """Reaches a cluster. With no arguments, the one that the command line would use."""
+    refuse_empty(master=master, token_file=token_file)
+    client = open_client(master, token_file)
+    try:
+        client.info()
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+def is_private(master: str | None) -> bool:
+    """Whether this master, or the environment's, is a cluster to start and not one to reach."""
+    text = (master or os.environ.get("GPUYARD_MASTER", "")).strip().lower()
+    return text in ("local", "local-cluster") or text.startswith(("local[", "local-cluster["))
+
+
+def open_client(
+    master: str | None, token_file: Path | None, conf: Settings | None = None
+) -> "Client":
+    """Dials nothing yet, but starts the cluster itself if it is a private one."""
+    conf = conf or Settings()
+    if is_private(master):
+        from .local_cluster import private_cluster
+
+        local = private_cluster(master or os.environ["GPUYARD_MASTER"], conf)
+        return Client(local.contact, local)
+    if keys.SIMULATE_GPUS in conf:
+        raise BadInput(
+            "--simulate-gpus needs --master 'local-cluster[WORKERS,CORES,MiB]'; "
+            "for a cluster that stays up, use `gpuyard local --simulate-gpus N`"
+        )
+    return Client(find_contact(master, None if token_file is None else os.fspath(token_file)))
+
+
+class Client:
+    """A connection to a cluster. Threads may share it."""
+
+    def __init__(self, contact: Contact, local: "LocalCluster | None" = None) -> None:
+        self.contact, self.local = contact, local
+        self._idle: list[Session] = []
+        self._reached = self._closed = False
+        self._pid = os.getpid()
+        weakref.finalize(self, _close_all, self._idle, self._pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Applications run on, unless the cluster is a private one, which ends here."""
+        self._closed = True
+        _close_all(self._idle, self._pid)
+        if self.local and os.getpid() == self._pid:
+            self.local.close()
+
+    def run(
+        self,
+        command: Sequence[Argument],
+        *,
+        key: str | None = None,
+        id: int | None = None,
+        **options: Unpack[JobOptions],
+    ) -> "App":
+        """Submits a command, as `gpuyard run -d` does, and returns once that is on disk.
+
+        A second call with the same `key` returns the first one's application.
+        """
+        return self.submit_spec(job_spec(command, options, self.ship), key, id, brief=True)
+
+    def submit(
+        self,
+        app: Path,
+        args: Sequence[str] = (),
+        *,
+        conf: Mapping[str, object] | None = None,
+        key: str | None = None,
+        id: int | None = None,
+    ) -> "App":
+        """Submits a driver, or an application master, to run on the cluster."""
+        from ..submission import spark_spec
+
+        refuse_empty(app=app)
+        settings = spark_spec.checked(Settings(conf or {}))
+        return self.submit_spec(
+            spark_spec.cluster_mode(self, settings, os.fspath(app), args), key, id
+        )
+
+    def new_application(self) -> NewApplication:
+        """An id for `submit` or `run`, good for a day, along with the cluster's capacity."""
+        return self.call(rq.ReserveId(), rq.Reserved).new
+
+    def capacity(self) -> Capacity:
+        return self.call(rq.GetCapacity(), rq.CapacityReport).capacity
+
+    def start_service(
+        self,
+        name: str,
+        command: Sequence[Argument],
+        *,
+        replicas: int = 1,
+        key: str | None = None,
+        **options: Unpack["ServiceOptions"],
+    ) -> "Service":
+        from .service import Service, service_spec
+
+        app = self.submit_spec(service_spec(name, command, replicas, options, self.ship), key)
+        if app.view.service is None or app.view.name != name:
+            raise GpuyardError(f"the key {key!r} was used for another application, {app.id}")
+        return Service(self, app.view.service)
+
+    def service(self, name: str) -> "Service":
+        from .service import Service
+
+        refuse_empty(name=name)
+        return Service(self, self.call(rq.ListServices(name), rq.Services).rows[0])
+
+    def services(self) -> list[ServiceView]:
+        from .service import as_seen_by
+
+        return [as_seen_by(self, row) for row in self.call(rq.ListServices(), rq.Services).rows]
+
+    def app(self, app_id: int | str) -> "App":
+        return App(self, self.status(app_id))
+
+    def status(self, app_id: int | str) -> AppView:
+        number, index = parse_id(app_id)
+        return self.call(rq.GetApp(number, index=index), rq.AppStatus).app
+
+    def why(self, app_id: int | str) -> WhyView:
+        return self.call(rq.Why(*parse_id(app_id)), rq.Explanation).why
+
+    def apps(self, all: bool = False) -> list[AppSummary]:
+        """Those that wait or run; with `all`, the ended too."""
+        rows: list[AppSummary] = []
+        while True:
+            page = self.call(rq.ListApps(all, int(rows[-1].id) if rows else 0), rq.Apps).rows
+            rows += page
+            if len(page) < rq.PAGE_ROWS:
+                return rows
+
+    def elements(self, app_id: int | str, state: AppState | None = None) -> Iterator[AppSummary]:
+        """An array's, in order and a page at a time. Given `42.500`, from that one on."""
+        number, start = parse_id(app_id)
+        while True:
+            page = self.call(rq.ListElements(number, start or 0, state), rq.Apps).rows
+            yield from page
+            if len(page) < rq.PAGE_ROWS:
+                return
+            start = (parse_id(page[-1].id)[1] or 0) + 1
+
+    def queues(self, reload: bool = False) -> list[QueueView]:
+        """With `reload`, an admin has the master read its properties file again first."""
+        return self.call(rq.ReloadQueues() if reload else rq.ListQueues(), rq.Queues).rows
+
+    def usage(self, since: float = 0, until: float | None = None) -> list[UsageView]:
+        """GPU-hours by user and queue, between two times in epoch seconds."""
+        rows = self._all_pages(rq.GetUsage(since, until), rq.Usages)
+        return sorted(rows, key=lambda row: -row.gpu_hours)
+
+    def workers(self) -> list[WorkerView]:
+        return self._all_pages(rq.ListWorkers(), rq.Workers)
+
+    def gpus(self) -> list[GpuView]:
+        return self._all_pages(rq.ListGpus(), rq.Gpus)
+
+    def _all_pages(
+        self,
+        request: rq.GetUsage | rq.ListWorkers | rq.ListGpus,
+        expected: type[rq.Usages | rq.Workers | rq.Gpus],
+    ) -> list[Any]:
+        rows: list[Any] = []
+        after: str | None = ""
+        while after is not None:
+            page = self.call(replace(request, after=after), expected)
+            rows, after = rows + page.rows, page.next
+        return rows
+
+    def drain(
+        self, worker: str, reason: str = "", *, deadline: float | str | None = None
+    ) -> WorkerView:
+        """It gets no new work. With a `deadline`, what still runs after that long is stopped."""
+        refuse_empty(worker=worker)
+        within_s = optional_duration(deadline)
+        return self.call(rq.Drain(worker, reason, within_s), rq.Workers).rows[0]
+
+    def resume(self, worker: str, gpus: Sequence[str | int] = ()) -> WorkerView:
+        """Ends a drain, and lifts the faults of its GPUs; or only those of `gpus`."""
+        refuse_empty(worker=worker, gpus=gpus)
+        return self.call(rq.Resume(worker, tuple(map(str, gpus))), rq.Workers).rows[0]
+
+    def create_token(
+        self, user: str | None = None, *, admin: bool = False, worker: bool = False
+    ) -> str:
+        """For a user or for workers. The master keeps no copy, so it is shown this once."""
+        refuse_empty(user=user)
+        if worker == (user is not None) or (worker and admin):
+            raise BadInput("a token is either for a user (--user NAME [--admin]) or --worker")
+        role = Role.WORKER if worker else Role.ADMIN if admin else Role.USER
+        holder = KeyPair()
+        self.call(rq.CreateToken(holder.public_text, role, user), rq.Tokens)
+        return Token(self.contact.token.server_key, holder).reveal()
+
+    def tokens(self) -> list[TokenView]:
+        return self.call(rq.ListTokens(), rq.Tokens).rows
+
+    def revoke_token(self, which: str) -> list[TokenView]:
+        """One token by its id, or all of a user's by their name."""
+        refuse_empty(which=which)
+        return self.call(rq.RevokeToken(which), rq.Tokens).rows
+
+    def audit(self, limit: int = 100) -> list[AuditEntry]:
+        return self.call(rq.ListAudit(limit), rq.Audit).rows
+
+    # What follows serves gpuyard's own drivers and commands.
+
+    def info(self) -> rq.ClusterInfo:
+        return self.call(rq.Hello(), rq.ClusterInfo)
+
+    @contextmanager
+    def session(self, patience_s: float = PATIENCE_S) -> Iterator[Session]:
+        """A connection for the caller alone, kept afterwards for the next."""
+        if os.getpid() != self._pid:
+            raise GpuyardError("a Client cannot be used in a forked child; connect again there")
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = Session(self.contact, self._reached)
+        session.patience_s, session.notify = patience_s, notify if patience_s > PATIENCE_S else None
+        try:
+            yield session
+        finally:
+            self._reached |= session.known_good
+            session.abandon()
+            if self._closed:
+                session.close()
+            else:
+                self._idle.append(session)
+
+    def call(self, request: rq.Request, expected: type[R], patience_s: float = PATIENCE_S) -> R:
+        with self.session(patience_s) as session:
+            return session.call(request, expected)
+
+    def outline(self, app_id: int | str) -> Outline:
+        return self.call(rq.GetOutline(parse_app_id(app_id)), rq.Outlined).outline
+
+    def read_log(self, container_id: str, stream: str) -> bytes:
+        which, offsets, chunks = _stream_number(stream), [1 << 48, 1 << 48], []
+        offsets[which] = 0
+        while True:
+            data = self.call(rq.ReadLog(container_id, (offsets[0], offsets[1])), rq.LogData)
+            chunks.append(data.streams[which])
+            offsets[which] = data.offsets[which]
+            if data.caught_up:
+                return b"".join(chunks)
+
+    def ship(self, todo: Sequence["Parcel"]) -> tuple[Shipped, ...]:
+        from ..submission.upload import ship
+
+        with self.session(SUBMIT_PATIENCE_S) as session:
+            return ship(session, todo)
+
+    def submit_spec(
+        self, spec: AppSpec, key: str | None = None, id: int | None = None, brief: bool = False
+    ) -> "App":
+        refuse_empty(key=key, id=id)
+        chosen_key = escaped(key) if key else f"id {id}" if id else _new_key()
+        request = rq.Submit(chosen_key, spec, id, brief)
+        try:
+            view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
+        except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
+            if key is None and self._reached:
+                self._retract(request.key)
+            raise
+        for warning in view.warnings:
+            notify(f"warning: {warning}")
+        return App(self, view)
+
+    def _retract(self, key: str) -> None:
+        try:
+            self.call(rq.Retract(key), object)
+        except GpuyardError:
+            notify("interrupted while submitting; see `gpuyard apps` for whether it got through")
+
+
+def _new_key() -> str:
+    """In the order of time, so that the master adds to one end of its index."""
+    return f"{time.time_ns():x}{os.urandom(8).hex()}"
+
+
+def _stream_number(stream: str) -> int:
+    if stream not in ("stdout", "stderr"):
+        raise BadInput(f"{stream!r} is neither stdout nor stderr")
+    return int(stream == "stderr")
+
+
+def _close_all(sessions: list[Session], owner: int) -> None:
+    while sessions and os.getpid() == owner:
+        sessions.pop().close()
+
+
+class App:
+    """A handle on one application, or on one element of an array."""
+
+    def __init__(self, client: Client, view: AppView) -> None:
+        self.id, self.view = view.id, view  # `view` is the last status seen
+        self.client = client
+        self._number, self._index = parse_id(view.id)
+
+    def __repr__(self) -> str:
+        return f"<gpuyard.App {self.id} {self.view.name!r}>"
+
+    def status(self) -> AppView:
+        self.view = self.client.status(self.id)
+        return self.view
+
+    def wait(self, timeout: float | None = None) -> AppView:
+        """Until it has ended and its resources are free. Outlasts a restart of the master."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with self.client.session(FOREVER) as session:
+            while not self.view.state.ended:
+                left_s = max(0, deadline - time.monotonic())
+                wait_s = rq.LONG_POLL_S if left_s else 0
+                session.post(
+                    rq.GetApp(self._number, self.view.version, wait_s, False, self._index, True)
+                )
+                if answer := session.take(left_s or 1):
+                    self.view = expect(answer[1], rq.AppStatus).app
+                if time.monotonic() >= deadline and not self.view.state.ended:
+                    raise TimeoutError(f"application {self.id} is still {self.view.state}")
+        return self.status() if self.view.launched > len(self.view.containers) else self.view
+
+    def await_change(self) -> AppView:
+        request = rq.GetApp(
+            self._number, self.view.version, rq.LONG_POLL_S, False, self._index, True
+        )
+        self.view = self.client.call(request, rq.AppStatus, FOREVER).app
+        return self.view
+
+    def set_priority(self, priority: int) -> AppView:
+        self.view = self.client.call(
+            rq.SetPriority(parse_app_id(self.id), priority), rq.AppStatus
+        ).app
+        return self.view
+
+    def kill(self, grace: float | str | None = None) -> AppView:
+        """Returns once the kill is on disk; `wait` tells when the processes are gone."""
+        request = rq.Kill(self._number, optional_duration(grace), self._index)
+        self.view = self.client.call(request, rq.AppStatus).app
+        return self.view
+
+    def output(self, *, follow: bool = False, container: str | None = None) -> Iterator[Output]:
+        """What its containers printed, as `(container, stream, data)`, and with `follow` will."""
+        refuse_empty(container=container)
+        self.status()
+        for event in self.events(follow, container):
+            if isinstance(event, Missing):
+                notify(event.why)
+            elif isinstance(event, Output):
+                yield event
+
+    def logs(self, stream: str = "stdout", *, container: str | None = None) -> str:
+        """One stream so far, of one container or group, or else of all, as text."""
+        _stream_number(stream)
+        chunks = (each.data for each in self.output(container=container) if each.stream == stream)
+        return b"".join(chunks).decode(errors="replace")
+
+    def events(
+        self,
+        to_the_end: bool,
+        container: str | None = None,
+        tail: int | None = None,
+        last: int | None = None,
+    ) -> Iterator[Event]:
+        """`tail` bytes of each stream at most; and of the ended containers, only the `last`."""
+        view = self.view
+        ended = sorted((c for c in view.containers if c.state.ended), key=lambda c: c.ended_at or 0)
+        shown = [c for c in view.containers if not c.state.ended] + ended[-(last or 0) :]
+        serials, known = {c.serial for c in shown}, view.launched if last and not container else 0
+
+        def wanted(c: ContainerView) -> bool:
+            return container in (None, c.id, c.group) and (c.serial > known or c.serial in serials)
+
+        after = min(serials, default=1) - 1 if known else 0
+        with self.client.session(FOREVER if to_the_end else PATIENCE_S) as session:
+            for event in events(session, view, wanted, to_the_end, tail, after):
+                if isinstance(event, AppView):
+                    self.view = event
+                yield event

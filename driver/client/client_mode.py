@@ -1,0 +1,149 @@
+"""A client-mode application: its driver runs here, and it lives as long as this process does."""
+
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+import msgspec
+from msgspec import Struct
+
+from gpuyard.model import keys
+from gpuyard.model.devices import Devices
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import DRIVER, Ask, Attachment, GroupSpec, Shipped
+from gpuyard.model.states import AppState
+from gpuyard.model.text import packed
+from gpuyard.model.views import AppView
+from gpuyard.wire.address import host_id
+from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.session import FOREVER, Session, expect
+
+from ..host.notices import notify
+from ..submission import spark_spec
+from .client import App, Client
+
+FINISH_PATIENCE_S = 60.0
+
+
+class Found(Struct):
+    """What a driver sees on its own host."""
+
+    devices: Devices = {}
+    chosen: frozenset[str] = frozenset()
+    error: str | None = None
+
+
+class Watcher:
+    """Follows an application from a thread, through any restart of the master."""
+
+    def __init__(self, client: Client, view: AppView, attach: bool) -> None:
+        self.view, self.app_id = view, int(view.id)
+        self.error: GpuyardError | None = None
+        self.on_change: Callable[[], object] = lambda: None
+        self._changed = threading.Condition()
+        self._stopped = False
+        threading.Thread(target=self._run, args=(client, attach), daemon=True).start()
+
+    @property
+    def over(self) -> str | None:
+        """Why the application will run no more, once that is so."""
+        return str(self.error) if self.error else self.view.over
+
+    def wait_for(self, test: Callable[[], object], timeout_s: float | None = None) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(test, timeout_s))
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _run(self, client: Client, attach: bool) -> None:
+        with closing(Session(client.contact, known_good=True)) as session:
+            session.patience_s = FOREVER
+            while not (self._stopped or self.error or self.view.state.ended):
+                session.post(
+                    rq.GetApp(self.app_id, self.view.version, rq.LONG_POLL_S, attach, brief=True)
+                )
+                try:
+                    answer = None
+                    while answer is None and not self._stopped:
+                        answer = session.take(timeout_s=1)
+                    if answer:
+                        self.view = expect(answer[1], rq.AppStatus).app
+                except GpuyardError as error:
+                    self.error = error
+                with self._changed:
+                    self._changed.notify_all()
+                self.on_change()
+
+
+class Attached:
+    """Submits the application, and returns once the driver has its devices."""
+
+    def __init__(
+        self, client: Client, settings: Settings, name: str, shipped: tuple[Shipped, ...]
+    ) -> None:
+        amounts = tuple(settings.amounts(keys.DRIVER_AMOUNT).items())
+        found = _discover(settings) if amounts else Found()
+        attachment = Attachment(host_id(), socket.gethostname(), found.devices, found.chosen)
+        driver = GroupSpec(DRIVER, Ask(resources=amounts)) if amounts else None
+        spec = spark_spec.app_spec(client, settings, name, driver, shipped, attachment)
+        self._client = client
+        self.app: App = client.submit_spec(spec)
+        self.watcher = Watcher(client, self.app.view, attach=True)
+        try:
+            self.setup = self._await_devices()
+        except BaseException:
+            with suppress(GpuyardError):
+                self.app.kill()
+            self.watcher.stop()
+            raise
+
+    def _await_devices(self) -> rq.DriverSetup:
+        watcher, said = self.watcher, None
+        while not watcher.over and watcher.view.state is not AppState.RUNNING:
+            seen = watcher.view
+            if seen.reason not in (None, said):
+                notify(f"application {seen.id}: {(said := seen.reason)}")
+            watcher.wait_for(lambda: watcher.view is not seen or watcher.error)  # noqa: B023
+        if watcher.over:
+            raise GpuyardError(watcher.over)
+        return self._client.call(
+            rq.GetDriverSetup(watcher.app_id), rq.DriverSetup, FINISH_PATIENCE_S
+        )
+
+    def finish(self, exit_code: int, reason: str | None = None) -> AppView:
+        """Returns when every resource is free, unless a worker is out of reach."""
+        watcher = self.watcher
+        try:
+            if not watcher.over:
+                request = rq.Finish(watcher.app_id, exit_code, reason)
+                self._client.call(request, rq.AppStatus, FINISH_PATIENCE_S)
+            self.await_end()
+        except GpuyardError as error:
+            notify(f"warning: the end of application {self.app.id} was not recorded: {error}")
+        finally:
+            watcher.stop()
+        return watcher.view
+
+    def await_end(self) -> None:
+        watcher, patience_s = self.watcher, self.setup.spec.stopping.grace_s + 10
+        watcher.wait_for(lambda: watcher.view.state.ended or watcher.error, patience_s)
+
+
+def _discover(settings: Settings) -> Found:
+    """In a child process, like all that touches NVML or runs a script."""
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", "gpuyard.worker.driver_devices"],
+        input=msgspec.json.encode(packed(settings.text)),
+        stdout=subprocess.PIPE,
+    )
+    if child.returncode:
+        raise GpuyardError("looking for the driver's own devices failed; see above")
+    found = msgspec.json.decode(child.stdout, type=Found)
+    if found.error:
+        raise GpuyardError(found.error)
+    return found

@@ -1,0 +1,213 @@
+"""Services, from Python. The master keeps them; nothing here needs to stay running."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from msgspec.structs import replace
+
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU, NAME
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import MAX_REPLICAS, REPLICA, AppSpec, GroupSpec, Policy, Serving
+from gpuyard.model.units import WHOLE, parse_duration
+from gpuyard.model.views import AppView, ServiceView
+from gpuyard.wire.address import is_loopback
+from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.session import FOREVER, expect
+
+from ..submission import job_spec
+
+if TYPE_CHECKING:
+    from .client import Client
+
+LAST_LINES = 15
+
+
+class ServingOptions(TypedDict, total=False):
+    ready_tcp: bool
+    ready_path: str | None
+    ready_timeout: float | str
+    unready_timeout: float | str
+    min_ready: float | str
+    port: int | None
+    one_per_worker: bool
+    avoid_failing: bool
+
+
+class ReplicaOptions(job_spec.SizeOptions, job_spec.ProgramOptions, ServingOptions, total=False):
+    """What an update can change."""
+
+
+class ServiceOptions(ReplicaOptions, job_spec.AppOptions, total=False):
+    """The flags of `gpuyard service start`, under the same names."""
+
+
+def _serving(before: Serving, options: ServingOptions) -> Serving:
+    path, changes = options.get("ready_path"), dict[str, Any](edition=os.urandom(8).hex())
+    if path is not None and (options.get("ready_tcp") or not re.fullmatch("/[!-~]{0,199}", path)):
+        raise BadInput("give either --ready-tcp, or --ready-path with a path such as /health")
+    if path or options.get("ready_tcp"):
+        changes |= {"checked": True, "path": path}
+    for name, value in options.items():
+        if name.endswith("ready_timeout"):
+            changes[f"{name}_s"] = keys.TIME_LIMIT.parse(str(value))
+        elif name == "min_ready":
+            changes["min_ready_s"] = parse_duration(str(value))
+        elif name in ("port", "one_per_worker", "avoid_failing"):
+            changes[name] = value
+    return replace(before, **changes)
+
+
+def service_spec(
+    name: str,
+    command: Sequence[job_spec.Argument],
+    replicas: int,
+    options: ServiceOptions,
+    ship: job_spec.Ship,
+) -> AppSpec:
+    job_spec.check_options("start_service", options, ServiceOptions)
+    if not re.match(NAME, name):
+        raise BadInput(f"{name!r} is not a name: use letters, digits and . _ @ + -")
+    if not 0 <= replicas <= MAX_REPLICAS:
+        raise BadInput(f"a service has 0 to {MAX_REPLICAS:,} replicas, not {replicas:,}")
+    serving, count = _serving(Serving(), options), replicas
+    group = job_spec.sized(REPLICA, options, policy=Policy.REPLACE, count=count, serving=serving)
+    spec = job_spec.app_of(name, options)
+    return replace(
+        spec, groups=(replace(group, program=job_spec.program_of(command, options, ship)),)
+    )
+
+
+def _updated(
+    old: GroupSpec,
+    command: Sequence[job_spec.Argument] | None,
+    options: ReplicaOptions,
+    ship: job_spec.Ship,
+) -> GroupSpec:
+    assert old.program and old.serving
+    new, given = job_spec.sized(REPLICA, options), options.keys()
+    fields = {
+        "cores": "millicores",
+        "memory": "memory_mib",
+        "on": "labels",
+        "gpu_model": "gpu_models",
+    }
+    fields |= {"gpu_memory": "gpu_memory_mib", "min_gpu_memory": "min_gpu_memory_mib"}
+    ask = replace(
+        old.ask, **{f: getattr(new.ask, f) for name, f in fields.items() if name in given}
+    )
+    amounts = dict(old.ask.resources) | {r: n for r, n in new.ask.resources if r != GPU}
+    if "gpus" in given or GPU not in amounts:
+        amounts[GPU] = new.ask.gpus
+    if "gpus" in given and "gpu_memory" not in given and new.ask.gpus < WHOLE:
+        ask = replace(ask, gpu_memory_mib=0)
+    ask = replace(ask, resources=tuple(sorted((r, n) for r, n in amounts.items() if n)))
+    serving = _serving(old.serving, options)
+
+    before = old.program
+    fresh = job_spec.program_of(command or before.argv, options | {"clean_env": True}, ship)
+    files = {file.name: file for file in (*before.files, *fresh.files)}
+    cwd = before.cwd
+    if (stated := options.get("cwd")) is not None:
+        cwd = os.fsencode(stated) if files else fresh.cwd
+    elif command and files and not before.files:  # as a start with these would
+        cwd = None
+    env = ({} if options.get("clean_env") else before.env) | fresh.env
+    raw = options.get("raw", before.raw)
+    if stated is None:  # The replicas stay in their folder, and keep its name.
+        env = {name: value for name, value in env.items() if name != b"PWD"}
+        env |= {b"PWD": before.env[b"PWD"]} if cwd and b"PWD" in before.env else {}
+    program = replace(
+        fresh, files=tuple(files.values()), env=env, cwd=cwd, raw=raw, inherited=before.inherited
+    )
+    unstated, firm = old.unstated & new.unstated, old.firm | new.firm
+    return replace(old, ask=ask, unstated=unstated, firm=firm, serving=serving, program=program)
+
+
+def as_seen_by(client: "Client", view: ServiceView) -> ServiceView:
+    """A worker on the master's own host may know itself only as loopback."""
+    master = client.contact.addresses[0].host
+    replicas = [replace(r, host=master) if is_loopback(r.host) else r for r in view.replicas]
+    return view if is_loopback(master) else replace(view, replicas=replicas)
+
+
+class Service:
+    """A handle on one service. Its changes return once they are on disk; `wait` waits for them."""
+
+    def __init__(self, client: "Client", view: ServiceView) -> None:
+        self.client, self.id, self.name = client, view.id, view.name
+        self.view = as_seen_by(client, view)  # the last status seen
+        self._version, self._settled, self._updated = -1, False, False
+
+    def __repr__(self) -> str:
+        return f"<gpuyard service {self.name}: {self.view.ready} of {self.view.target} ready>"
+
+    def _keep(self, app: AppView) -> ServiceView:
+        assert app.service
+        view = self.view = as_seen_by(self.client, app.service)
+        live = sum(not container.state.ended for container in app.containers)
+        self._settled = live == view.ready == view.target and not (view.updating or app.ending)
+        self._version, self._stopping = app.version, app.ending is not None
+        return view
+
+    def _call(self, request: rq.Request) -> ServiceView:
+        return self._keep(self.client.call(request, rq.AppStatus).app)
+
+    def status(self) -> ServiceView:
+        return self._call(rq.GetApp(self.id, brief=True))
+
+    def resize(self, replicas: int | str) -> ServiceView:
+        """To a number; or, given as text, by one: "+2", "-1"."""
+        if not (match := re.fullmatch(r"([+-]?)[0-9]{1,9}", text := str(replicas).strip())):
+            raise BadInput(f"{replicas!r} is not a number of replicas: write 3, +1 or -1")
+        key = os.urandom(8).hex() if match[1] and isinstance(replicas, str) else None
+        return self._call(rq.ResizeService(self.id, int(text), key))
+
+    def update(
+        self, command: Sequence[job_spec.Argument] | None = None, **options: Unpack[ReplicaOptions]
+    ) -> ServiceView:
+        """Replaces the replicas one at a time. Whatever is not given stays as it is."""
+        job_spec.check_options("update", options, ReplicaOptions)
+        (old,) = self.client.call(rq.GetDriverSetup(self.id), rq.DriverSetup).spec.groups
+        group, self._updated = _updated(old, command, options, self.client.ship), True
+        return self._call(rq.SetGroup(self.id, group))
+
+    def stop(self) -> ServiceView:
+        return self._call(rq.StopService(self.id))
+
+    def wait(
+        self, timeout: float | None = None, on_change: Callable[[ServiceView], object] | None = None
+    ) -> ServiceView:
+        """Until it is as it was last asked to be. Raises if it crash-loops, or its update halts."""
+        deadline = time.monotonic() + (FOREVER if timeout is None else timeout)
+        failures = self.status().failures if self._version < 0 else self.view.failures
+        with self.client.session(FOREVER) as session:
+            while True:
+                view = self.view
+                if on_change:
+                    on_change(view)
+                if self._updated and view.halted:
+                    self._updated = False
+                    raise GpuyardError(f"the update of {self.name} halted: {view.halted}")
+                if view.state.ended or self._settled:
+                    return view
+                if view.crashing and view.failures > failures and not self._stopping:
+                    raise GpuyardError(f"service {self.name}: {view.note}")
+                if (left_s := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError(
+                        f"service {self.name} has {view.ready} of {view.target} ready"
+                    )
+                session.post(rq.GetApp(self.id, self._version, rq.LONG_POLL_S, brief=True))
+                if answer := session.take(left_s):
+                    self._keep(expect(answer[1], rq.AppStatus).app)
+
+    def last_lines(self) -> list[str]:
+        """What the last replica to fail printed at its end. For its owner and admins."""
+        if self.view.last_failed is None:
+            return []
+        data = self.client.call(rq.ReadLog(self.view.last_failed, tail=16384), rq.LogData)
+        streams = (each.decode(errors="replace").splitlines() for each in data.streams)
+        return [line for lines in streams for line in lines[-LAST_LINES:]]

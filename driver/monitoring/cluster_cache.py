@@ -1,0 +1,195 @@
+"""A viewer's copy of the cluster, kept up to date by the master's changes."""
+
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+from gpuyard.model.devices import Health, natural
+from gpuyard.model.states import AppState, WorkerState
+from gpuyard.model.views import (
+    AppSummary,
+    Event,
+    GpuView,
+    QueueView,
+    ServiceView,
+    UserView,
+    WorkerView,
+)
+from gpuyard.wire.messages import requests as rq
+
+from ..client.client import Client
+
+MAX_ENDED = 1000
+MAX_EVENTS = 2000
+
+
+class Use(StrEnum):
+    """The one thing most worth knowing about a GPU."""
+
+    FREE = "free"
+    BUSY = "busy"
+    IDLE = "idle"  # held, and doing nothing
+    FOREIGN = "foreign"
+    UNHEALTHY = "unhealthy"
+    OFFLINE = "offline"  # its worker is away, or takes no work
+
+
+class Card(NamedTuple):
+    gpu: GpuView
+    use: Use
+
+
+def use_of(gpu: GpuView, worker: WorkerView) -> Use:
+    if gpu.health in (Health.FOREIGN, Health.UNHEALTHY):
+        return Use(gpu.health)
+    if worker.state is not WorkerState.ALIVE or (worker.refusing and not gpu.apps):
+        return Use.OFFLINE
+    return Use.IDLE if gpu.idle_since else Use.BUSY if gpu.apps else Use.FREE
+
+
+@dataclass
+class Person:
+    name: str
+    gpus: float = 0
+    idle: int = 0  # GPUs
+    running: int = 0
+    waiting: int = 0
+    recent_gpu_hours: float = 0
+
+
+@dataclass
+class Totals:
+    uses: Counter[Use] = field(default_factory=Counter)
+    workers: Counter[str] = field(default_factory=Counter)
+    apps: Counter[str] = field(default_factory=Counter)
+    utilization: int | None = None  # the mean over held GPUs
+    simulated: bool = False
+
+    def worth_showing(self) -> list[tuple[Use, int]]:
+        return [
+            (use, self.uses[use]) for use in Use if self.uses[use] or use in (Use.FREE, Use.BUSY)
+        ]
+
+
+class Mirror:
+    def __init__(self) -> None:
+        self.cursor = rq.Cursor()
+        self.loaded = False
+        self.workers: dict[str, WorkerView] = {}
+        self.cards: dict[str, list[Card]] = {}  # by worker
+        self.apps: dict[int, AppSummary] = {}  # the live, and the last to end
+        self.queues: list[QueueView] = []
+        self.services: dict[int, ServiceView] = {}
+        self.ended_counts: dict[AppState, int] = {}
+        self._names: list[str] | None = None  # the workers', in order
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.reasons: dict[int, str | None] = {}  # of the live ones that were asked about
+        self._users: list[UserView] = []
+        self._ended: dict[int, None] = {}
+        self._clock_offset_s = 0.0
+
+    def now(self) -> float:
+        """On the master's clock, which gave every time in here."""
+        return time.monotonic() + self._clock_offset_s
+
+    def apply(self, changes: rq.Changes) -> None:
+        seen = set[Event]()
+        if (changes.cursor.epoch, changes.cursor.began) != (self.cursor.epoch, self.cursor.began):
+            self.workers, self.cards, self.apps, self._ended = {}, {}, {}, {}
+            self.services, self._names, seen = {}, None, set(self.events)
+        self.cursor, self.queues = changes.cursor, changes.queues
+        self.ended_counts = changes.ended_counts
+        self.services |= {service.id: service for service in changes.services}
+        if changes.workers_gone or any(w.name not in self.workers for w, _ in changes.workers):
+            self._names = None
+        self._clock_offset_s = changes.at - time.monotonic()
+        if not changes.more:
+            self._users, self.loaded = changes.users, True
+        self.events.extend(event for event in changes.events if event not in seen)
+        for name in changes.workers_gone:
+            self.workers.pop(name, None)
+            self.cards.pop(name, None)
+        for worker, gpus in changes.workers:
+            self.workers[worker.name] = worker
+            self.cards[worker.name] = [Card(gpu, use_of(gpu, worker)) for gpu in gpus]
+        for app in changes.apps:
+            before, self.apps[int(app.id)] = self.apps.get(int(app.id)), app
+            if before is None or before.state is not app.state:
+                self.reasons.pop(int(app.id), None)
+            if app.state.ended:
+                self._ended[int(app.id)] = None
+                self.services.pop(int(app.id), None)
+        while len(self._ended) > MAX_ENDED:
+            oldest = next(iter(self._ended))
+            del self._ended[oldest], self.apps[oldest]
+
+    def catch_up(self, client: Client) -> None:
+        for changes in read_changes(client, self.cursor):
+            self.apply(changes)
+
+    def reason(self, app: AppSummary) -> str | None:
+        return app.reason or self.reasons.get(int(app.id))
+
+    def owners(self, gpu: GpuView) -> list[AppSummary]:
+        return [self.apps[app_id] for app_id in gpu.apps if app_id in self.apps]
+
+    def workers_by_name(self) -> list[WorkerView]:
+        if self._names is None:
+            self._names = sorted(self.workers, key=natural)
+        return [self.workers[name] for name in self._names]
+
+    def apps_in_order(self) -> list[AppSummary]:
+        """The running, then the waiting, each by age; then the ended, latest first."""
+        by_id = [self.apps[app_id] for app_id in sorted(self.apps) if app_id not in self._ended]
+        ended = sorted(
+            map(self.apps.__getitem__, self._ended), key=lambda app: -(app.ended_at or 0)
+        )
+        return sorted(by_id, key=lambda app: app.state is not AppState.RUNNING) + ended
+
+    def all_cards(self) -> list[Card]:
+        return [card for worker in self.workers_by_name() for card in self.cards[worker.name]]
+
+    def free_gpus(self, worker: WorkerView) -> int:
+        return sum(card.use is Use.FREE for card in self.cards[worker.name])
+
+    def totals(self) -> Totals:
+        cards = self.all_cards()
+        loads = [gpu.utilization for gpu, _ in cards if gpu.apps and gpu.utilization is not None]
+        return Totals(
+            Counter(use for _, use in cards),
+            Counter(worker.condition for worker in self.workers.values()),
+            Counter(app.state for app in self.apps.values()),
+            round(sum(loads) / len(loads)) if loads else None,
+            any(worker.simulated for worker in self.workers.values()),
+        )
+
+    def people(self) -> list[Person]:
+        found = {
+            u.name: Person(u.name, u.gpus, recent_gpu_hours=u.recent_gpu_hours) for u in self._users
+        }
+        for app in self.apps.values():
+            if app.user not in found:
+                found[app.user] = Person(app.user)
+            found[app.user].running += app.state is AppState.RUNNING
+            found[app.user].waiting += app.state is AppState.ACCEPTED
+        for gpu, use in self.all_cards():
+            for name in {app.user for app in self.owners(gpu)} if use is Use.IDLE else ():
+                found[name].idle += 1
+        return sorted(found.values(), key=lambda person: (-person.gpus, person.name))
+
+
+def read_changes(client: Client, cursor: rq.Cursor, wait_s: float = 0) -> list[rq.Changes]:
+    """Every page up to now. With `wait_s`, it first waits that long for there to be one."""
+    pages = [client.call(rq.GetChanges(cursor, wait_s), rq.Changes)]
+    while pages[-1].more:
+        pages.append(client.call(rq.GetChanges(pages[-1].cursor), rq.Changes))
+    return pages
+
+
+def read_reasons(client: Client, app_ids: list[int]) -> dict[int, str | None]:
+    found: dict[int, str | None] = {}
+    while left := [app_id for app_id in app_ids if app_id not in found]:
+        found |= client.call(rq.GetReasons(tuple(left[: rq.PAGE_ROWS])), rq.Reasons).reasons
+    return found

@@ -1,0 +1,54 @@
+"""Containers' output as lines that are safe to show, for `gpuyard top` and the status page."""
+
+from collections import deque
+from typing import NamedTuple
+
+from ..client.follow import Event, Missing, Output
+from ..host.notices import printable
+
+MAX_LINES = 20_000
+MAX_LINE_BYTES = 4096
+
+
+class Line(NamedTuple):
+    container: str
+    stream: str
+    text: str
+
+
+class Transcript:
+    TAIL_BYTES = 256 << 10
+
+    def __init__(self) -> None:
+        self.finished = 0  # lines so far, the dropped included
+        self._lines: deque[Line] = deque(maxlen=MAX_LINES)
+        self._open: dict[tuple[str, str], bytes] = {}
+
+    def add(self, event: Event) -> None:
+        lines = []
+        if isinstance(event, Missing):
+            lines = [Line("", "gpuyard", printable(event.why))]
+        elif isinstance(event, Output):
+            source = event.container.id, event.stream
+            *whole, rest = (self._open.pop(source, b"") + event.data).split(b"\n")
+            lines = [Line(*source, _text(line)) for line in whole[-MAX_LINES:]]
+            if rest:
+                self._open[source] = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :][
+                    : 2 * MAX_LINE_BYTES
+                ]
+        self._lines += lines
+        self.finished += len(lines)
+
+    @property
+    def dropped(self) -> int:
+        return self.finished - len(self._lines)
+
+    def lines(self) -> list[Line]:
+        return [*self._lines, *(Line(*source, _text(rest)) for source, rest in self._open.items())]
+
+
+def _text(line: bytes) -> str:
+    """A progress bar redraws itself after each carriage return, so its last state is shown."""
+    last = line.rstrip(b"\r").rpartition(b"\r")[2]
+    text = last[:MAX_LINE_BYTES].decode(errors="replace").expandtabs()
+    return printable(text) + "…" * (len(last) > MAX_LINE_BYTES)

@@ -1,0 +1,280 @@
+"""`gpuyard.Context`: a `concurrent.futures.Executor` over an application's executors."""
+
+import atexit
+import concurrent.futures
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU, Devices, addresses, any_simulated, visibility
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import Shipped
+from gpuyard.model.text import unpacked
+from gpuyard.wire.home import find_contact
+from gpuyard.wire.messages import requests as rq
+
+from .. import functions, task
+from ..client.client import Client, open_client
+from ..client.client_mode import Attached, Watcher
+from ..host import processes
+from ..host.notices import notify, printable
+from ..submission import spark_spec
+from ..submission.empty_values import refuse_empty
+from ..submission.job_spec import Path
+from .io_thread import SET_GROUP_PATIENCE_S, Foreman
+from .task_scheduler import Pace, Task
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Context(concurrent.futures.Executor):
+    """Runs functions on the cluster's GPUs.
+
+    Under `gpuyard submit` it takes that application's settings, with `conf` on top. Anywhere else
+    it is the driver of a new application, which ends when the Context is shut down.
+
+    `initializer(*initargs)` runs once in each slot's process, before its first task. Tasks find
+    its result in `task_context().state`, and see the globals that it set.
+    """
+
+    app_id: int
+    resources: dict[str, list[str]]
+    """The driver's own addresses, as the host names them."""
+    devices: list[int]
+    """The driver's own GPUs, as CUDA numbers them in this process."""
+    simulated: bool
+    """Whether the driver's devices are simulated."""
+
+    def __init__(
+        self,
+        conf: Mapping[str, object] | None = None,
+        *,
+        master: str | None = None,
+        token_file: Path | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[object] = (),
+    ) -> None:
+        if not isinstance(conf or {}, Mapping):
+            raise BadInput(f"conf is a dictionary of settings; did you mean master={conf!r}?")
+        refuse_empty(master=master, token_file=token_file)
+        packed = functions.pack_function((initializer, tuple(initargs)), with_globals=True)
+        self._with_globals = initializer is not None
+        self._ids = itertools.count()
+        self._last: tuple[bytes, bytes] | None = None
+        self._life = life = _Life()
+        stated = Settings(conf or {}, {keys.MASTER.name: master})
+        with ExitStack() as cleanup:
+            # Taken, so that a second Context here or in a child process is its own application.
+            if app_id := os.environ.pop(task.DRIVER_VARIABLE, None):
+                cleanup.callback(os.environ.__setitem__, task.DRIVER_VARIABLE, app_id)
+                parts = self._join(cleanup, int(app_id), stated)
+            else:
+                parts = self._attach(cleanup, stated, token_file)
+            client, watcher, settings, shipped, devices = parts
+            spark_spec.warn_of_waste(settings)
+            self.app_id = watcher.app_id
+            self.resources = addresses(devices)
+            self.devices = list(range(len(devices.get(GPU, ()))))
+            self.simulated = any_simulated(devices)
+            foreman = Foreman(client, watcher, settings, shipped, packed)
+            life.begin(foreman, cleanup.pop_all())
+        # As with the standard executors, one that is dropped finishes its tasks and goes.
+        weakref.finalize(self, life.shut_down, wait=False).atexit = False
+
+    def _join(self, cleanup: ExitStack, app_id: int, stated: Settings) -> "_Parts":
+        client = cleanup.enter_context(Client(find_contact()))
+        spec = client.call(rq.GetDriverSetup(app_id), rq.DriverSetup, SET_GROUP_PATIENCE_S).spec
+        submitted = unpacked(spec.conf)
+        settings = Settings(submitted, stated.text)
+        settings.warnings = stated.warnings  # `submit` has given its own
+        if late := {
+            name
+            for name in stated.text
+            if name.startswith(("spark.master", "spark.driver.resource", "spark.driver.cores"))
+            and stated.text[name] != submitted.get(name)
+        }:
+            notify(f"warning: ignoring {', '.join(sorted(late))}: the driver is already running")
+        spark_spec.checked(settings)
+        shipped = {
+            file.name: file
+            for file in (
+                *spec.shipped,
+                *client.ship(spark_spec.parcels_of(stated if spec.shipped else settings)),
+            )
+        }
+        watcher = Watcher(client, client.status(app_id), attach=False)
+        cleanup.callback(watcher.stop)
+        return client, watcher, settings, tuple(shipped.values()), task.holdings()
+
+    def _attach(self, cleanup: ExitStack, settings: Settings, token_file: Path | None) -> "_Parts":
+        todo = spark_spec.parcels_of(spark_spec.checked(settings))
+        client = cleanup.enter_context(open_client(settings[keys.MASTER], token_file, settings))
+        shipped = client.ship(todo)
+        script = os.path.basename(getattr(sys.modules["__main__"], "__file__", "interactive"))
+        attached = Attached(client, settings, script, shipped)
+        life = self._life
+        cleanup.callback(lambda: attached.finish(*life.ending))
+        if devices := attached.setup.devices:  # in time only if CUDA has not started yet
+            if (
+                sys.platform == "linux"
+            ):  # so that a kill ends this process before they are handed on
+                cleanup.callback(processes.untag, attached.setup.tag)
+                cleanup.enter_context(processes.tagging(attached.setup.tag))
+            for name, value in visibility(devices).items():
+                cleanup.callback(_restore_variable, name, os.environ.get(name))
+                os.environ[name] = value
+        return client, attached.watcher, settings, shipped, devices
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        try:
+            function, pace = fn if isinstance(fn, _Packed) else (self._pack(fn), None)
+            arguments = functions.pack_arguments(args, kwargs)
+        except Exception as error:
+            self._life.add(None)
+            future.set_exception(error)
+            return future
+        # A loop over one large closure or argument then holds one copy of it, and not one a task.
+        last = self._last or (function, arguments)
+        function = last[0] if last[0] == function else function
+        arguments = last[1] if last[1] == arguments else arguments
+        self._last = function, arguments
+        self._life.add(Task(next(self._ids), future, function, arguments, pace))
+        return future
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        **options: Any,
+    ) -> Iterator[T]:
+        """Calls that turn out to be very short travel in batches. `chunksize` fixes their size."""
+        each: Any
+        if chunksize is None:
+            each = _Packed(self._pack(fn), Pace())
+            return super().map(each, *iterables, timeout=timeout, **options)
+        if chunksize < 1:
+            raise BadInput("chunksize must be 1 or more")
+        calls = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(calls, chunksize)), [])
+        each = _Packed(self._pack(partial(functions.run_each, fn)), None)
+        results = super().map(each, chunks, timeout=timeout, **options)
+        return (result for chunk in results for result in chunk)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._last = None
+        self._life.shut_down(wait, cancel_futures)
+
+    def abort(self) -> None:
+        """Shuts down without waiting for running tasks, which fail."""
+        self._life.abandon("the Context was aborted")
+        self.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Waits for the tasks. After an exception it abandons them, since GPUs cost too much."""
+        self._life.fail(error)
+        self.shutdown()
+
+    def _pack(self, function: object) -> bytes:
+        return functions.pack_function(function, self._with_globals)
+
+
+class _Life:
+    """How a Context ends: by a call, by being dropped, or with its process."""
+
+    def __init__(self) -> None:
+        self.ending: tuple[int, str | None] = 125, "its Context could not start"
+        self._pid = os.getpid()
+        self._lock, self._closing = threading.RLock(), threading.RLock()
+        self._shut_down = False
+
+    def begin(self, foreman: Foreman, cleanup: ExitStack) -> None:
+        self._foreman, self._cleanup, self.ending = foreman, cleanup, (0, None)
+        atexit.register(self._at_exit)
+
+    def add(self, todo: Task | None) -> None:
+        if os.getpid() != self._pid:
+            raise GpuyardError("a Context cannot be used in a forked child; open another there")
+        with self._lock:
+            if self._shut_down:
+                raise _ShutDown("cannot schedule new futures after shutdown")
+            if broken := self._foreman.pool.broken:
+                raise broken
+            if todo:
+                self._foreman.add(todo)
+
+    def abandon(self, why: str) -> None:
+        if os.getpid() == self._pid:
+            self._foreman.abort(why)
+
+    def fail(self, error: BaseException | None) -> None:
+        code: object = error.code if isinstance(error, SystemExit) else error
+        if code is not None and code != 0:
+            code = 130 if isinstance(error, KeyboardInterrupt) else code
+            reason = printable(f"the driver raised {type(error).__name__}")
+            self.ending = code % 256 or 1 if isinstance(code, int) else 1, reason
+            self.abandon(f"the Context was closed by {type(error).__name__}")
+
+    def shut_down(self, wait: bool, cancel_futures: bool = False) -> None:
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            first, self._shut_down = not self._shut_down, True
+        self._foreman.drain(cancel_futures)
+        if wait and threading.current_thread() is not self._foreman.thread:
+            self._close()
+        elif first:
+            threading.Thread(target=self._close, daemon=True).start()
+
+    def _close(self) -> None:
+        with self._closing:
+            try:
+                self._foreman.thread.join()
+            except KeyboardInterrupt as interrupt:
+                self.fail(interrupt)
+                raise
+            finally:
+                self._cleanup.close()
+                atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if not self._shut_down:
+            self.ending = 0, "its Context was left open, so the driver's own exit code is unknown"
+            self.fail(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        self.shut_down(wait=True)
+
+
+_Parts = tuple[Client, Watcher, Settings, tuple[Shipped, ...], Devices]
+
+
+class _Packed(NamedTuple):
+    """A function that `map` has pickled once for all of its tasks."""
+
+    data: bytes
+    pace: Pace | None
+
+
+class _ShutDown(GpuyardError, RuntimeError):
+    pass
+
+
+def _restore_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

@@ -1,0 +1,251 @@
+"""A Context's background thread: it joins the pool to its executors' sockets and to the master."""
+
+import os
+import queue
+import sys
+import sysconfig
+import threading
+import time
+from contextlib import closing
+from typing import NamedTuple
+
+from gpuyard import __version__
+from gpuyard.model import keys
+from gpuyard.model.errors import GpuyardError, Unavailable
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import EXECUTOR, Program, Shipped
+from gpuyard.model.states import ContainerState
+from gpuyard.model.units import CORE
+from gpuyard.wire.address import EVERYWHERE, LOOPBACK, Address, is_loopback, route_to
+from gpuyard.wire.codec import Decoder, Malformed
+from gpuyard.wire.listener import Listener, Peer
+from gpuyard.wire.loop import Loop
+from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import tasks
+from gpuyard.wire.session import FOREVER, Session
+from gpuyard.wire.tokens import KeyPair, Token
+
+from ..client.client import Client
+from ..client.client_mode import Watcher
+from ..host.notices import notify
+from ..submission import environment, spark_spec
+from .dynamic_allocation import Sizer
+from .task_scheduler import Pool, PoolBroken, Task
+
+RETRY_S = 1.0
+TICK_S = 0.1
+EXPLAIN_AFTER_S = 2.0
+SET_GROUP_PATIENCE_S = 600.0
+
+_decode = Decoder[tasks.ToDriver](tasks.ToDriver)
+
+
+class Endpoint(NamedTuple):
+    bind: str
+    advertise: str  # empty: wherever each worker reaches the master
+
+
+def choose_endpoint(settings: Settings, master: Address, loopback_only: bool) -> Endpoint:
+    anywhere = LOOPBACK if loopback_only else EVERYWHERE
+    if host := settings[keys.DRIVER_HOST] or os.environ.get("GPUYARD_HOST"):
+        chosen = Endpoint(host if is_loopback(host) else anywhere, host)
+    elif is_loopback(own := route_to(master)):
+        chosen = Endpoint(own, own) if loopback_only else Endpoint(anywhere, "")
+    else:
+        chosen = Endpoint(own, own)
+    return Endpoint(settings[keys.DRIVER_BIND_ADDRESS] or chosen.bind, chosen.advertise)
+
+
+class Foreman:
+    def __init__(
+        self,
+        client: Client,
+        watcher: Watcher,
+        settings: Settings,
+        shipped: tuple[Shipped, ...],
+        initializer: bytes,
+    ) -> None:
+        self._client, self._watcher = client, watcher
+        self._known: tuple[list[str], tasks.Surroundings] | None = None
+        self._app = watcher.app_id
+        with client.session(SET_GROUP_PATIENCE_S) as session:
+            info = session.call(rq.Hello(), rq.ClusterInfo)
+            assert session.peer
+            endpoint = choose_endpoint(settings, session.peer, info.loopback_only)
+        self._loop = loop = Loop()
+        server, holder = KeyPair(), KeyPair()
+        address = Address(endpoint.bind, settings[keys.DRIVER_PORT])
+        self._listener = Listener(loop, address, server, holder.public_text.__eq__, self._receive)
+        self.pool = Pool(settings, self._listener.send, initializer, self._surroundings)
+        self._sizer = (
+            Sizer(settings) if spark_spec.is_elastic(settings, info.spark_placement) else None
+        )
+        self._resizes: queue.SimpleQueue[rq.Resize | None] = queue.SimpleQueue()
+        self._ended = {c.id for c in watcher.view.containers if c.state.ended}
+        self._in_driver_folder = not (settings[keys.FILES] or settings[keys.ARCHIVES])
+        self._in_driver_folder &= settings[keys.DEPLOY_MODE] == "client"
+        self._woken = self._ticking = self._draining = False
+        self._starved_since: float | None = None
+        self._said: str | None = None
+
+        url = str(Address(endpoint.advertise, self._listener.address.port))
+        program = _program(settings, shipped, url, Token(server.public, holder))
+        count = self._sizer.target if self._sizer else settings[keys.EXECUTOR_INSTANCES]
+        group = spark_spec.executor_group(settings, info.spark_placement, program, count)
+        try:
+            client.call(rq.SetGroup(self._app, group), rq.AppStatus, SET_GROUP_PATIENCE_S)
+        except BaseException:
+            self._listener.close()
+            loop.close()
+            raise
+        watcher.on_change = lambda: loop.soon(self._app_changed)
+        loop.soon(self._app_changed)
+        self._sender = threading.Thread(target=self._send_resizes, daemon=True)
+        self._sender.start()
+        self.thread = threading.Thread(target=self._run, name="gpuyard-context", daemon=True)
+        self.thread.start()
+
+    # These three are for other threads.
+
+    def add(self, task: Task) -> None:
+        self.pool.pending.append(task)
+        if not self._woken:
+            self._woken = True
+            self._loop.soon(self._new_tasks)
+
+    def drain(self, cancel_pending: bool) -> None:
+        """Stops once every task is done."""
+
+        def begin() -> None:
+            self._draining = True
+            for task in list(self.pool.pending) if cancel_pending else ():
+                if task.future.cancel():
+                    self.pool.pending.remove(task)
+                    task.future.set_running_or_notify_cancel()
+
+        self._loop.soon(begin)
+
+    def abort(self, why: str) -> None:
+        self.drain(cancel_pending=True)
+        self._loop.soon(lambda: self.pool.abort(PoolBroken(why)))
+
+    def _run(self) -> None:
+        pool = self.pool
+        try:
+            while not (self._draining and not pool.pending and not pool.running):
+                self._loop.step()
+                pool.dispatch()
+        except BaseException as error:  # our bug, or a callback's SystemExit: nobody may hang
+            pool.abort(error)
+            raise
+        finally:
+            self._resizes.put(rq.Resize(self._app, EXECUTOR, 0, "all"))
+            self._resizes.put(None)
+            self._sender.join(timeout=5)
+            self._listener.close()
+            self._loop.close()
+
+    def _send_resizes(self) -> None:
+        """From a thread of its own, so that tasks go on while the master is away."""
+        with closing(Session(self._client.contact, known_good=True)) as session:
+            session.patience_s = FOREVER
+            for request in iter(self._resizes.get, None):
+                try:
+                    while not _accepted(session, request):
+                        time.sleep(RETRY_S)
+                except GpuyardError:
+                    return  # the application is over, as the watcher will say
+
+    def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
+        try:
+            _, message = _decode(frames[0])
+        except Malformed:  # An executor of a later release may say more than this driver knows.
+            return
+        self.pool.receive(peer.route, message, frames[1:])
+        self._keep_ticking()
+
+    def _surroundings(self) -> tasks.Surroundings:
+        """The driver's own folders go on a slot's path; its interpreter's libraries do not."""
+        if self._known is None or self._known[0] != sys.path:
+            libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+            folders = [os.path.abspath(entry) for entry in sys.path]
+            own = [f for f in folders if not f.startswith(libraries) and "site-packages" not in f]
+            here = os.getcwdb() if self._in_driver_folder else None
+            self._known = list(sys.path), tasks.Surroundings(list(map(os.fsencode, own)), here)
+        return self._known[1]
+
+    def _new_tasks(self) -> None:
+        self._woken = False
+        self.pool.dispatch()
+        self._keep_ticking()
+
+    def _keep_ticking(self) -> None:
+        if not self._ticking:
+            self._tick()
+
+    def _tick(self) -> None:
+        pool, now = self.pool, time.monotonic()
+        if sizer := self._sizer:
+            before = sizer.target
+            release = sizer.decide(pool, now)
+            for container in release:
+                pool.lose(container, "was released")
+            if release or sizer.target != before:
+                self._resizes.put(rq.Resize(self._app, EXECUTOR, sizer.target, tuple(release)))
+        if pool.executors or not pool.pending:
+            self._starved_since = None
+        elif now - (since := self._starved_since or now) < EXPLAIN_AFTER_S:
+            self._starved_since = since
+        elif (reason := self._watcher.view.reason) not in (None, self._said):
+            self._said = reason
+            notify(f"application {self._app}: {reason}")
+        self._ticking = bool(pool.pending or (self._sizer and pool.executors))
+        if self._ticking:
+            self._loop.later(TICK_S, self._tick)
+
+    def _app_changed(self) -> None:
+        if why := self._watcher.over:
+            self.pool.abort(PoolBroken(why))
+            return
+        view = self._watcher.view
+        shown = {container.id: container for container in view.containers}
+        for name in list(self.pool.executors):  # a view holds only the last few that have ended
+            if name not in shown and int(name.partition("-")[2]) <= view.launched:
+                self.pool.lose(name, "has ended")
+        ended = {name: container for name, container in shown.items() if container.state.ended}
+        for name in ended.keys() - self._ended:
+            container = ended[name]
+            how = container.reason or f"exited with code {container.exit_code}"
+            by_order = container.state is ContainerState.KILLED
+            self.pool.lose(name, f"was lost: {how}", counts=not by_order)
+            if container.reason or not by_order:
+                notify(f"warning: executor {name} {container.state.lower()}: {how}")
+        self._ended = set(ended)
+        self._keep_ticking()
+
+
+def _accepted(session: Session, request: rq.Resize) -> bool:
+    try:
+        session.call(request, rq.AppStatus)
+    except Unavailable:  # The master cannot write to its store for now.
+        return False
+    return True
+
+
+def _program(settings: Settings, shipped: tuple[Shipped, ...], url: str, token: Token) -> Program:
+    python = "{}.{}".format(*sys.version_info)
+    # Workers of release 0.1.0 require --gpuyard, and later ones ignore it.
+    argv = f"--driver-url={url}", f"--python={python}", f"--gpuyard={__version__}"
+    stated = settings.under(keys.EXECUTOR_ENV_PREFIX) | {tasks.TOKEN_VARIABLE: token.reveal()}
+    env = environment.for_job(stated, settings[keys.CLEAN_ENV])
+    env.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, settings[keys.TASK_CPUS] // CORE))
+    entry = spark_spec.executor_entry(settings)
+    return Program(
+        tuple(map(str.encode, argv)),
+        env,
+        None,
+        shipped,
+        entry,
+        raw=True,
+        inherited=environment.inherited(),
+    )

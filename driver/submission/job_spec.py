@@ -1,0 +1,245 @@
+"""`gpuyard run`'s options, turned into a spec."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from msgspec.structs import replace
+
+from gpuyard.model import keys
+from gpuyard.model.arrays import parse_array
+from gpuyard.model.devices import GPU, VISIBILITY_VARIABLES
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import (
+    DEFAULT_GRACE_S,
+    JOB,
+    AppSpec,
+    Ask,
+    GroupSpec,
+    Policy,
+    Program,
+    Shipped,
+    Stopping,
+    Window,
+)
+from gpuyard.model.states import parse_app_id
+from gpuyard.model.text import escaped
+from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
+
+from ..host.notices import notify, printable
+from . import environment
+from .empty_values import refuse_empty
+
+if TYPE_CHECKING:
+    from .upload import Parcel
+
+Path = str | os.PathLike[str]
+Amount = int | float | str
+Argument = str | bytes | int | float | os.PathLike[str]
+Ship = Callable[[Sequence["Parcel"]], tuple[Shipped, ...]]
+
+
+class SizeOptions(TypedDict, total=False):
+    gpus: Amount | None
+    gpu_memory: int | str | None
+    min_gpu_memory: int | str | None
+    gpu_model: str | None
+    resources: Mapping[str, Amount] | None
+    on: Mapping[str, str] | None
+    cores: Amount | None
+    memory: int | str | None
+
+
+class ProgramOptions(TypedDict, total=False):
+    env: Mapping[str, object] | None
+    clean_env: bool
+    cwd: Path | None
+    cwd_optional: bool
+    files: Sequence[Path]
+    archives: Sequence[Path]
+    upload: bool
+    raw: bool
+
+
+class AppOptions(TypedDict, total=False):
+    after: Sequence[int | str] | int | None
+    time: float | str | None
+    queue: str
+    priority: int
+    preemptible: bool
+    grace: float | str
+    signal: str
+    signal_target: str
+    wait_for_workers: bool
+
+
+class JobOptions(SizeOptions, ProgramOptions, AppOptions, total=False):
+    """The flags of `gpuyard run`, under the same names."""
+
+    nodes: int | None
+    array: str | None
+    retries: int
+    name: str | None
+
+
+def check_options(function: str, options: Mapping[str, object], known: Any) -> None:
+    if unknown := options.keys() - known.__optional_keys__:
+        raise TypeError(f"{function}() got an unexpected keyword argument {min(unknown)!r}")
+    refuse_empty(**options)
+
+
+def job_spec(
+    command: Sequence[Argument],
+    options: JobOptions,
+    ship: Ship,
+    stdin: bool = False,
+    terminal: Window | None = None,
+) -> AppSpec:
+    """Everything is checked before any file is sent."""
+    check_options("run", options, JobOptions)
+    nodes, array = options.get("nodes"), options.get("array")
+    indices, at_once = (None, None) if array is None else parse_array(str(array))
+    if indices and nodes is not None:
+        raise BadInput("an array's elements run on one node each; drop --nodes or --array")
+    job = sized(
+        JOB,
+        options,
+        policy=Policy.EACH if indices else Policy.DECIDE,
+        count=at_once if indices else 1 if nodes is None else nodes,
+        retries=options.get("retries", 0),
+        gang=nodes is not None,
+        array=indices,
+    )
+    spec, program = app_of("", options), program_of(command, options, ship)
+    program = replace(program, stdin=stdin, terminal=terminal)
+    name = printable(options.get("name") or _name_of(program.argv))
+    return replace(spec, name=name, groups=(replace(job, program=program),), attended=stdin)
+
+
+def sized(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
+    unstated: Any = frozenset(each for each in ("cores", "memory") if options.get(each) is None)
+    firm: Any = frozenset({"cores", "memory"} - unstated)
+    return GroupSpec(name, _ask(options), unstated=unstated, firm=firm, **fields)
+
+
+def app_of(name: str, options: AppOptions) -> AppSpec:
+    """With no groups yet."""
+    before, limit = options.get("after") or (), options.get("time")
+    return AppSpec(
+        name,
+        (),
+        options.get("queue", "default"),
+        wait_for_workers=options.get("wait_for_workers", False),
+        stopping=stopping(
+            options.get("grace", DEFAULT_GRACE_S),
+            options.get("signal", "TERM"),
+            options.get("signal_target", "all"),
+        ),
+        priority=options.get("priority", 0),
+        preemptible=options.get("preemptible", False),
+        time_limit_s=None if limit is None else keys.TIME_LIMIT.parse(str(limit)),
+        after=tuple(map(parse_app_id, [before] if isinstance(before, int | str) else before)),
+    )
+
+
+def optional_duration(given: float | str | None) -> float | None:
+    return None if given is None else parse_duration(given)
+
+
+def stopping(grace: float | str, signal: str, target: str) -> Stopping:
+    chosen: Any = keys.KILL_SIGNAL.parse(signal), keys.KILL_TARGET.parse(target)
+    return Stopping(parse_duration(grace), *chosen)
+
+
+def gpu_models(text: str | None) -> tuple[str, ...]:
+    return tuple(sorted({name.strip().lower() for name in (text or "").split("|")} - {""}))
+
+
+def _ask(options: SizeOptions) -> Ask:
+    amounts = {
+        k.strip().lower(): parse_amount(v) for k, v in (options.get("resources") or {}).items()
+    }
+    if (gpus := options.get("gpus")) is not None:
+        if GPU in amounts:
+            raise BadInput("--gpus and --resource gpu=N say the same thing; give one")
+        amounts[GPU] = parse_amount(gpus)
+    part, least = (
+        parse_size(options.get("gpu_memory") or 0),
+        parse_size(options.get("min_gpu_memory") or 0),
+    )
+    models = gpu_models(options.get("gpu_model"))
+    if (part or least or models) and not amounts.setdefault(GPU, WHOLE):
+        raise BadInput("--gpus 0 leaves no card for the other GPU options to describe")
+    if part and amounts[GPU] < WHOLE:
+        raise BadInput("--gpu-memory and a fraction for --gpus each set the share; give one")
+    cores, labels = options.get("cores"), (options.get("on") or {}).items()
+    return Ask(
+        0 if cores is None else parse_cores(cores),
+        parse_size(options.get("memory") or 0),
+        tuple(sorted((name, amount) for name, amount in amounts.items() if amount)),
+        part,
+        least,
+        models,
+        tuple(sorted((escaped(name), escaped(str(value).strip())) for name, value in labels)),
+    )
+
+
+def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship) -> Program:
+    lists = command, options.get("files"), options.get("archives")
+    if any(isinstance(each, str | bytes) for each in lists):
+        raise BadInput('command, files and archives are lists, as in ["python", "train.py"]')
+    command = list(command)
+    refuse_empty(command=command[0] if command else None)
+    shipped = tuple[Shipped, ...]()
+    upload, stated = options.get("upload", False), options.get("env") or {}
+    if overridden := stated.keys() & VISIBILITY_VARIABLES:
+        notify(f"warning: ignoring --env {min(overridden)}, which is set to the devices assigned")
+    if upload or options.get("files") or options.get("archives"):
+        from .upload import parcels
+
+        shipped = ship(
+            parcels(
+                options.get("files", ()),
+                options.get("archives", ()),
+                upload=_here() if upload else None,
+            )
+        )
+    folder = None
+    if (
+        cwd := options.get("cwd")
+    ) is not None:  # beside shipped files, a relative path points into them
+        folder = os.fsencode(cwd if shipped else os.path.join(_here(), cwd))
+    elif not shipped and environment.LIKE_WORKERS:
+        folder = os.fsencode(_here())
+    argv = tuple(os.fsencode(str(arg) if isinstance(arg, int | float) else arg) for arg in command)
+    env = environment.for_job(stated, upload or options.get("clean_env", False))
+    if folder and not shipped:
+        named = os.fsencode(os.path.normpath(os.path.join(environment.logical_folder(), cwd or "")))
+        env |= {b"PWD": named} if named != folder else {}
+    raw, optional = options.get("raw", False), options.get("cwd_optional", False)
+    try:
+        return Program(
+            argv,
+            env,
+            folder,
+            shipped,
+            raw=raw,
+            cwd_optional=optional,
+            inherited=environment.inherited(),
+        )
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def _here() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise GpuyardError("the current folder has been deleted; change to another") from None
+
+
+def _name_of(argv: tuple[bytes, ...]) -> str:
+    """`python -u train.py` is better known as train.py."""
+    words = [os.path.basename(os.fsdecode(arg)) for arg in argv[:4]]
+    scripts = [word for word in words if word.endswith((".py", ".sh")) and " " not in word]
+    return printable((scripts or words)[0])[:200]

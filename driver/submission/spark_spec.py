@@ -1,0 +1,254 @@
+"""Spark's settings, turned into gpuyard's groups."""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU
+from gpuyard.model.errors import BadInput
+from gpuyard.model.keys import Key
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import (
+    DRIVER,
+    EXECUTOR,
+    Amounts,
+    AppSpec,
+    Ask,
+    Attachment,
+    Entry,
+    GroupSpec,
+    Policy,
+    Program,
+    Shipped,
+)
+from gpuyard.model.text import packed
+from gpuyard.model.units import CORE, WHOLE, ratio
+from gpuyard.wire.messages.requests import ClusterInfo
+
+from ..host.notices import notify, printable
+from . import environment
+from .engine_choice import LAUNCHER, needs_spark
+from .job_spec import gpu_models, stopping
+from .upload import Parcel, parcels
+
+
+class Submitter(Protocol):
+    """The part of a `Client` that building a spec needs."""
+
+    def info(self) -> ClusterInfo: ...
+    def ship(self, todo: Sequence[Parcel]) -> tuple[Shipped, ...]: ...
+
+
+def checked(settings: Settings) -> Settings:
+    """Refuses settings under which no task could run, and warns of those that waste devices."""
+    for warning in settings.warnings:
+        notify(f"warning: {warning}")
+    per_task, per_executor = (
+        settings.amounts(keys.TASK_AMOUNT),
+        settings.amounts(keys.EXECUTOR_AMOUNT),
+    )
+    for resource, amount in per_task.items():
+        if per_executor.get(resource, 0) < amount:
+            raise BadInput(
+                f"a task needs {ratio(amount, WHOLE)} {resource}, but an executor has "
+                f"{per_executor.get(resource, 0) // WHOLE}; set "
+                f"spark.executor.resource.{resource}.amount to at least {max(1, amount // WHOLE)}"
+            )
+    cores = settings[keys.EXECUTOR_CORES]
+    if cores is not None and cores < settings[keys.TASK_CPUS]:
+        raise BadInput(f"{keys.EXECUTOR_CORES.name} is less than {keys.TASK_CPUS.name}")
+    if settings[keys.MIN_EXECUTORS] > settings[keys.MAX_EXECUTORS]:
+        raise BadInput(f"{keys.MIN_EXECUTORS.name} is more than {keys.MAX_EXECUTORS.name}")
+    return settings
+
+
+def warn_of_waste(settings: Settings) -> None:
+    per_task, cores = settings.amounts(keys.TASK_AMOUNT), settings[keys.EXECUTOR_CORES]
+    slots = slots_per_executor(settings, cores)
+    for resource, held in settings.amounts(keys.EXECUTOR_AMOUNT).items():
+        if resource not in per_task:
+            notify(
+                f"warning: executors hold {resource}, but tasks will see none; "
+                f"set spark.task.resource.{resource}.amount"
+            )
+        elif slots and slots * max(WHOLE, per_task[resource]) < held:
+            notify(
+                f"warning: an executor's cores allow {slots} tasks, leaving some {resource} idle"
+            )
+
+
+def slots_per_executor(settings: Settings, millicores: int | None) -> int | None:
+    """None where neither cores nor devices set a limit."""
+    held = settings.amounts(keys.EXECUTOR_AMOUNT)
+    limits = [
+        held[resource] // amount if amount >= WHOLE else held[resource] // WHOLE * (WHOLE // amount)
+        for resource, amount in settings.amounts(keys.TASK_AMOUNT).items()
+    ]
+    if millicores is not None:
+        limits.append(max(1, millicores // settings[keys.TASK_CPUS]))
+    return min(limits, default=None)
+
+
+def slot_addresses(
+    settings: Settings, millicores: int, addresses: dict[str, list[str]]
+) -> list[dict[str, list[str]]]:
+    """Each slot's part of an executor's devices. Shares go round, to use every card early."""
+
+    def part(slot: int, held: list[str], amount: int) -> list[str]:
+        count = max(1, amount // WHOLE)
+        return [held[(slot * count + n) % len(held)] for n in range(count)]
+
+    per_task = settings.amounts(keys.TASK_AMOUNT)
+    return [
+        {resource: part(slot, addresses[resource], amount) for resource, amount in per_task.items()}
+        for slot in range(slots_per_executor(settings, millicores) or 0)
+    ]
+
+
+def is_elastic(settings: Settings, spark_placement: bool) -> bool:
+    if (stated := settings[keys.DYNAMIC]) is not None:
+        return stated
+    return not (
+        spark_placement or keys.EXECUTOR_INSTANCES in settings or keys.CORES_MAX in settings
+    )
+
+
+def ask_for(settings: Settings, millicores: int, memory_mib: int, amounts: dict[str, int]) -> Ask:
+    size = millicores, memory_mib, tuple(amounts.items())
+    if GPU not in amounts:
+        return Ask(*size)
+    models = gpu_models(settings[keys.GPU_MODEL])
+    return Ask(*size, min_gpu_memory_mib=settings[keys.MIN_GPU_MEMORY], gpu_models=models)
+
+
+def executor_group(
+    settings: Settings, spark_placement: bool, program: Program, count: int | None
+) -> GroupSpec:
+    amounts, cores = settings.amounts(keys.EXECUTOR_AMOUNT), settings[keys.EXECUTOR_CORES]
+    grows = cores is None and (spark_placement or not amounts)
+    if cores is None:
+        slots = 1 if grows else slots_per_executor(settings, None) or 1
+        cores = CORE if spark_placement else slots * settings[keys.TASK_CPUS]
+    ask = ask_for(settings, cores, settings[keys.EXECUTOR_MEMORY], amounts)
+    firm = _stated(settings, keys.EXECUTOR_CORES, keys.EXECUTOR_MEMORY)
+    limit = settings[keys.CORES_MAX]
+    return GroupSpec(EXECUTOR, ask, program, Policy.REPLACE, count, limit, grows, firm=firm)
+
+
+def _stated(settings: Settings, cores: Key[Any], memory: Key[Any]) -> Amounts:
+    named: dict[Any, Key[Any]] = {"cores": cores, "memory": memory}
+    return frozenset(name for name, key in named.items() if key in settings)
+
+
+def executor_entry(settings: Settings) -> Entry:
+    named = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON")
+    return Entry("executor", os.fsencode(named or sys.executable), required=bool(named))
+
+
+def named_driver_pythons(settings: Settings) -> list[str]:
+    """In Spark's order of precedence."""
+    from_env = map(os.environ.get, ("PYSPARK_DRIVER_PYTHON", "PYSPARK_PYTHON"))
+    return list(filter(None, [settings[keys.DRIVER_PYTHON], settings[keys.PYTHON], *from_env]))
+
+
+def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
+    files = settings[keys.FILES]
+    if app is not None:
+        if not os.path.isfile(app):
+            raise BadInput(f"there is no application file {app}")
+        if app.endswith((".sh", ".bash")) and not os.access(app, os.X_OK):
+            raise BadInput(f"{app} is not Python, so it must be executable; run chmod +x on it")
+        files = [app, *files, *filter(os.path.isfile, settings[keys.JARS])]
+    return parcels(files, settings[keys.ARCHIVES], settings[keys.PY_FILES])
+
+
+def app_spec(
+    client: Submitter,
+    settings: Settings,
+    name: str,
+    driver: GroupSpec | None,
+    shipped: tuple[Shipped, ...],
+    attachment: Attachment | None = None,
+) -> AppSpec:
+    groups = [driver] if driver else []
+    if any(key.startswith(("spark.executor.", keys.CORES_MAX.name)) for key in settings.text):
+        # None starts before the driver opens a Context, but an impossible size is refused now.
+        program = Program((), entry=executor_entry(settings))
+        groups.append(executor_group(settings, client.info().spark_placement, program, 0))
+    return AppSpec(
+        printable(settings[keys.APP_NAME] or name),
+        tuple(groups),
+        settings[keys.QUEUE],
+        packed(settings.text),
+        attachment,
+        settings[keys.WAIT_FOR_WORKERS],
+        stopping(settings[keys.KILL_GRACE], settings[keys.KILL_SIGNAL], settings[keys.KILL_TARGET]),
+        settings[keys.PRIORITY],
+        settings[keys.PREEMPTIBLE],
+        settings[keys.TIME_LIMIT],
+        shipped=shipped,
+        keep_containers=settings[keys.KEEP_CONTAINERS],
+        shown_conf=settings.redacted(),
+    )
+
+
+def driver_words(settings: Settings, app: str, name: str, args: Sequence[str]) -> list[str]:
+    """What `boot.py` is to run. `name` is what the file `app` is called where the driver starts."""
+    if (engine := settings[keys.ENGINE]) is None and needs_spark(app):
+        notify(f"{os.path.basename(app)} needs Spark, so it runs with --engine spark")
+        engine = "spark"
+    return [name, *args] if engine in (None, "none") else [*LAUNCHER, str(engine), name, *args]
+
+
+def cluster_mode(client: Submitter, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
+    own = [*settings.by_name(keys.DRIVER_SCRIPT)]
+    ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in own]
+    for name in ignored + [keys.DRIVER_RESOURCES_FILE.name] * (
+        keys.DRIVER_RESOURCES_FILE in settings
+    ):
+        notify(f"warning: ignoring {name}: in cluster mode the master assigns the driver's devices")
+    shipped = client.ship(parcels_of(settings, app))
+    env = environment.for_job({}, settings[keys.CLEAN_ENV])
+    if env:  # where workers share the submitter's files, modules beside the application import
+        beside = os.fsencode(os.path.dirname(os.path.realpath(app)))
+        env[b"PYTHONPATH"] = b":".join(filter(None, [env.get(b"PYTHONPATH"), beside]))
+    name = os.path.basename(app)
+    return on_cluster(client, settings, name, driver_words(settings, app, name, args), env, shipped)
+
+
+def on_cluster(
+    client: Submitter,
+    settings: Settings,
+    name: str,
+    words: Sequence[str],
+    env: dict[bytes, bytes],
+    shipped: tuple[Shipped, ...],
+) -> AppSpec:
+    named = named_driver_pythons(settings)
+    entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
+    try:
+        program = Program(
+            tuple(map(os.fsencode, words)),
+            env,
+            None,
+            shipped,
+            entry,
+            inherited=environment.inherited(),
+        )
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+    amounts = settings.amounts(keys.DRIVER_AMOUNT)
+    ask = ask_for(settings, settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
+    attempts = settings[keys.MAX_ATTEMPTS]
+    if settings[keys.KEEP_CONTAINERS] and not (attempts or settings[keys.SUPERVISE]):
+        attempts = 2  # as in YARN; with one there would be nobody to keep them for
+    retries = attempts - 1 if attempts else None if settings[keys.SUPERVISE] else 0
+    firm = _stated(settings, keys.DRIVER_CORES, keys.DRIVER_MEMORY)
+    if (
+        words[0] == LAUNCHER[0]
+    ):  # to an engine it is the size of a heap, beside which much else runs
+        firm -= {"memory"}
+    driver = GroupSpec(DRIVER, ask, program, retries=retries, firm=firm)
+    return app_spec(client, settings, name, driver, shipped)

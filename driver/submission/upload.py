@@ -1,0 +1,194 @@
+"""Sends `--files`, `--archives` and `--py-files` to the master, unless it has them already."""
+
+import hashlib
+import os
+import sys
+import tarfile
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import Shipped
+from gpuyard.model.units import format_size
+from gpuyard.wire.messages.requests import CHUNK_BYTES, FileStatus, PutFile
+from gpuyard.wire.session import Session, expect
+
+from ..host import tree
+from ..host.notices import notify, printable
+from .empty_values import ADVICE, is_blank
+
+ARCHIVE_ENDINGS = (".zip", ".jar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+LARGE_BYTES = 16 << 20
+MAX_UPLOAD_BYTES = 4 << 30
+WINDOW = 8
+
+
+class Parcel(NamedTuple):
+    path: Path
+    name: str
+    unpack: bool = False
+    importable: bool = False
+    spread: bool = False
+
+
+def parcels(
+    files: Sequence[str | os.PathLike[str]] = (),
+    archives: Sequence[str | os.PathLike[str]] = (),
+    py_files: Sequence[str] = (),
+    upload: str | None = None,
+) -> list[Parcel]:
+    """Each is `PATH` or `PATH#name`. Checks them all before anything is sent."""
+    found: dict[str, Parcel] = {}
+    if upload:
+        found["/"] = Parcel(Path(upload), "this folder", unpack=True, spread=True)
+    for flag, texts in (("--py-files", py_files), ("--files", files), ("--archives", archives)):
+        for text in texts:
+            path, name = _split(os.fspath(text), flag)
+            unpack = flag == "--archives" and path.name.lower().endswith(ARCHIVE_ENDINGS)
+            if flag == "--archives" and not (unpack or path.is_dir()):
+                notify(f"warning: {path.name} is no zip or tar by name, so it is just copied")
+            parcel = Parcel(path, name, unpack or path.is_dir(), flag == "--py-files")
+            if (other := found.setdefault(name, parcel))[:3] != parcel[:3]:
+                raise BadInput(
+                    f"{other.path} and {path} would both arrive as {name}; rename one as PATH#NAME"
+                )
+    return list(found.values())
+
+
+def _split(text: str, flag: str) -> tuple[Path, str]:
+    text = os.path.expanduser(text.removeprefix("file://"))
+    source, alias = text, ""
+    if "#" in text and not os.path.exists(text):
+        source, _, alias = text.rpartition("#")
+        if is_blank(source) or is_blank(alias):
+            raise BadInput(f"{flag} {text}: a part of PATH#NAME is empty. {ADVICE}")
+    if not os.path.isfile(source) and not os.path.isdir(source):
+        why = "only local files can be shipped" if "://" in source else "no such file or folder"
+        raise BadInput(f"{flag} {source}: {why}")
+    path = Path(os.path.abspath(source))
+    name = alias or path.name
+    if name in ("", ".", "..") or "/" in name:
+        raise BadInput(f"{flag} {text}: the name after # must be a plain file name")
+    return path, name
+
+
+def ship(session: Session, todo: Sequence[Parcel]) -> tuple[Shipped, ...]:
+    return tuple(_ship(session, parcel) for parcel in todo)
+
+
+def _ship(session: Session, parcel: Parcel) -> Shipped:
+    try:
+        with ExitStack() as stack:
+            file: IO[bytes]
+            if parcel.path.is_dir():
+                file = stack.enter_context(tempfile.TemporaryFile())
+                _pack(parcel, file)
+                file.seek(0)
+            else:
+                file = stack.enter_context(open(parcel.path, "rb"))
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+            shipped = Shipped(
+                os.fsencode(parcel.name),
+                digest,
+                file.tell(),
+                parcel.unpack,
+                executable=not parcel.unpack and bool(parcel.path.stat().st_mode & 0o100),
+                importable=parcel.importable,
+                spread=parcel.spread,
+            )
+            _upload(session, file, shipped, parcel.name)
+            return shipped
+    except OSError as error:
+        raise BadInput(f"cannot read {error.filename or parcel.path}: {error.strerror}") from None
+    except GpuyardError as error:
+        raise type(error)(f"cannot ship {parcel.path}: {error}") from None
+
+
+def _pack(parcel: Parcel, file: IO[bytes]) -> None:
+    top = parcel.path.resolve()
+    if parcel.spread:
+        paths = _to_upload(top)
+    else:
+        paths = [entry.path for entry in tree.walk(top, lambda entry: entry.name != "__pycache__")]
+    with tarfile.open(fileobj=file, mode="w") as tar:
+        for path in paths:
+            tar.add(path, _within(top, path), recursive=False, filter=_portable)
+
+
+def _within(top: Path, path: str) -> str:
+    return path.removeprefix(str(top)).lstrip(os.sep)
+
+
+def _to_upload(top: Path) -> list[str]:
+    from .ignore_rules import not_ignored
+
+    paths, sizes = [], Counter[str]()
+    for entry in not_ignored(top):
+        paths.append(entry.path)
+        size = entry.stat(follow_symlinks=False).st_size + tarfile.BLOCKSIZE
+        sizes[_within(top, entry.path).partition(os.sep)[0]] += size
+        if len(paths) % 1000 == 0 and sizes.total() > MAX_UPLOAD_BYTES:
+            break
+    if sizes.total() > MAX_UPLOAD_BYTES:
+        largest = ", ".join(f"{name} ({format_size(n >> 20)})" for name, n in sizes.most_common(3))
+        raise BadInput(
+            f"--upload takes up to {format_size(MAX_UPLOAD_BYTES >> 20)}, and this has {largest}. "
+            "List data in .gitignore, and send what the job needs of it with --files"
+        )
+    return paths
+
+
+def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    """So that a folder's hash depends on what is in it, and on nothing else."""
+    member.uid = member.gid = 0
+    member.uname = member.gname = ""
+    member.mtime = 946_684_800  # 2000, since zip tools refuse anything before 1980
+    return None if member.isdev() else member
+
+
+def _upload(session: Session, file: IO[bytes], shipped: Shipped, name: str) -> None:
+    status = session.call(PutFile(shipped.digest, shipped.size), FileStatus)
+    if status.complete:
+        return
+    with _progress(name, shipped.size) as show:
+        while not status.complete:  # more than once only if the master restarts meanwhile
+            sent, in_flight = file.seek(status.received), 0
+            while not status.complete and (in_flight or sent < shipped.size):
+                if in_flight < WINDOW and sent < shipped.size:
+                    if not (data := file.read(min(CHUNK_BYTES, shipped.size - sent))):
+                        raise GpuyardError("it changed while it was being sent; submit again")
+                    session.post(PutFile(shipped.digest, shipped.size, sent, data))
+                    sent, in_flight = sent + len(data), in_flight + 1
+                elif answer := session.take():
+                    before, status = status, expect(answer[1], FileStatus)
+                    in_flight -= 1
+                    show(status.received)
+                    if status.received < before.received or not status.received:
+                        break
+            session.abandon()
+
+
+@contextmanager
+def _progress(name: str, size: int) -> Iterator[Callable[[int], None]]:
+    if size < LARGE_BYTES or not sys.stderr.isatty():
+        if size >= LARGE_BYTES:
+            notify(f"uploading {name} ({format_size(size >> 20)})")
+        yield lambda _: None
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+    ) as bar:
+        task = bar.add_task(f"uploading {printable(name)}", total=size)
+        yield lambda done: bar.update(task, completed=done)

@@ -1,0 +1,239 @@
+"""The master's side of its connections to workers: their messages in, the core's orders out."""
+
+import logging
+import random
+from dataclasses import dataclass
+from typing import assert_never
+
+from gpuyard.model.errors import DuplicateWorker, GpuyardError
+from gpuyard.model.states import Place, WorkerState
+from gpuyard.wire.codec import Message
+from gpuyard.wire.listener import Listener, Peer, Sent
+from gpuyard.wire.messages import control
+from gpuyard.wire.messages.requests import History, LogData, Ping, ReadHistory, Refusal, Written
+
+from ..auth.keyring import Keyring
+from ..core import state
+from ..core.events import worker_identity, workers
+from ..core.lifecycle import launching
+from ..core.resources.worker import Node
+from ..core.state import Cluster, Effects
+from .outbox import Call, Outbox
+from .relays import Relays
+
+log = logging.getLogger(__name__)
+
+BEATS_A_SECOND = 200
+
+
+@dataclass
+class _Rival:
+    """A registration under the identity of a worker that still seems to be connected."""
+
+    peer: Peer
+    message: control.Register
+    worker: str
+    ref: int  # of the question that was put to that worker
+
+
+class Fleet:
+    def __init__(
+        self, cluster: Cluster, keyring: Keyring, outbox: Outbox, wire: Listener, relays: Relays
+    ) -> None:
+        self._cluster, self._keyring, self._outbox, self._wire = cluster, keyring, outbox, wire
+        self.relays = relays
+        self._peers: dict[str, Peer] = {}
+        self._names: dict[Peer, str] = {}
+        self._registered: dict[str, tuple[str, float, str | None]] = {}  # by instance
+        self._rivals: dict[Peer, _Rival] = {}
+        self._welcomes: list[tuple[str, control.Welcome]] = []
+
+    def handle(self, call: Call, message: control.FromWorker) -> None:
+        cluster = self._cluster
+        self._rivals.pop(call.peer, None)  # It has more to say, so it will register again.
+        if isinstance(message, control.Register):
+            self._register(call.peer, message)
+            return
+        node = cluster.nodes.get(self._names.get(call.peer, ""))
+        if node is None or node.state is not WorkerState.ALIVE:
+            self._outbox.reply(call.peer, 0, control.Resync())
+            return
+        match message:
+            case control.Heartbeat(sent_at, readings):
+                if cluster.read_only:
+                    node.heard_at = cluster.now
+                else:
+                    workers.heartbeat(cluster, node, readings)
+                self._outbox.reply(call.peer, 0, control.Heard(sent_at, self._pace_s()))
+            case control.Update() | control.Prepared() | control.Goodbye() if cluster.read_only:
+                pass  # The worker keeps its records, and reports them once the master can save.
+            case control.Update(report):
+                workers.report(cluster, node, report)
+            case control.Prepared(container_id, port):
+                if container := node.containers.get(container_id):
+                    launching.prepared(cluster, container, port)
+            case control.Goodbye():
+                self._hang_up(node.name)
+                workers.goodbye(cluster, node)
+            case Refusal(text) if not call.ref:
+                log.warning("worker %s could not read an order: %s", node.name, text[:500])
+            case LogData() | History() | Written() | Refusal():
+                if caller := self.relays.answered(call.ref, node.name):
+                    if self._keyring.identify(caller.peer.key):
+                        self._wire.send(caller.peer.route, message, caller.ref)
+                else:
+                    self._refuse_rival(node, call.ref)
+            case _:
+                assert_never(message)
+
+    def _pace_s(self) -> float:
+        """A large cluster's heartbeats come less often, down to Spark's four in a timeout."""
+        return min(
+            len(self._cluster.nodes) / BEATS_A_SECOND, self._cluster.config.worker_timeout_s / 4
+        )
+
+    def _register(self, peer: Peer, message: control.Register) -> None:
+        cluster, offer = self._cluster, message.offer
+        # One from a connection that the worker has given up can arrive after its successor.
+        boot_id, sent_at, daemon = self._registered.get(offer.instance, ("", 0, None))
+        if boot_id == offer.boot_id and message.sent_at <= sent_at:
+            return
+        known = cluster.names.get(offer.instance)
+        same_daemon = daemon and (daemon, boot_id) == (message.daemon, offer.boot_id)
+        if known and not same_daemon and self._peers.get(known) != peer and self._is_there(known):
+            # A daemon closes one connection before it opens the next. So if the first one still
+            # answers, there are two daemons. Workers of every release answer this question.
+            self._rivals[peer] = rival = _Rival(peer, message, known, random.getrandbits(62) + 1)
+            self._send(known, ReadHistory(known, (), 0, 1), rival.ref)
+            return
+        for name in filter(None, [offer.name, worker_identity.predecessor(cluster, offer)]):
+            self._send(name, Ping())  # finds out whether that name's last holder is still there
+        if peer in self._names:
+            self._hang_up(self._names[peer])
+        if not cluster.read_only:
+            node = workers.register(cluster, offer, message.reports, message.readings)
+        elif known:
+            node = workers.visit(cluster, cluster.nodes[known], message.readings)
+        else:
+            self._outbox.reply(peer, 0, control.Resync())
+            return
+        self._registered[offer.instance] = offer.boot_id, message.sent_at, message.daemon
+        self._hang_up(node.name)
+        self._peers[node.name], self._names[peer] = peer, node.name
+        welcome = control.Welcome(
+            node.name, cluster.config.worker_timeout_s, message.sent_at, self._pace_s()
+        )
+        self._welcomes.append((node.name, welcome))
+
+    def _is_there(self, worker: str) -> bool:
+        node = self._cluster.nodes.get(worker)
+        return bool(node and node.state is WorkerState.ALIVE and self._send(worker, Ping()))
+
+    def _refuse_rival(self, node: Node, ref: int) -> None:
+        for rival in [r for r in self._rivals.values() if (r.worker, r.ref) == (node.name, ref)]:
+            del self._rivals[rival.peer]
+            why = (
+                f"worker {node.name} is running at {node.offer.host}, and the daemon at "
+                f"{rival.message.offer.host} has a copy of its work folder"
+            )
+            self._cluster.note(f"{why}, so that daemon is refused", warning=True)
+            error = DuplicateWorker(f"{why}. Give the copy another --work-dir")
+            self._outbox.reply(rival.peer, 0, Refusal.of(error))
+
+    def _admit_rivals(self) -> None:
+        """Those whose worker's earlier connection has turned out to be dead."""
+        for rival in list(self._rivals.values()):
+            if self._wire.send(rival.peer.route, Ping()) is Sent.GONE:
+                del self._rivals[rival.peer]
+            elif not self._is_there(rival.worker) and self._keyring.identify(rival.peer.key):
+                del self._rivals[rival.peer]
+                try:
+                    self._register(rival.peer, rival.message)
+                except GpuyardError as error:
+                    self._outbox.reply(rival.peer, 0, Refusal.of(error))
+
+    def dispatch(self, effects: Effects) -> None:
+        """Call once the effects are on disk."""
+        welcomes, self._welcomes = self._welcomes, []
+        for name, welcome in welcomes:
+            self._send(name, welcome)
+        for order in effects.orders:
+            match order:
+                case state.Prepare() | state.Start():
+                    if order.container.outcome is None and not self._launch(order):
+                        launching.withdraw(self._cluster, order.container)
+                case state.Recover(worker, name, allocation, otherwise):
+                    tag = self._keyring.tag(name)
+                    self._send(worker, control.Recover(name, allocation, tag, otherwise))
+                case state.Stop():
+                    self._send(order.worker, control.Stop(order.container_id, order.grace_s))
+                case state.Forget():
+                    self._send(order.worker, control.Forget(order.container_id))
+                case state.Pardon():
+                    self._send(order.worker, control.Pardon(order.gpus))
+        for container in effects.containers.values():
+            if container.outcome:
+                self.relays.container_ended(container.id)
+        for ref, relay in self.relays.due(name for name, _ in welcomes):
+            if relay.sent_to != (peer := self._peers.get(relay.worker)):  # once on each connection
+                relay.sent_to = peer
+                self._send(relay.worker, relay.request, ref)
+
+    def _launch(self, order: state.Prepare | state.Start) -> bool:
+        container = order.container
+        if isinstance(order, state.Prepare):
+            return self._send(order.worker, control.Prepare(container.id))
+        group, app = order.group, order.group.app
+        nodes, rank = group.width if group.spec.gang else None, container.rank or 0
+        launch = control.Launch(
+            container.id,
+            container.allocation,
+            container.program or group.spec.program,
+            Place(container.attempt, container.index, rank, nodes, group.progress.rendezvous),
+            self._keyring.app_token(app.record).reveal(),
+            self._keyring.tag(container.id),
+            app.spec.stopping,
+            container.lease_s,
+            group.spec.serving,
+            app.record.user,
+            app.record.root,
+            group.spec.firm,
+        )
+        return self._send(order.worker, launch)
+
+    def tick(self) -> None:
+        overdue = self._cluster.now - max(control.BEAT_S, self._pace_s()) - 1
+        for node in self._cluster.nodes.values():
+            if node.heard_at < overdue and node.state is WorkerState.ALIVE:
+                self._send(node.name, Ping())  # so that one that has died stops showing as alive
+        self._admit_rivals()
+        nodes = {name: self._cluster.nodes.get(name) for name in self.relays.workers()}
+        dead = {name for name, node in nodes.items() if not node or node.state is WorkerState.DEAD}
+        self.relays.expire(self._cluster.now, dead)
+
+    def dismiss(self) -> None:
+        for peer in (*self._names, *self._rivals):
+            self._outbox.reply(peer, 0, control.Resync())
+
+    def evict_revoked(self, refusal: Refusal) -> None:
+        for peer, name in list(self._names.items()):
+            if self._keyring.identify(peer.key) is None:
+                self._outbox.reply(peer, 0, refusal)
+                self._lost(name)
+
+    def _send(self, worker: str, message: Message, ref: int = 0) -> bool:
+        peer = self._peers.get(worker)
+        if peer and self._wire.send(peer.route, message, ref) is Sent.YES:
+            return True
+        self._lost(worker)
+        return False
+
+    def _lost(self, worker: str) -> None:
+        """Whatever it missed is made good when it registers again."""
+        self._hang_up(worker)
+        if node := self._cluster.nodes.get(worker):
+            workers.disconnected(self._cluster, node)
+
+    def _hang_up(self, worker: str) -> None:
+        if peer := self._peers.pop(worker, None):
+            del self._names[peer]

@@ -1,0 +1,43 @@
+"""Who may act on which application. `roles` says only who may send which kind of message."""
+
+from gpuyard.model.errors import Forbidden
+from gpuyard.model.states import Role
+
+from ..core.records import AppRecord
+from .keyring import Identity, Keyring
+
+
+def _is_own_work(who: Identity, app: AppRecord) -> bool:
+    return who.app is not None and who.app in (app.id, app.parent)
+
+
+def check_owner(keyring: Keyring, who: Identity, app: AppRecord, verb: str) -> None:
+    if who.role is not Role.ADMIN and who.user != app.user:
+        raise Forbidden(
+            f"application {app.id} belongs to {app.user}, and you are {who.user}: "
+            f"only its owner or an admin may {verb}"
+        )
+    if not _is_own_work(who, app):
+        check_not_revoked(keyring, who, "act on other applications")
+
+
+def check_may_enter(who: Identity, app: AppRecord) -> None:
+    """For whatever reads an application's environment or runs a program as part of it."""
+    if who.app is not None and not _is_own_work(who, app):
+        raise Forbidden(
+            f"this token belongs to application {who.app}, which may not enter application "
+            f"{app.id} or read its environment. Use your own token, with --token-file"
+        )
+    if app.root and not (who.root or who.app == app.id):
+        raise Forbidden(
+            f"application {app.id} may run as root, so that takes the master's own token"
+        )
+
+
+def check_not_revoked(keyring: Keyring, who: Identity, verb: str) -> None:
+    """A job runs on when its owner's token is revoked, but it cannot stand in for that token."""
+    if who.app is not None and keyring.origin_is_revoked(who):
+        raise Forbidden(
+            f"application {who.app} was submitted with a token of {who.user} that has been "
+            f"revoked. It runs on, but may not {verb}"
+        )

@@ -1,0 +1,75 @@
+"""Events that come from an application master.
+
+It asks for containers by the total that it has wanted of each group so far, so a request that is
+sent twice asks for nothing more. A grant is a container with no program yet: the master holds its
+resources, and its worker hears of it only when it is started.
+"""
+
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import DRIVER, GroupSpec, Policy, Program
+from gpuyard.model.states import AppState, Cause
+from gpuyard.model.units import format_duration
+
+from ..lifecycle import completion, containers, launching
+from ..queues import admission, pending
+from ..records import Container, Verdict
+from ..state import App, Cluster
+from . import apps
+
+
+def check_attempt(app: App, attempt: int) -> None:
+    """One that was given up for lost may still be running, and must steer nothing."""
+    driver = app.groups.get(DRIVER)
+    if not (driver or app.spec.attachment):
+        raise GpuyardError(f"application {app.id} has no driver, so it has no application master")
+    if driver and (driver.progress.attempt != attempt or driver.progress.rerun):
+        raise GpuyardError(f"attempt {attempt} of application {app.id} is over")
+
+
+def announce(cluster: Cluster, app: App, progress: float | None, tracking_url: str | None) -> None:
+    record = app.record
+    record.progress = record.progress if progress is None else progress
+    record.tracking_url = tracking_url or record.tracking_url
+    cluster.changed(app)
+
+
+def ask(cluster: Cluster, app: App, spec: GroupSpec) -> None:
+    if spec.policy is not Policy.GRANT:
+        raise BadInput(f"group {spec.name} is not one of grants")
+    spec = admission.with_defaults(cluster, spec)
+    if app.record.verdict:
+        return
+    group = app.groups.get(spec.name)
+    if group is None or not group.spec.same_but_for_count(spec):
+        group = apps.define_group(cluster, app, spec)
+    group.progress.target = spec.count
+    cluster.changed(app)
+    pending.reconsider(cluster, app)
+
+
+def start(cluster: Cluster, app: App, container_id: str, program: Program) -> None:
+    """A grant may have expired, or been lost, on the way. Its application master hears of that."""
+    container = app.containers.get(container_id)
+    if container and container.unused:
+        containers.give_program(cluster, container, program)
+        launching.start(cluster, container)
+
+
+def stop(cluster: Cluster, app: App, container_id: str, grace_s: float | None) -> None:
+    container = app.containers.get(container_id)
+    if container and cluster.group_of(container).spec.policy is Policy.GRANT:
+        completion.stop(cluster, [container], grace_s, "its application master gave it up")
+
+
+def expire(cluster: Cluster, container: Container) -> None:
+    within = format_duration(cluster.config.grant_timeout_s)
+    completion.stop(cluster, [container], 0, f"it was not started within {within}", Cause.EXPIRED)
+
+
+def finish(cluster: Cluster, app: App, state: AppState, reason: str | None) -> None:
+    """It is given a while to exit by itself."""
+    code = {AppState.FINISHED: 0, AppState.FAILED: 1}.get(state)
+    verdict = Verdict(
+        state, code, reason or (f"its application master said {state}" if code != 0 else None)
+    )
+    completion.conclude(cluster, app, verdict, spare_driver=app.spec.attachment is None)

@@ -1,0 +1,56 @@
+"""A restart: the stored records become a live cluster again, with no worker connected yet."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuyard.model.spec import AppSpec
+from gpuyard.model.states import WorkerState
+
+from ..lifecycle import containers
+from ..queues import pending
+from ..records import Account, AppRecord, Container, WorkerRecord
+from ..resources.fit import Shape
+from ..state import App, Cluster, Group
+from . import apps, drain, duplicate_gpus, workers
+
+MIN_REATTACH_S = 10.0
+
+
+class Stored(NamedTuple):
+    last_app_id: int
+    workers: Iterable[WorkerRecord]
+    accounts: dict[str, Account]
+    apps: Iterable[tuple[AppRecord, AppSpec]]
+    containers: Iterable[Container]
+
+
+def recover(cluster: Cluster, stored: Stored) -> None:
+    """Nobody is blamed for the time that the master was away. Only time limits count it."""
+    cluster.last_app_id, cluster.accounts = stored.last_app_id, stored.accounts
+    dead = []
+    for worker in stored.workers:
+        node = workers.enrol(cluster, worker.offer)
+        node.given_up = worker.given_up
+        workers.heartbeat(cluster, node)
+        drain.set_drain(cluster, node, worker.drain)
+        if worker.state is WorkerState.DEAD:
+            dead.append(node)
+    for record, spec in stored.apps:
+        cluster.admit(app := App(record, spec))
+        for each in spec.groups:
+            progress = record.groups[each.name]
+            host_id = spec.attachment.host_id if spec.attachment and each.reservation else None
+            shape = Shape(each.ask, progress.unfit, host_id, progress.among)
+            app.groups[each.name] = Group(app, each, progress, shape)
+            cluster.index.learn(each.ask)
+        for other in record.waits_for:
+            cluster.dependants.setdefault(other, []).append(app.id)
+        apps.detached(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
+        containers.set_whole_time_limit(cluster, app)
+    for container in stored.containers:
+        containers.index(cluster, cluster.group_of(container), container)
+    for app in cluster.apps.values():
+        pending.reconsider(cluster, app)
+    for node in dead:
+        workers.declare_dead(cluster, node)
+    duplicate_gpus.review(cluster)

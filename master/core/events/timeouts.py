@@ -1,0 +1,46 @@
+"""The passing of time."""
+
+from typing import assert_never
+
+from ..lifecycle import completion
+from ..queues import pending
+from ..records import Container
+from ..state import Cluster
+from ..timers import Alarm
+from . import app_masters, apps, drain, services, workers
+
+
+def advance(cluster: Cluster) -> None:
+    """Acts on every deadline that `cluster.now` has reached."""
+    while due := cluster.timers.pop(cluster.now):
+        alarm, subject = due
+        match alarm:
+            case Alarm.WORKER_SILENT:
+                workers.declare_dead(cluster, cluster.nodes[subject])
+            case Alarm.WORKER_FORGOTTEN:
+                workers.forget(cluster, cluster.nodes[subject])
+            case Alarm.CONTAINER_LOST:
+                workers.give_up(cluster, _live(cluster, subject))
+            case Alarm.CONTAINER_TIME_UP:
+                container = _live(cluster, subject)
+                completion.time_up(cluster, cluster.apps[container.app], container)
+            case Alarm.APP_TIME_UP:
+                completion.time_up(cluster, cluster.apps[int(subject)])
+            case Alarm.DRIVER_GONE:
+                apps.driver_gone(cluster, cluster.apps[int(subject)])
+            case Alarm.BACKOFF_OVER | Alarm.SERVICE_DUE:
+                pending.reconsider(cluster, cluster.apps[int(subject.partition("/")[0])])
+            case Alarm.DRAIN_DUE:
+                drain.deadline_reached(cluster, cluster.nodes[subject])
+            case Alarm.GRANT_UNUSED:
+                app_masters.expire(cluster, _live(cluster, subject))
+            case Alarm.NOT_READY:
+                services.not_ready(cluster, _live(cluster, subject))
+            case _:
+                assert_never(alarm)
+
+
+def _live(cluster: Cluster, container_id: str) -> Container:
+    container = cluster.container(container_id)
+    assert container, container_id
+    return container

@@ -1,0 +1,51 @@
+"""An array's bookkeeping: which element is next, and how the rest have ended."""
+
+from gpuyard.model.arrays import Indices
+from gpuyard.model.states import AppState
+
+from ..records import Container, Elements, Verdict
+
+
+def assign(elements: Elements, indices: Indices, container: Container) -> None:
+    """Gives a new container the next element. Those that are to run again go first."""
+    if elements.again:
+        container.index = min(elements.again)
+        container.attempt, container.retries_used = elements.again.pop(container.index)
+    else:
+        coming = indices.starting_at(elements.cursor)
+        container.index = next(index for index in coming if index not in elements.killed_unrun)
+        elements.cursor = container.index + 1
+        elements.unstarted -= 1
+
+
+def conclude(elements: Elements, index: int, verdict: Verdict) -> None:
+    elements.ended[verdict.state] = elements.ended.get(verdict.state, 0) + 1
+    earliest = elements.first_bad is None or index < elements.first_bad[0]
+    if verdict.state is not AppState.FINISHED and earliest:
+        elements.first_bad = index, verdict
+
+
+def is_waiting(elements: Elements, index: int) -> bool:
+    unstarted = index >= elements.cursor and index not in elements.killed_unrun
+    return unstarted or index in elements.again
+
+
+def kill_waiting(elements: Elements, index: int, reason: str) -> None:
+    if elements.again.pop(index, None) is None:
+        elements.unstarted -= 1
+    elements.killed_unrun[index] = reason
+    conclude(elements, index, Verdict(AppState.KILLED, reason=reason))
+
+
+def verdict(elements: Elements, app_id: int) -> Verdict:
+    """Of the whole array, once every element has ended."""
+    if elements.first_bad is None:
+        return Verdict(AppState.FINISHED, 0)
+    (index, first), ended = elements.first_bad, elements.ended
+    total = sum(ended.values())
+    bad = total - ended.get(AppState.FINISHED, 0)
+    state = AppState.FAILED if AppState.FAILED in ended else AppState.KILLED
+    reason = (
+        f"{bad} of {total} elements did not succeed; the first, {app_id}.{index}: {first.reason}"
+    )
+    return Verdict(state, first.exit_code, reason)

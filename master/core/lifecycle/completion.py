@@ -1,0 +1,358 @@
+"""What a container's end means for its application, and how an application ends.
+
+Work is run again only if it asked for that. Its own failures use up its retries; a lost worker or
+a preemption uses up none.
+"""
+
+from msgspec.structs import replace
+
+from gpuyard.model import keys
+from gpuyard.model.spec import DRIVER, Policy
+from gpuyard.model.states import AppState, Cause, ContainerState, Outcome, WorkerState
+from gpuyard.model.units import format_duration, plural
+
+from ..queues import admission, pending
+from ..records import AppRecord, Container, Elements, Rerun, Verdict
+from ..state import App, Cluster, Group
+from ..timers import Alarm
+from . import arrays, containers, replicas
+
+STEADY_RUN_S = 5  # as in Spark: a run this long resets the back-off
+STEADY_POOL_S = 600  # executors' failures this far apart are not in a row
+HOPELESS_ELEMENTS = 20  # an array is given up if this many cannot start before any does
+
+
+def conclude(
+    cluster: Cluster,
+    app: App,
+    verdict: Verdict,
+    grace_s: float | None = None,
+    spare_driver: bool = False,
+) -> None:
+    """Ends an application as soon as its processes are gone. The first verdict stands."""
+    if app.record.verdict is None:
+        app.record.verdict = verdict
+        cluster.changed(app)
+        cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
+        cluster.timers.cancel(Alarm.APP_TIME_UP, app.id)
+        cluster.timers.cancel(Alarm.SERVICE_DUE, app.id)
+        for group in app.groups.values():
+            cluster.timers.cancel(Alarm.BACKOFF_OVER, group.key)
+    spared = app.groups[DRIVER].active if spare_driver else {}
+    for driver in spared.values():
+        containers.set_deadlines(cluster, app.groups[DRIVER], driver)
+    stop(cluster, [c for c in app.containers.values() if c.id not in spared], grace_s)
+    _settle(cluster, app)
+
+
+def stop(
+    cluster: Cluster,
+    doomed: list[Container],
+    grace_s: float | None = None,
+    reason: str | None = None,
+    cause: Cause = Cause.STOPPED,
+) -> None:
+    for container in doomed:
+        usual_s = cluster.apps[container.app].spec.stopping.grace_s
+        containers.stop(cluster, container, usual_s if grace_s is None else grace_s, reason, cause)
+    for container in doomed:  # no worker will report the end of these
+        if container.outcome:
+            continue
+        if container.unused or cluster.group_of(container).gathering:
+            ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
+        elif not (_within_reach(cluster, container) or awaits_lease(cluster, container)):
+            ended(cluster, container, Outcome(ContainerState.LOST, reason="its worker is dead"))
+
+
+def _within_reach(cluster: Cluster, container: Container) -> bool:
+    node = cluster.nodes.get(container.worker or "")
+    return node is not None and node.state is not WorkerState.DEAD
+
+
+def awaits_lease(cluster: Cluster, container: Container) -> bool:
+    """Its work is to run again, so it may be given up only when it cannot still be running."""
+    final = container.verdict or cluster.apps[container.app].record.verdict
+    return container.lease_s is not None and not final
+
+
+def time_up(cluster: Cluster, app: App, container: Container | None = None) -> None:
+    node = cluster.nodes.get(container.worker or "") if container else None
+    if container and node and node.state is WorkerState.UNKNOWN:  # it may have ended long since
+        cluster.timers.set(Alarm.CONTAINER_TIME_UP, container.id, cluster.now + 1)
+        return
+    limit = format_duration(app.spec.time_limit_s or 0)
+    verdict = Verdict(AppState.FAILED, reason=f"reached its time limit of {limit}")
+    if container is None:
+        conclude(cluster, app, verdict)
+    elif not container.stopping:
+        end_work(cluster, container, verdict)
+
+
+def end_element(
+    cluster: Cluster, running: Container, verdict: Verdict, grace_s: float | None = None
+) -> None:
+    running.verdict = running.verdict or verdict
+    cluster.changed(cluster.apps[running.app], running)
+    stop(cluster, [running], grace_s, verdict.reason)
+
+
+def end_work(cluster: Cluster, container: Container, verdict: Verdict) -> None:
+    """Ends the element or the application that this container belongs to."""
+    if container.index is None:
+        conclude(cluster, cluster.apps[container.app], verdict)
+    else:
+        end_element(cluster, container, verdict)
+
+
+def evict(cluster: Cluster, container: Container, reason: str) -> None:
+    """The container cannot stay where it is. Its work moves, if it may be run again."""
+    group = cluster.group_of(container)
+    if group.may_rerun or group.spec.pool:
+        interrupt(cluster, container, reason)
+    else:
+        end_work(cluster, container, Verdict(AppState.KILLED, reason=reason))
+
+
+def interrupt(
+    cluster: Cluster, container: Container, reason: str, grace_s: float | None = None
+) -> None:
+    """Stops work that is to run again through no fault of its own."""
+    group = cluster.group_of(container)
+    if group.spec.policy is Policy.DECIDE:
+        _abandon_attempt(cluster, group, Rerun.AT_ONCE, reason, grace_s)
+    else:
+        stop(cluster, [container], grace_s, reason, Cause.PREEMPTED)
+    _settle(cluster, group.app)
+
+
+def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool = True) -> None:
+    """`counts` is False for all but the last of the executors that were lost together."""
+    app, group = cluster.apps[container.app], cluster.group_of(container)
+    if group.spec.policy is Policy.GRANT and outcome.state is ContainerState.WITHDRAWN:
+        state = ContainerState.KILLED if container.stopping else ContainerState.LOST
+        outcome = replace(outcome, state=state)  # its application master must hear of it
+    containers.end(
+        cluster, container, _as_told(app, outcome) if group.spec.reservation else outcome
+    )
+    if elements := group.progress.elements:
+        _element_ended(group, elements, container, outcome)
+        hopeless = elements.ended.get(AppState.FAILED, 0) >= HOPELESS_ELEMENTS
+        if hopeless and app.record.state is AppState.ACCEPTED and container.verdict:
+            conclude(cluster, app, container.verdict)
+    elif verdict := app.record.verdict:
+        if _failed_sooner(container, outcome, verdict):
+            app.record.verdict = _verdict(container, outcome)
+        elif verdict.exit_code is None and container.stopping and _speaks_for_app(group, verdict):
+            reason = "; ".join(filter(None, [verdict.reason, outcome.reason]))
+            app.record.verdict = Verdict(verdict.state, outcome.exit_code, reason)
+    elif group.spec.policy is Policy.DECIDE:
+        _decider_ended(cluster, group, container, outcome)
+    elif group.spec.serving:
+        replicas.ended(cluster, group, container, outcome, _describe(container, outcome))
+    elif (
+        group.spec.policy is Policy.REPLACE
+        and counts
+        and not container.stopping
+        and outcome.state is not ContainerState.WITHDRAWN
+    ):
+        _replace(cluster, group, container, outcome)
+    _settle(cluster, app)
+
+
+def _failed_sooner(container: Container, outcome: Outcome, verdict: Verdict) -> bool:
+    """After an outage, ranks' failures are heard of in the order in which workers return."""
+    failed = outcome.state is ContainerState.EXITED and bool(outcome.exit_code)
+    return failed and container.rank is not None and (container.ended_at or 0) < (verdict.at or 0)
+
+
+def _speaks_for_app(group: Group, verdict: Verdict) -> bool:
+    """The ranks that a gang's failure takes down say nothing about that failure."""
+    bystander = group.width > 1 and verdict.state is AppState.FAILED
+    return group.spec.policy is Policy.DECIDE and group.spec.program is not None and not bystander
+
+
+def _as_told(app: App, outcome: Outcome) -> Outcome:
+    """No keeper sees a client-mode driver exit, so its application's verdict speaks for it."""
+    if (verdict := app.record.verdict) is None:
+        return outcome
+    if verdict.exit_code is not None:
+        return Outcome(ContainerState.EXITED, verdict.exit_code)
+    killed = verdict.state is AppState.KILLED
+    return Outcome(ContainerState.KILLED if killed else ContainerState.LOST)
+
+
+def _settle(cluster: Cluster, app: App) -> None:
+    """Takes the step that was waiting for containers to be gone, if there is one."""
+    if app.id not in cluster.apps:
+        return
+    record = app.record
+    for group in app.groups.values():
+        progress = group.progress
+        if progress.rerun and not group.live and not record.verdict:
+            if progress.rerun is Rerun.AFTER_BACKOFF:
+                pending.back_off(cluster, group, progress.failures - 1)
+            if record.state is AppState.RUNNING:
+                cluster.move(app, AppState.ACCEPTED)
+            progress.attempt += 1
+            progress.succeeded, progress.rerun, progress.rendezvous = 0, None, None
+        if progress.elements and not (group.live or pending.missing(group) or record.verdict):
+            conclude(cluster, app, arrays.verdict(progress.elements, app.id))
+            return
+    pending.reconsider(cluster, app)
+    if record.verdict and not app.containers:
+        if record.verdict.state is AppState.FINISHED and record.state is AppState.ACCEPTED:
+            cluster.move(app, AppState.RUNNING)
+        cluster.move(app, record.verdict.state)
+        app.spec = app.spec.without_secrets()
+        cluster.effects.specs.add(app.id)
+        cluster.retire(app)
+        if app.id in cluster.dependants:
+            cluster.just_ended.append(record)
+
+
+def kill_element(
+    cluster: Cluster, group: Group, index: int, reason: str, grace_s: float | None
+) -> None:
+    assert group.progress.elements
+    if arrays.is_waiting(group.progress.elements, index):
+        arrays.kill_waiting(group.progress.elements, index, reason)
+        cluster.changed(group.app)
+    for running in [container for container in group.live.values() if container.index == index]:
+        end_element(cluster, running, Verdict(AppState.KILLED, reason=reason), grace_s)
+    _settle(cluster, group.app)
+
+
+def _succeeded(outcome: Outcome) -> bool:
+    return outcome.state is ContainerState.EXITED and outcome.exit_code == 0
+
+
+def _describe(container: Container, outcome: Outcome) -> str:
+    text = outcome.reason or f"exited with code {outcome.exit_code} on {container.worker}"
+    if outcome.state is ContainerState.KILLED and not outcome.reason:
+        text = f"was stopped when worker {container.worker} shut down"
+    return text if container.rank is None else f"rank {container.rank} failed first: {text}"
+
+
+def _verdict(container: Container, outcome: Outcome) -> Verdict:
+    if _succeeded(outcome):
+        return Verdict(AppState.FINISHED, 0, outcome.reason)
+    reason = _describe(container, outcome)
+    return Verdict(AppState.FAILED, outcome.exit_code or None, reason, container.ended_at)
+
+
+def _retries_for(group: Group, outcome: Outcome, used: int) -> int | None:
+    """How many retries another run would use up, or None if there is to be no other."""
+    if outcome.state is ContainerState.EXITED:
+        left = group.spec.retries is None or used < group.spec.retries
+        return 1 if left and not _succeeded(outcome) else None
+    return 0 if group.may_rerun and outcome.state is not ContainerState.FAILED else None
+
+
+def _element_ended(
+    group: Group, elements: Elements, container: Container, outcome: Outcome
+) -> None:
+    assert container.index is not None
+    attempt, used = container.attempt, container.retries_used
+    verdict = container.verdict or group.app.record.verdict
+    if verdict and not _succeeded(outcome):
+        verdict = replace(verdict, exit_code=outcome.exit_code)
+        if outcome.state is ContainerState.WITHDRAWN and container.verdict:  # it leaves no record
+            elements.killed_unrun[container.index] = verdict.reason or "killed"
+    elif outcome.state is ContainerState.WITHDRAWN:
+        elements.again[container.index] = attempt, used
+        return
+    elif (cost := _retries_for(group, outcome, used)) is not None:
+        elements.again[container.index] = attempt + 1, used + cost
+        return
+    else:
+        verdict = _verdict(container, outcome)
+    container.verdict = verdict
+    arrays.conclude(elements, container.index, verdict)
+
+
+def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
+    progress = group.progress
+    progress.succeeded += _succeeded(outcome)
+    silent = (each for each in group.live.values() if not _within_reach(cluster, each))
+    if (
+        outcome.state is ContainerState.EXITED
+        and outcome.exit_code
+        and (peer := next(silent, None))
+    ):
+        # A rank fails when its peer dies, so this counts as a lost worker and uses up no retry.
+        reason = (
+            f"exited with code {outcome.exit_code} on {container.worker}, "
+            f"after worker {peer.worker} of rank {peer.rank} went silent"
+        )
+        outcome = Outcome(ContainerState.LOST, outcome.exit_code, reason)
+    if progress.succeeded == group.width:  # even if a preemption was on its way
+        conclude(cluster, group.app, _verdict(container, outcome))
+    elif progress.rerun or _succeeded(outcome) or outcome.state is ContainerState.WITHDRAWN:
+        return
+    elif (cost := _retries_for(group, outcome, progress.retries_used)) is None:
+        conclude(cluster, group.app, _verdict(container, outcome))
+    else:
+        progress.retries_used += cost
+        brief = cluster.now - (container.started_steady or cluster.now) <= STEADY_RUN_S
+        progress.failures = progress.failures + 1 if brief else 1
+        _abandon_attempt(cluster, group, Rerun.AFTER_BACKOFF, _describe(container, outcome))
+
+
+def _abandon_attempt(
+    cluster: Cluster, group: Group, rerun: Rerun, why: str, grace_s: float | None = None
+) -> None:
+    """The next attempt has no use for this one's other ranks, or for its driver's executors."""
+    app, progress = group.app, group.progress
+    if progress.rerun is None:
+        progress.rerun, progress.last_failure = rerun, f"attempt {progress.attempt}: {why}"
+        for other in app.groups.values():
+            if other is not group:
+                other.progress.target = 0
+        cluster.changed(app)
+        kept = {
+            c.id
+            for c in app.containers.values()
+            if c.news and not c.unused and app.spec.keep_containers
+        }
+        stop(cluster, [c for c in app.containers.values() if c.id not in kept], grace_s, why)
+
+
+def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
+    progress, name = group.progress, group.spec.name
+    what = progress.last_failure = f"{name} {container.id}: {_describe(container, outcome)}"
+    recent = cluster.wall - progress.failed_at < STEADY_POOL_S
+    failures = progress.failures = progress.failures + 1 if recent else 1
+    progress.failed_at = cluster.wall
+    limit = cluster.config.max_executor_retries
+    give_up = None
+    if outcome.state is ContainerState.FAILED and container.worker:
+        progress.unfit |= {container.worker}
+        if not admission.could_hold(
+            cluster, replace(group.shape, unfit=progress.unfit), alive=True
+        ):
+            give_up = f"no worker can start its {name}s; {what}"
+    if 0 <= limit <= failures:
+        key = keys.MAX_EXECUTOR_RETRIES.name
+        give_up = give_up or f"{plural(failures, f'{name} failure')} ({key}={limit}); {what}"
+    if give_up and not group.active:
+        conclude(cluster, group.app, Verdict(AppState.FAILED, reason=give_up))
+    elif failures >= abs(limit):  # nothing else bounds the retries now, so slow a crash loop down
+        pending.back_off(cluster, group, failures - abs(limit))
+
+
+def tell_dependants(cluster: Cluster) -> None:
+    """From a queue and not by recursion, since a chain of dependants may be very long."""
+    while cluster.just_ended:
+        record = cluster.just_ended.popleft()
+        for app in filter(None, map(cluster.apps.get, cluster.dependants.pop(record.id))):
+            dependency_ended(cluster, app, record)
+
+
+def dependency_ended(cluster: Cluster, app: App, other: AppRecord) -> None:
+    if other.state is AppState.FINISHED:
+        app.record.waits_for -= {other.id}
+        cluster.changed(app)
+        pending.reconsider(cluster, app)
+    elif app.id in cluster.apps:
+        reason = f"its dependency, application {other.id} ({other.name}), ended {other.state}"
+        conclude(cluster, app, Verdict(AppState.FAILED, reason=reason))

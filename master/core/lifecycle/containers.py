@@ -1,0 +1,196 @@
+"""A container's life: placed, started, asked to stop, ended. What an end means is in `policy`.
+
+Resources are released in one place, `end`, and a container ends only when its worker has seen
+every process die, or is itself given up. So a device never has two owners.
+"""
+
+from msgspec.structs import replace
+
+from gpuyard.model.devices import any_simulated
+from gpuyard.model.spec import Policy, Program
+from gpuyard.model.states import Allocation, AppState, Cause, ContainerState, Outcome, WorkerState
+
+from ..queues import fair_share, pending
+from ..records import Container
+from ..resources.worker import Node
+from ..state import App, Cluster, Group, Stop
+from ..timers import Alarm
+
+FAREWELL_S = 30.0
+"""How long an application master that has said it is finished has to exit."""
+
+
+def create(cluster: Cluster, group: Group, node: Node | None, allocation: Allocation) -> Container:
+    app = group.app
+    if node:
+        node.check_free(allocation)
+    app.record.launched += 1
+    attachment = app.spec.attachment
+    devices = node.devices if node else attachment.found if attachment else {}
+    leased = group.may_rerun and not group.spec.pool
+    container = Container(
+        app.id,
+        app.record.launched,
+        group.spec.name,
+        node.name if node else None,
+        allocation,
+        cluster.wall,
+        cluster.turns + 1,
+        attempt=group.progress.attempt,
+        simulated=any_simulated(allocation.among(devices)),
+        has_logs=not group.spec.reservation,
+        preemptible=group.preemptible,
+        lease_s=cluster.config.lease_s if leased else None,
+    )
+    if node and (group.spec.policy is Policy.GRANT or group.spec.serving):
+        container.host = node.offer.host
+        if group.spec.serving:
+            container.version = group.rollout.version
+        else:
+            container.unused, container.news = True, 0
+            group.progress.granted += 1
+    fair_share.update_account(cluster, app.record.user)
+    index(cluster, group, container)
+    cluster.changed(app, container)
+    return container
+
+
+def index(cluster: Cluster, group: Group, container: Container) -> None:
+    """Enters a live container, new or recovered, in everything that counts it."""
+    app = group.app
+    cluster.running[app.record.queue] += not app.containers
+    app.containers[container.id] = group.live[container.id] = container
+    if not container.stopping:
+        group.activate(container)
+    if container.worker is not None:
+        cluster.nodes[container.worker].containers[container.id] = container
+        if group.is_driver:
+            cluster.drivers[container.id] = container
+    elif app.spec.attachment:
+        cluster.unmanaged.setdefault(app.spec.attachment.host_id, {})[container.id] = container
+    for node in _charged(cluster, container):
+        node.hold(container.id, container.allocation)
+    fair_share.charge(cluster, app, container, 1)
+    cluster.time_limited += app.spec.time_limit_s is not None
+    cluster.preemptible += container.preemptible
+    cluster.turns = max(cluster.turns, container.turn)
+    set_deadlines(cluster, group, container)
+
+
+def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
+    limit_s, since = group.app.spec.time_limit_s, container.started_at
+    deadlines = {}
+    if container.unused:
+        deadlines[Alarm.GRANT_UNUSED] = cluster.config.grant_timeout_s
+    elif group.spec.serving and since is not None and not container.ready:
+        deadlines[Alarm.NOT_READY] = group.spec.serving.ready_timeout_s
+    elif group.app.record.verdict and not container.stopping:
+        deadlines[Alarm.CONTAINER_TIME_UP] = FAREWELL_S
+    elif limit_s is not None and since is not None and group.spec.program and not group.spec.pool:
+        if container.started_steady is None:  # Release 0.1.0 started it, so it counts from now.
+            container.started_steady = cluster.now
+            cluster.changed(group.app, container)
+        deadlines[Alarm.CONTAINER_TIME_UP] = container.started_steady + limit_s - cluster.now
+    for alarm, within_s in deadlines.items():
+        cluster.timers.set(alarm, container.id, cluster.now + within_s)
+
+
+def give_program(cluster: Cluster, container: Container, program: Program) -> None:
+    container.unused, container.program = False, program
+    cluster.timers.cancel(Alarm.GRANT_UNUSED, container.id)
+    cluster.changed(cluster.apps[container.app], container)
+
+
+def started(
+    cluster: Cluster,
+    container: Container,
+    pid: int | None,
+    folder: str | None = None,
+    port: int | None = None,
+) -> None:
+    if container.started_at is not None:
+        return
+    app = cluster.apps[container.app]
+    container.started_at, container.pid, container.folder = cluster.wall, pid, folder
+    container.port, container.program, container.started_steady = port, None, cluster.now
+    set_deadlines(cluster, cluster.group_of(container), container)
+    cluster.changed(app, container)
+    if app.record.service:
+        pending.reconsider(cluster, app)
+    if app.record.state is AppState.ACCEPTED:
+        mark_running(cluster, app)
+
+
+def mark_running(cluster: Cluster, app: App) -> None:
+    cluster.move(app, AppState.RUNNING)
+    app.record.running_steady = None
+    set_whole_time_limit(cluster, app)
+
+
+def set_whole_time_limit(cluster: Cluster, app: App) -> None:
+    limit_s, record = app.spec.time_limit_s, app.record
+    whole = app.spec.attachment or record.service
+    if whole and limit_s and record.state is AppState.RUNNING and not record.verdict:
+        if record.running_steady is None:
+            record.running_steady = cluster.now
+            cluster.changed(app)
+        cluster.timers.set(Alarm.APP_TIME_UP, app.id, record.running_steady + limit_s)
+
+
+def stop(
+    cluster: Cluster, container: Container, grace_s: float, reason: str | None, cause: Cause
+) -> None:
+    """Asks for a container's end. Asking again can only shorten the grace period."""
+    if container.stop_grace_s is not None and container.stop_grace_s <= grace_s:
+        return
+    container.stop_grace_s, container.stop_reason = grace_s, container.stop_reason or reason
+    container.stop_cause = container.stop_cause or cause
+    cluster.group_of(container).deactivate(container)
+    cluster.worth_scheduling |= bool(cluster.claims)  # which may now know when they can start
+    cluster.changed(cluster.apps[container.app], container)
+    if container.worker is not None:
+        cluster.effects.orders.append(Stop(container.worker, container.id, grace_s))
+
+
+def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
+    app, group = cluster.apps[container.app], cluster.group_of(container)
+    if outcome.state is ContainerState.KILLED and not outcome.reason:
+        outcome = replace(outcome, reason=container.stop_reason)
+    container.outcome, container.program, container.ready = outcome, None, False
+    container.ended_at = max(container.started_at or 0, cluster.wall - outcome.age_s)
+    fair_share.update_account(cluster, app.record.user)
+    fair_share.charge(cluster, app, container, -1)
+    cluster.time_limited -= app.spec.time_limit_s is not None
+    cluster.preemptible -= container.preemptible
+    for node in _charged(cluster, container):
+        node.release(container.id)
+        if node.containers.pop(container.id, None) and node.state is WorkerState.DEAD:
+            node.given_up[container.id] = container.allocation
+            cluster.effects.workers[node.name] = node
+    if container.worker is None and app.spec.attachment:
+        on_host = cluster.unmanaged[app.spec.attachment.host_id]
+        del on_host[container.id]
+        if not on_host:
+            del cluster.unmanaged[app.spec.attachment.host_id]
+    del app.containers[container.id], group.live[container.id]
+    cluster.running[app.record.queue] -= not app.containers
+    group.deactivate(container)
+    app.warned.pop(container.id, None)
+    cluster.drivers.pop(container.id, None)
+    for alarm in (
+        Alarm.CONTAINER_LOST,
+        Alarm.CONTAINER_TIME_UP,
+        Alarm.GRANT_UNUSED,
+        Alarm.NOT_READY,
+    ):
+        cluster.timers.cancel(alarm, container.id)
+    cluster.worth_scheduling = True
+    cluster.changed(app, container)
+
+
+def _charged(cluster: Cluster, container: Container) -> list[Node]:
+    """An unmanaged driver's addresses are kept from every worker on its host."""
+    if container.worker is not None:
+        return [cluster.nodes[container.worker]]
+    attachment = cluster.apps[container.app].spec.attachment
+    return cluster.nodes_on(attachment.host_id) if attachment else []

@@ -1,0 +1,73 @@
+"""From a plan to orders. A gang takes two steps, so that none of it starts unless all can.
+
+Every rank's worker is first asked whether it is there, and for a free port. Until all have
+answered nothing has run, and the gang can be withdrawn and placed again. Then rank 0's port is
+saved as the rendezvous, and all are started.
+"""
+
+from gpuyard.model import features
+from gpuyard.model.states import ContainerState, Outcome, WorkerState
+
+from ..queues import pending
+from ..records import Container
+from ..state import Cluster, Group, Plan, Prepare, Start
+from . import arrays, completion, containers
+
+
+def launch(cluster: Cluster, group: Group, plan: Plan) -> None:
+    group.prepared.clear()
+    group.overtaken = 0
+    for rank, (node, allocation) in enumerate(plan):
+        container = containers.create(cluster, group, node, allocation)
+        if group.progress.elements and group.spec.array:
+            arrays.assign(group.progress.elements, group.spec.array, container)
+        if group.spec.gang:
+            container.rank = rank
+            cluster.effects.orders.append(Prepare(node.name, container))
+        elif not container.unused:
+            start(cluster, container)
+    group.waiting_from = cluster.turns
+    pending.reconsider(cluster, group.app)
+
+
+def start(cluster: Cluster, container: Container) -> None:
+    assert container.worker
+    group, offer = cluster.group_of(container), cluster.nodes[container.worker].offer
+    cluster.effects.orders.append(Start(container.worker, container, group))
+    program, record = container.program or group.spec.program, group.app.record
+    if program and program.inherited and features.INHERIT not in offer.features:
+        lack = f"is too old for {features.describe([features.INHERIT])}, so it uses its own"
+        if not any(warning.endswith(lack) for warning in record.warnings):
+            record.warnings += (f"worker {offer.name} {lack}",)
+            cluster.changed(group.app)
+
+
+def prepared(cluster: Cluster, container: Container, port: int) -> None:
+    group = cluster.group_of(container)
+    group.prepared[container.id] = port
+    ranks = list(group.active.values())
+    if group.progress.rendezvous or len(ranks) < group.width:
+        return
+    if all(rank.id in group.prepared for rank in ranks):
+        host = cluster.nodes[ranks[0].worker or ""].offer.host
+        group.progress.rendezvous = host, group.prepared[ranks[0].id]
+        cluster.changed(group.app)
+        for rank in ranks:
+            start(cluster, rank)
+
+
+def withdraw(cluster: Cluster, container: Container) -> None:
+    """The container is certain not to have started, so it is placed again."""
+    if container.outcome:
+        return
+    group, node = cluster.group_of(container), cluster.nodes[container.worker or ""]
+    if group.gathering:
+        for rank in list(group.live.values()):
+            completion.ended(cluster, rank, Outcome(ContainerState.WITHDRAWN))
+    elif container.stopping or not (group.spec.gang or container.program):
+        completion.ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
+    elif len(node.picks_of(container.allocation.holds)) < len(container.allocation.holds):
+        reason = f"worker {node.name} does not offer its devices any more"
+        completion.ended(cluster, container, Outcome(ContainerState.LOST, reason=reason))
+    elif node.state is WorkerState.ALIVE:
+        start(cluster, container)  # the other ranks, or its application master, expect it here

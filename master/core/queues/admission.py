@@ -1,0 +1,208 @@
+"""What is settled before an application is accepted: its defaults, and that it could run."""
+
+from msgspec.structs import replace
+
+from gpuyard.model import features, keys
+from gpuyard.model.devices import GPU
+from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.spec import DRIVER, MAX_REPLICAS, REPLICA, AppSpec, Ask, GroupSpec, Policy
+from gpuyard.model.states import WorkerState
+from gpuyard.model.units import WHOLE, format_duration, format_size, plural
+
+from ..config import DEFAULT_QUEUE
+from ..resources.fit import Shape
+from ..resources.worker import Node
+from ..state import App, Cluster, Group, Held
+from . import fair_share
+
+MAX_NODES = 100_000
+_WAY_FORWARD = "Ask for less, or pass --wait-for-workers if such a worker will join"
+
+
+def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
+    config, ask = cluster.config, group.ask
+    if unknown := ask.features - features.OF_MASTER:
+        raise GpuyardError(
+            f"the master is too old for {features.describe(unknown)}. Ask an admin to upgrade it"
+        )
+    if "cores" in group.unstated:
+        ask = replace(ask, millicores=config.millicores_per_gpu * max(1, ask.gpus // WHOLE))
+    if "memory" in group.unstated:
+        ask = replace(ask, memory_mib=config.memory_mib_per_gpu * ask.gpus // WHOLE)
+    if group.policy is Policy.REPLACE and group.max_millicores is None and not group.serving:
+        group = replace(group, max_millicores=config.default_max_millicores)
+    group = replace(group, ask=ask)
+    if problem := _malformed(group):
+        raise BadInput(f"the {group.name} ({ask}) {problem}")
+    return group
+
+
+def _malformed(group: GroupSpec) -> str | None:
+    decides, limit = group.policy is Policy.DECIDE, group.max_millicores
+    granted = group.policy is Policy.GRANT
+    if not group.reservation and not group.ask.millicores:
+        return "runs a program, so it needs some part of a core"
+    if granted and (group.program or group.count is None or group.retries != 0):
+        return "is granted, so it has a count, and neither a program nor retries"
+    if group.serving and (
+        group.name != REPLICA or group.policy is not Policy.REPLACE or group.grows
+    ):
+        return "serves, so it is a pool of replicas"
+    if group.serving and not 0 <= (-1 if group.count is None else group.count) <= MAX_REPLICAS:
+        return f"has 0 to {MAX_REPLICAS:,} replicas"
+    if not (group.program or granted) and (group.gang or group.retries != 0 or not decides):
+        return "has no program, so it can only be a driver's reservation"
+    if (group.array is not None) != (group.policy is Policy.EACH) or (
+        group.array and group.count == 0
+    ):
+        return "is an array without indices, or the reverse"
+    if group.gang and not (decides and 0 < (group.count or 0) <= MAX_NODES):
+        return f"runs on several nodes, so it is no array and has 1 to {MAX_NODES:,} of them"
+    if group.name == DRIVER and (group.gang or not decides):
+        return "is one container"
+    if decides and not group.gang and group.count != 1:
+        return "decides how the application ends, so its count is 1"
+    if group.policy is not Policy.REPLACE and (group.grows or limit is not None):
+        return "is no pool of executors, so its size is fixed"
+    if limit is not None and limit < group.ask.millicores:
+        return f"takes more cores than {keys.CORES_MAX.name} or {keys.DEFAULT_CORES.name} allows"
+    return None
+
+
+def into_queue(cluster: Cluster, user: str, is_admin: bool, spec: AppSpec) -> AppSpec:
+    """Checks the queue's rules, and gives the application the queue's time limit if it has none."""
+    name = spec.queue.lower()
+    if cluster.queues and name != DEFAULT_QUEUE and name not in cluster.queues:
+        known = ", ".join(sorted({*cluster.queues, DEFAULT_QUEUE}))
+        raise GpuyardError(f"there is no queue {spec.queue}; the queues are {known}")
+    queue = cluster.queue(name)
+    if (
+        queue.users is not None
+        and user not in queue.users
+        and "*" not in queue.users
+        and not is_admin
+    ):
+        raise GpuyardError(f"{user} may not submit to queue {name}; see `gpuyard queues`")
+    check_priority(cluster, name, spec.priority, is_admin)
+    limit_s = spec.time_limit_s or queue.max_time_s
+    if limit_s and queue.max_time_s and limit_s > queue.max_time_s:
+        raise GpuyardError(
+            f"--time {format_duration(limit_s)} is over the limit of queue {name}, "
+            f"{format_duration(queue.max_time_s)}. Ask for less, or use another --queue"
+        )
+    return replace(spec, queue=name, time_limit_s=limit_s)
+
+
+def check_priority(cluster: Cluster, queue: str, priority: int, is_admin: bool) -> None:
+    if priority > (most := cluster.queue(queue).max_priority) and not is_admin:
+        raise GpuyardError(
+            f"priority {priority} is above the limit of queue {queue}, {most}, and so takes an "
+            "admin. To order your own work, give the rest a lower one"
+        )
+
+
+def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
+    """Some limits are parts of the cluster, so they are judged only once it has workers."""
+    if cluster.nodes and not app.spec.wait_for_workers:
+        gpus = sum(fair_share.least_gpus(cluster, group) for group in groups)
+        if why := fair_share.over_limit(cluster, Held(), app, gpus, app.spec.preemptible):
+            raise GpuyardError(f"it could never start: {why}. See `gpuyard queues`")
+
+
+def could_hold(cluster: Cluster, shape: Shape, width: int = 1, alive: bool = False) -> bool:
+    """Whether enough known workers could hold this shape, were they idle."""
+    return _holders(cluster, shape, alive) >= width
+
+
+def _holders(cluster: Cluster, shape: Shape, alive: bool = False) -> int:
+    if shape == Shape(shape.ask) and not alive:
+        kinds = cluster.index.kinds.items()
+        return sum(count for kind, count in kinds if not isinstance(kind.wants(shape.ask), str))
+    nodes = (n for n in cluster.nodes.values() if not alive or n.state is not WorkerState.DEAD)
+    return sum(node.pick(node.hardware.empty, shape) is not None for node in nodes)
+
+
+def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
+    """An application needs one start of each of its groups at the same time.
+
+    A worker that is only too old counts, since the application can wait for its upgrade.
+    """
+    if not cluster.nodes:
+        return
+    shapes = [replace(g.shape, ask=replace(g.shape.ask, features=frozenset())) for g in groups]
+    for group, shape in zip(groups, shapes, strict=True):
+        if not (holders := _holders(cluster, shape)):
+            raise GpuyardError(_too_large(cluster, group.spec.name, shape))
+        if holders < group.width:
+            raise GpuyardError(
+                f"--nodes {group.width} takes that many workers with {group.spec.ask} each, and "
+                f"the cluster has {holders}. {_WAY_FORWARD}"
+            )
+    if len(groups) == 2 and not _fit_together(cluster, *shapes):
+        both = " and ".join(f"one {group.spec.name} ({group.spec.ask})" for group in groups)
+        raise GpuyardError(f"{both} do not fit in this cluster at the same time. {_WAY_FORWARD}")
+
+
+def _fit_together(cluster: Cluster, first: Shape, second: Shape) -> bool:
+    for node in cluster.nodes.values():
+        if (picks := node.pick(node.hardware.empty, first)) is not None:
+            left = node.hardware.empty.less(first.ask.millicores, first.ask.memory_mib, picks)
+            for other in cluster.nodes.values():
+                if other.pick(left if other is node else other.hardware.empty, second) is not None:
+                    return True
+    return False
+
+
+def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
+    ask = shape.ask
+    nodes = cluster.nodes_on(shape.host_id) if shape.host_id else list(cluster.nodes.values())
+    if not nodes:
+        return (
+            f"the {name} asks for {ask} on its own host, which has none to give: it runs no "
+            "worker, and no device was found there. Use --deploy-mode cluster, or set "
+            "spark.driver.resource.NAME.discoveryScript"
+        )
+    nodes = list({node.hardware: node for node in reversed(nodes)}.values())
+
+    def size(node: Node) -> Ask:
+        amounts = [(r, len(node.devices.get(r, ())) * WHOLE) for r, _ in ask.resources]
+        return Ask(node.offer.millicores, node.offer.memory_mib, tuple(amounts))
+
+    def likeness(node: Node) -> tuple[int, list[int], int, int]:
+        has = size(node)
+        wanted = [ask.millicores, ask.memory_mib, *dict(ask.resources).values()]
+        there = [has.millicores, has.memory_mib, *dict(has.resources).values()]
+        lacking = [have for have, want in zip(there, wanted, strict=True) if have < want]
+        return -len(lacking), lacking, has.millicores, has.memory_mib
+
+    largest = max(nodes, key=likeness)
+    where = " on the driver's host" if shape.host_id else ""
+    if shape.unfit and _holders(cluster, Shape(ask)):
+        return f"the {name} ({ask}) fits only on workers that it is to avoid"
+    remarks = "".join(f". {remark}" for remark in _remarks(ask, nodes, largest))
+    return (
+        f"the {name} ({ask}) fits on no worker{where}: the largest, {largest.name}, has "
+        f"{size(largest)}{remarks}. {_WAY_FORWARD}"
+    )
+
+
+def _remarks(ask: Ask, nodes: list[Node], largest: Node) -> list[str]:
+    """What the cluster does have, of each thing that was asked for by name."""
+    gpus = [device for node in nodes for device in node.devices.get(GPU, ())]
+    remarks = [f"It says: {largest.offer.problem}"] if largest.offer.problem else []
+    if ask.gpus > WHOLE and any(gpu.solo for gpu in gpus):
+        remarks.append("A MIG slice cannot be combined with another GPU")
+    if ask.gpu_models and gpus:
+        models = sorted({gpu.model or "unknown" for gpu in gpus})
+        remarks.append(f"The models here are {', '.join(models[:20])}")
+    if ask.gpu_memory_mib or ask.min_gpu_memory_mib:
+        if most := max((gpu.memory_mib or 0 for gpu in gpus), default=0):
+            remarks.append(f"The largest card has {format_size(most)}")
+        if sizeless := sum(gpu.memory_mib is None for gpu in gpus):
+            shared = ", having shared memory" * any(gpu.shared_memory for gpu in gpus)
+            which = plural(sizeless, "GPU")
+            remarks.append(f"No size is known for {which}{shared}; ask for those with --gpus alone")
+    for label, _ in ask.labels:
+        values = sorted({node.offer.labels[label] for node in nodes if label in node.offer.labels})
+        remarks.append(f"The values of {label} here: {', '.join(values[:20]) or 'none'}")
+    return remarks

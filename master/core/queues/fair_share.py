@@ -1,0 +1,155 @@
+"""Whose turn it is, and what a queue allows. Fair share only orders work; it idles no GPU."""
+
+import heapq
+import math
+from collections.abc import Iterable, Iterator
+
+from gpuyard.model.devices import GPU
+from gpuyard.model.spec import describe_amount
+from gpuyard.model.units import WHOLE
+
+from ..records import Account, Container
+from ..state import App, Cluster, Group, Held, Line, Usage
+
+TURN_S = 600.0
+"""A GPU that is held counts as this much use in advance, so users alternate as GPUs come free."""
+
+
+_Place = tuple[int, float, int, str]
+
+
+def charge(cluster: Cluster, app: App, container: Container, sign: int) -> None:
+    """Counts a container's GPUs in, or out."""
+    if container.worker is None or not (shares := container.allocation.gpus):
+        return
+    user, queue = app.record.user, app.record.queue
+    cluster.held.add(app.record, sign * shares, container.preemptible)
+    if sign < 0 and container.started_at is not None:
+        period = container.started_at, container.ended_at or cluster.wall
+        cluster.effects.usage.append(Usage(user, queue, shares, *period))
+
+
+def update_account(cluster: Cluster, user: str) -> None:
+    """Call before what the user holds changes."""
+    account = Account(decayed_use_s(cluster, user), cluster.wall)
+    cluster.accounts[user] = cluster.effects.accounts[user] = account
+
+
+def decayed_use_s(cluster: Cluster, user: str) -> float:
+    if (account := cluster.accounts.get(user)) is None:
+        return 0.0
+    mean_life_s = cluster.config.half_life_s / math.log(2)
+    gone = -math.expm1(-max(0, cluster.wall - account.at) / mean_life_s)
+    return account.used_s * (1 - gone) + cluster.held.by_user[user] / WHOLE * mean_life_s * gone
+
+
+def guarantee(cluster: Cluster, queue: str) -> int:
+    return cluster.queue(queue).guarantee.of(cluster.capacity, up=False)
+
+
+def within_guarantee(cluster: Cluster, held: Held, queue: str, more: int) -> bool:
+    return more > 0 and held.by_queue[queue] + more <= guarantee(cluster, queue)
+
+
+class Turns:
+    """Queues furthest below their guarantee first; then users by their recent use; then age.
+
+    Priority decides which of a queue's lines comes forward, and counts for nothing between queues.
+    Starting work only ever moves lines back, so each is put in its new place as it comes up.
+    """
+
+    def __init__(self, cluster: Cluster, lines: Iterable[Line]) -> None:
+        self._cluster = cluster
+        self._used_s: dict[str, float] = {}
+        self._queues: dict[str, list[tuple[_Place, Line]]] = {}
+        for line in lines:
+            self._queues.setdefault(line.kind.queue, []).append((self._place(line), line))
+        for heap in self._queues.values():
+            heapq.heapify(heap)
+
+    def _place(self, line: Line) -> _Place:
+        cluster, user = self._cluster, line.user
+        if user not in self._used_s:
+            self._used_s[user] = decayed_use_s(cluster, user)
+        head, held_s = cluster.lines[line][0], cluster.held.by_user[user] * (TURN_S / WHOLE)
+        return -line.kind.priority, self._used_s[user] + held_s, head.app.id, head.spec.name
+
+    def _front(self, queue: str) -> tuple[float, tuple[float, int, str], Line] | None:
+        heap, cluster = self._queues[queue], self._cluster
+        while heap:
+            place, line = heap[0]
+            if line not in cluster.lines:
+                heapq.heappop(heap)
+            elif (now := self._place(line)) != place:
+                heapq.heapreplace(heap, (now, line))
+            else:
+                promised = guarantee(cluster, queue) if len(self._queues) > 1 else 0
+                return (
+                    min(1, cluster.held.by_queue[queue] / promised) if promised else 1,
+                    place[1:],
+                    line,
+                )
+        return None
+
+    def first(self) -> Line | None:
+        front = min(filter(None, map(self._front, self._queues)), default=None)
+        return front[2] if front else None
+
+    def drop(self, first: Line) -> None:
+        heapq.heappop(self._queues[first.kind.queue])
+
+    def __iter__(self) -> Iterator[Line]:
+        while line := self.first():
+            self.drop(line)
+            yield line
+
+
+def most_firmly(cluster: Cluster, held: Held, queue: str) -> int | None:
+    """What a queue may hold that cannot be taken back: all but the other queues' guarantees."""
+    if not any(guarantee(cluster, name) for name in cluster.queues if name != queue):
+        return None
+    spoken_for = sum(
+        max(guarantee(cluster, name), held.firmly[name])
+        for name in (cluster.queues.keys() | held.firmly.keys()) - {queue}
+    )
+    return max(guarantee(cluster, queue), cluster.capacity - spoken_for)
+
+
+def over_limit(cluster: Cluster, held: Held, app: App, more: int, preemptible: bool) -> str | None:
+    """Why the application's queue does not allow `more` GPU shares on top of `held`."""
+    if not (more and cluster.queues):
+        return None
+    name, user = app.record.queue, app.record.user
+    queue = cluster.queue(name)
+
+    def over(used: int, limit: int | None, what: str) -> str | None:
+        if limit is None or used + more <= limit:
+            return None
+        if more > limit:
+            return f"{what} {describe_amount(GPU, limit)}, which is less than it needs"
+        return f"{what} {describe_amount(GPU, limit)}, with {used / WHOLE:g} in use"
+
+    ceiling = queue.ceiling and queue.ceiling.of(cluster.capacity)
+    user_limit = queue.user_limit and queue.user_limit.of(cluster.capacity)
+    firm_limit = None if preemptible else most_firmly(cluster, held, name)
+    others = "only --preemptible work may borrow other queues' guarantees, which leave"
+    return (
+        over(held.by_queue[name], ceiling, f"queue {name} has a ceiling of")
+        or over(held.by_queue_and_user[name, user], user_limit, f"queue {name} allows {user}")
+        or over(held.firmly[name], firm_limit, f"{others} queue {name}")
+    )
+
+
+def least_gpus(cluster: Cluster, group: Group) -> int:
+    """What one start takes at least. A request by memory takes the least of the largest cards."""
+    ask = group.spec.ask
+    if not ask.gpu_memory_mib:
+        return group.width * ask.gpus
+    sizes = (
+        sum(sorted(share for _, share in want.options)[: want.needed])
+        for kind in cluster.index.kinds
+        if not isinstance(wants := kind.wants(ask), str)
+        for want in wants
+        if want.resource == GPU
+    )
+    return group.width * min(sizes, default=1)

@@ -1,0 +1,109 @@
+"""Which groups want more containers, and the lines in which they wait."""
+
+import bisect
+import sys
+
+from msgspec.structs import replace
+
+from gpuyard.model.spec import DRIVER, Policy
+
+from ..records import Container
+from ..state import App, Cluster, Group, Kind, Line
+from ..timers import Alarm
+
+UNLIMITED = sys.maxsize
+MAX_BACKOFF_S = 60
+
+
+def millicores_left(group: Group) -> int:
+    limit = group.spec.max_millicores
+    return UNLIMITED if limit is None else limit - group.millicores
+
+
+def missing(group: Group) -> int:
+    """How many more containers the group may have."""
+    progress = group.progress
+    if group.app.record.verdict or millicores_left(group) < group.spec.ask.millicores:
+        return 0
+    target = UNLIMITED if progress.target is None else progress.target
+    if elements := progress.elements:
+        return min(elements.unstarted + len(elements.again), target - len(group.live))
+    if group.spec.policy is Policy.GRANT:
+        return max(0, target - progress.granted)
+    if group.spec.policy is Policy.REPLACE:
+        return max(0, target + group.surge - len(group.active))
+    return 0 if group.live else target
+
+
+def not_yet(cluster: Cluster, group: Group) -> str | None:
+    """Why a group that lacks containers does not even wait in line."""
+    if before := group.app.record.waits_for:
+        listed = ", ".join(map(str, sorted(before)[:5])) + ", ..." * (len(before) > 5)
+        return f"starts after application{'s' * (len(before) > 1)} {listed}"
+    if (until := cluster.timers.get(Alarm.BACKOFF_OVER, group.key)) is not None:
+        return f"starts again in {until - cluster.now:.0f} s; {group.progress.last_failure}"
+    driver = group.app.groups.get(DRIVER)
+    if group.spec.pool and driver and not driver.active:
+        return "waits for the driver"
+    return None
+
+
+def back_off(cluster: Cluster, group: Group, doublings: int) -> None:
+    delay_s = min(MAX_BACKOFF_S, 2 ** min(doublings, 10))
+    cluster.timers.set(Alarm.BACKOFF_OVER, group.key, cluster.now + delay_s)
+
+
+def barred(cluster: Cluster, group: Group, without: Container | None = None) -> dict[str, str]:
+    """The workers that a pool keeps off, each with the reason."""
+    found = dict.fromkeys(group.progress.unfit, "its program cannot start there")
+    found |= dict.fromkeys(group.spec.avoid, "it asked to avoid that one")
+    if serving := group.spec.serving:
+        for each in group.live.values() if serving.one_per_worker or serving.port else ():
+            if each is not without and (
+                serving.one_per_worker or each.port in (None, serving.port)
+            ):
+                found[each.worker or ""] = "it has a replica there"
+        skipped = group.rollout.skipped.items()
+        found |= {worker: skip.why for worker, skip in skipped if skip.until > cluster.wall}
+    return found
+
+
+def reconsider(cluster: Cluster, app: App) -> None:
+    """Call after anything that may change what an application wants."""
+    if app.record.service:
+        cluster.unsteered[app], cluster.worth_scheduling = None, True
+    for group in app.groups.values():
+        if group.spec.pool and group.shape.unfit != (unfit := barred(cluster, group).keys()):
+            group.shape = replace(group.shape, unfit=frozenset(unfit))
+        line = _line(group) if missing(group) and not not_yet(cluster, group) else None
+        if line != group.line:
+            leave_line(cluster, group)
+            if line:
+                group.line, group.waiting_from = line, cluster.turns
+                bisect.insort(waiting := cluster.lines.setdefault(line, []), group, key=age)
+                if waiting[0] is group:  # behind another, it can start no sooner than that one
+                    cluster.kinds.setdefault(line.kind, {})[line] = None
+                    cluster.worth_scheduling = True
+
+
+def leave_line(cluster: Cluster, group: Group) -> None:
+    if group.line:
+        waiting = cluster.lines[group.line]
+        del waiting[0 if waiting[0] is group else bisect.bisect_left(waiting, age(group), key=age)]
+        if not waiting:
+            del cluster.lines[group.line], cluster.kinds[group.line.kind][group.line]
+            if not cluster.kinds[group.line.kind]:
+                del cluster.kinds[group.line.kind]
+        group.line = None
+        cluster.worth_scheduling |= group in cluster.claims
+
+
+def age(group: Group) -> tuple[int, str]:
+    return group.app.id, group.spec.name
+
+
+def _line(group: Group) -> Line:
+    record, limit_s = group.app.record, group.app.spec.time_limit_s
+    apart = record.id if group.is_driver or group.spec.pool else record.parent
+    terms = record.queue, record.priority, group.preemptible, limit_s
+    return Line(Kind(group.shape, group.width, *terms, apart), record.user)

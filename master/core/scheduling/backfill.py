@@ -1,0 +1,195 @@
+"""How a wide job gets its turn while small ones fill the gaps.
+
+Whatever fits may start, until a group that does not fit starves, or time limits say when it could
+start. It starves once it has been overtaken enough, and only what overtook it is still in its way:
+while older work is, idling GPUs for it would gain nothing. It then claims the workers that are
+nearest to holding it. On those, what it needs is held back as it comes free, and nothing else is:
+other workers, spare cores and spare GPUs stay in use, and so does the rest for work that is sure
+to end in time.
+
+Its queue's limits are held back in the same way. While one of those is what stops it, it claims
+that alone, and no worker.
+
+A claim takes all of its workers at once and shares none with another, so claims cannot deadlock.
+"""
+
+import math
+from collections import Counter
+
+from gpuyard.model.states import WorkerState
+
+from ..queues import fair_share
+from ..resources.worker import Node
+from ..state import Claim, Cluster, Group, Held
+from . import driver_limits, start_estimates
+
+OVERTAKEN_LIMIT = 2
+"""In multiples of the group's own size. Being no length of time, it suits jobs of any length."""
+
+MAX_CLAIMS = 4
+RECHOOSE_S = 10.0
+WORKERS_PER_LOOK = 4
+
+
+def promised(cluster: Cluster, group: Group) -> Held:
+    """What is in use, and what earlier claims have been promised and do not lend to this group."""
+    held = cluster.held
+    for claim in cluster.claims.values():
+        if claim.group is group:
+            break
+        if not _yields(cluster, claim, group):
+            held = held.bearing_on(group.app.record) if held is cluster.held else held
+            gpus = claim.count * fair_share.least_gpus(cluster, claim.group)
+            held.add(claim.group.app.record, gpus, claim.group.preemptible)
+    return held
+
+
+def over_limit(cluster: Cluster, group: Group, gpus: int | None = None) -> str | None:
+    """Why a group may not start, even where there is room."""
+    if cluster.queues:
+        gpus = fair_share.least_gpus(cluster, group) if gpus is None else gpus
+        held = promised(cluster, group)
+        if why := fair_share.over_limit(cluster, held, group.app, gpus, group.preemptible):
+            claimed = held is not cluster.held and why.endswith("in use")
+            return f"{why} or held back for earlier work" if claimed else why
+    return driver_limits.over_limit(cluster, group) if group.is_driver else None
+
+
+def note_overtaking(overtaken: list[Group], starter: Group, nodes: list[Node]) -> None:
+    theirs = starter.spec.ask
+    for waiting in overtaken:
+        mine = waiting.spec.ask
+        each = theirs.gpus / mine.gpus if mine.gpus and theirs.gpus else 0
+        each = each or theirs.millicores / max(1, mine.millicores)
+        useful = sum(not isinstance(node.hardware.wants(mine), str) for node in nodes)
+        waiting.overtaken += min(1, min(1, each) * useful / waiting.width)
+
+
+def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
+    """Other work is about to start while this group cannot. True if it has claimed."""
+    if len(cluster.claims) >= MAX_CLAIMS or group in cluster.claims:
+        return False
+    overtaken = group.overtaken >= OVERTAKEN_LIMIT
+    if cluster.turns < group.consider_from or not (
+        overtaken or (next_in_turn and cluster.time_limited)
+    ):
+        return False
+    # Looking is slow, and one start changes little in a large cluster.
+    group.consider_from = cluster.turns + len(cluster.nodes) // WORKERS_PER_LOOK
+    group.overtaken = min(group.overtaken, OVERTAKEN_LIMIT - 0.5) if overtaken else group.overtaken
+    if over_limit(cluster, group):
+        if overtaken and _limited_by_smaller_work(cluster, group):
+            stake(cluster, group, [])
+    else:
+        when, nodes = start_estimates.soonest(cluster, group)
+        starving = overtaken and not any(
+            start_estimates.blocked_by_older(node, group) for node in nodes
+        )
+        if nodes and (starving or when < math.inf):
+            stake(cluster, group, nodes)
+    return group in cluster.claims
+
+
+def _limited_by_smaller_work(cluster: Cluster, group: Group) -> bool:
+    """Whether its queue would let it start, but for smaller work that came later."""
+    needed, rest = fair_share.least_gpus(cluster, group), Held()
+    for container in (c for node in cluster.nodes.values() for c in node.containers.values()):
+        other = cluster.group_of(container)
+        smaller = container.allocation.gpus * other.width < needed
+        if not (smaller and start_estimates.came_later(container, group)):
+            rest.add(other.app.record, container.allocation.gpus, container.preemptible)
+    limited = fair_share.over_limit(cluster, rest, group.app, needed, group.preemptible)
+    return not (limited or (group.is_driver and driver_limits.over_limit(cluster, group)))
+
+
+def stake(cluster: Cluster, group: Group, nodes: list[Node], by_right: bool = False) -> None:
+    """A worker is listed once for each container that is to go there."""
+    for other in list(cluster.claims.values()):
+        if other.group is group or not set(other.nodes).isdisjoint(nodes):
+            for node in other.nodes:
+                node.hold_back(())
+            other.nodes = []  # it keeps its place, and `review` finds it others
+    count = max(1, len(nodes) // group.width)
+    cluster.claims[group] = Claim(group, nodes, by_right, count, cluster.now)
+    for node, times in Counter(nodes).items():
+        node.hold_back((group.spec.ask,) * times)
+    cluster.worth_scheduling = True
+
+
+def review(cluster: Cluster) -> None:
+    """Drops claims that are moot, and now and then moves the rest to workers that are nearer."""
+    for claim in cluster.claims.values():
+        claim.due = None
+    for group, claim in list(cluster.claims.items()):
+        if group.line is None or (claim.by_right and not _still_clearing(cluster, claim)):
+            cluster.drop_claim(group)
+        elif claim.by_right:
+            continue
+        elif over_limit(cluster, group):
+            if not _limited_by_smaller_work(cluster, group):
+                cluster.drop_claim(group)
+            elif claim.nodes:
+                stake(cluster, group, [])
+        elif _needs_choosing(cluster, claim):
+            claim.chosen_at = cluster.now
+            if not (nodes := start_estimates.soonest(cluster, group)[1]):
+                cluster.drop_claim(group)
+                group.overtaken = OVERTAKEN_LIMIT
+            elif set(nodes) != set(claim.nodes):
+                stake(cluster, group, nodes)
+
+
+def _needs_choosing(cluster: Cluster, claim: Claim) -> bool:
+    sound = all(start_estimates.could_ever_hold(cluster, node, claim.group) for node in claim.nodes)
+    return not (claim.nodes and sound and cluster.now < claim.chosen_at + RECHOOSE_S)
+
+
+def _still_clearing(cluster: Cluster, claim: Claim) -> bool:
+    """If not, it is asked afresh what must make way."""
+    group = claim.group
+
+    def will_fit(node: Node) -> bool:
+        leaving = {container.id for container in node.containers.values() if container.stopping}
+        room = node.room_beside(v for holder, v in node.holdings.items() if holder not in leaving)
+        fits = node.state is WorkerState.ALIVE and node.pick(room, group.shape) is not None
+        return fits and driver_limits.could_go(cluster, group, node)
+
+    first = group.line is not None and cluster.lines[group.line][0] is group
+    return first and not over_limit(cluster, group) and all(map(will_fit, set(claim.nodes)))
+
+
+def let_in(cluster: Cluster, group: Group) -> set[Node]:
+    """The claimed workers on which this group may use what is held back."""
+    claims = cluster.claims.values()
+    return {node for claim in claims if _yields(cluster, claim, group) for node in claim.nodes}
+
+
+def outranks(cluster: Cluster, group: Group, other: Group) -> bool:
+    """By priority within a queue, and between queues by a guarantee."""
+    record = group.app.record
+    if record.queue == other.app.record.queue:
+        return record.priority > other.app.record.priority
+    return fair_share.within_guarantee(
+        cluster, cluster.held, record.queue, fair_share.least_gpus(cluster, group)
+    )
+
+
+def _yields(cluster: Cluster, claim: Claim, group: Group) -> bool:
+    owner, record = claim.group, group.app.record
+    if group.line == owner.line:  # an older one may have come back to the front
+        return True
+    if claim.by_right:  # whatever came in would only have to be preempted in its turn
+        return False
+    if outranks(cluster, group, owner):
+        return True
+    # Something that is in the claim's way may be waiting for this very group.
+    first_executor = group.spec.pool and not group.active
+    awaiting = {record.parent, record.id if first_executor else None} & cluster.apps.keys()
+    in_the_way = (container.app for node in claim.nodes for container in node.containers.values())
+    if awaiting and not (claim.nodes and awaiting.isdisjoint(in_the_way)):
+        return True
+    if (limit_s := group.app.spec.time_limit_s) is None or not claim.nodes:
+        return False
+    if claim.due is None:
+        claim.due = max(start_estimates.free_by(cluster, node, owner) for node in claim.nodes)
+    return cluster.now + limit_s + group.app.spec.stopping.grace_s <= claim.due < math.inf

@@ -1,0 +1,62 @@
+"""Where a client-mode driver's devices come from."""
+
+from msgspec.structs import replace
+
+from gpuyard.model.devices import natural
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import Ask, Attachment, describe_amount
+from gpuyard.model.states import Allocation, Hold, WorkerState
+from gpuyard.model.units import WHOLE
+
+from ..resources.fit import Shape
+from ..state import Cluster
+
+
+def locate_driver(
+    cluster: Cluster, ask: Ask, attachment: Attachment
+) -> tuple[Shape, Allocation | None, list[str]]:
+    """A shape to reserve, or else devices of its own; and any warning.
+
+    They are reserved wherever a worker on its host offers them. Its own script narrows the
+    choice, and takes it outside the workers only if it lists devices that none of them offers.
+    """
+    nodes = [n for n in cluster.nodes_on(attachment.host_id) if n.state is not WorkerState.DEAD]
+    offered = {(r, d.address) for n in nodes for r, found in n.devices.items() for d in found}
+    found = {(r, d.address) for r, listed in attachment.found.items() for d in listed}
+    anywhere = Shape(ask, host_id=attachment.host_id)
+    narrowed = replace(anywhere, among=frozenset(k for k in found if k[0] in attachment.chosen))
+    if any(node.pick(node.hardware.empty, narrowed) is not None for node in nodes):
+        return narrowed, None, []
+
+    own = found - offered
+    taken = {
+        (hold.resource, hold.address)
+        for other in cluster.unmanaged.get(attachment.host_id, {}).values()
+        for hold in other.allocation.holds
+    }
+    holds = []
+    for resource, amount in ask.resources:
+        mine = sorted((a for r, a in own if r == resource), key=natural)
+        if len(mine) < amount // WHOLE:
+            if narrowed.among:
+                return anywhere, None, [_SCRIPT_IGNORED]
+            if mine and not nodes:
+                raise GpuyardError(
+                    f"the driver asks for {describe_amount(resource, amount)}, but its host has "
+                    f"{len(mine)}. Ask for fewer, or use --deploy-mode cluster"
+                )
+            return anywhere, None, []
+        free = [address for address in mine if (resource, address) not in taken]
+        if len(free) < amount // WHOLE:
+            raise GpuyardError(
+                f"the driver asks for {describe_amount(resource, amount)}, but other drivers on "
+                f"{attachment.host} leave {len(free)} of its {len(mine)}. Wait for them to end"
+            )
+        holds += [Hold(resource, address, WHOLE) for address in free[: amount // WHOLE]]
+    return anywhere, Allocation(holds=tuple(holds)), []
+
+
+_SCRIPT_IGNORED = (
+    "the driver's own list of devices overlaps a worker's in part, so it was set aside: "
+    "the devices are reserved from the worker"
+)

@@ -1,0 +1,82 @@
+"""Keeps drivers from filling the cluster, where each would wait for executors for ever.
+
+Everything but a driver ends without needing more. So a driver may start if, were only drivers
+left, each of them could still be given an executor.
+"""
+
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU
+from gpuyard.model.spec import DRIVER, EXECUTOR, Ask
+from gpuyard.model.states import WorkerState
+from gpuyard.model.units import CORE, WHOLE
+
+from ..queues import fair_share
+from ..resources.fit import Picks, Room, pick
+from ..resources.worker import Node
+from ..state import App, Cluster, Group, Held
+
+NO_ROOM_LEFT = "a driver there would leave no room for an executor"
+
+
+def _executor_of(app: App) -> Ask:
+    """Where the driver has not said yet, the smallest that it is likely to want."""
+    if group := app.groups.get(EXECUTOR):
+        return group.spec.ask
+    gpus = ((GPU, WHOLE),) if app.groups[DRIVER].spec.ask.gpus else ()
+    return Ask(CORE, keys.EXECUTOR_MEMORY.default, gpus)
+
+
+def _beside_drivers(node: Node) -> Room:
+    return node.room_beside(c.allocation for c in node.containers.values() if c.group == DRIVER)
+
+
+def could_go(cluster: Cluster, group: Group, node: Node) -> bool:
+    """False for a driver that clearing this worker of all but drivers would not help."""
+    if not group.is_driver:
+        return True
+    picks = node.pick(_beside_drivers(node), group.shape)
+    return picks is not None and leaves_room(cluster, group, node, picks)
+
+
+def leaves_room(cluster: Cluster, group: Group, chosen: Node, picks: Picks) -> bool:
+    others = [cluster.apps[driver.app] for driver in cluster.drivers.values()]
+    if not others and EXECUTOR not in group.app.groups:
+        return True
+
+    def room_of(node: Node) -> Room:
+        room, ask = _beside_drivers(node), group.spec.ask
+        return room.less(ask.millicores, ask.memory_mib, picks) if node is chosen else room
+
+    alive = [node for node in cluster.nodes.values() if node.state is not WorkerState.DEAD]
+    return all(
+        any(pick(room_of(node), ask) is not None for node in alive)
+        # Another application's executor that fits nowhere in any case is not this driver's doing.
+        or (
+            ask != _executor_of(group.app)
+            and all(pick(k.empty, ask) is None for k in cluster.index.kinds)
+        )
+        for ask in {_executor_of(app) for app in (*others, group.app)}
+    )
+
+
+def over_limit(cluster: Cluster, group: Group) -> str | None:
+    """The same care within a queue's limits, and Spark's own cap."""
+    app, limit = group.app, cluster.config.max_drivers
+    if group.spec.program and limit is not None:
+        running = sum(driver.has_logs for driver in cluster.drivers.values())
+        if running >= limit:
+            return f"{keys.MAX_DRIVERS.name} ({limit}) drivers are running"
+    if not (cluster.queues and group.spec.ask.gpus):
+        return None
+    held, executor_gpus = Held(), _executor_of(app).gpus
+    for driver in cluster.drivers.values():
+        other = cluster.apps[driver.app]
+        held.add(other.record, driver.allocation.gpus, driver.preemptible)
+        if other.record.queue == app.record.queue:
+            executor_gpus = max(executor_gpus, _executor_of(other).gpus)
+    needed = group.spec.ask.gpus + executor_gpus
+    if held.by_user.total() and fair_share.over_limit(
+        cluster, held, app, needed, group.preemptible
+    ):
+        return f"another driver would leave no room for an executor in queue {app.record.queue}"
+    return None

@@ -1,0 +1,212 @@
+"""Why an application waits. It asks the scheduler's own functions, so the two cannot disagree."""
+
+import bisect
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from gpuyard.model import features
+from gpuyard.model.spec import Ask
+from gpuyard.model.states import WorkerState
+from gpuyard.model.units import WHOLE, format_duration, plural
+
+from ..lifecycle import idle_gpus
+from ..queues import fair_share, pending
+from ..resources.fit import Room, obstacle
+from ..resources.worker import Node
+from ..state import App, Cluster, Group, Line
+from ..timers import Alarm
+from . import backfill, driver_limits, scheduler, start_estimates
+
+SLOW_START_S = 2.0
+HAS_ROOM = "has room"
+
+
+class Wait(NamedTuple):
+    reason: str | None
+    group: Group | None = None  # set if it is waiting in line
+    obstacles: Counter[str] | None = None
+    ahead: int = 0
+    starts_in_s: float | None = None
+
+
+class Explainer:
+    """Keep one for a single query: it remembers what it has found out about each line."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._order: list[Line] | None = None
+        self._lacks: dict[tuple[Room, Ask], str | None] = {}
+        self._obstacles: dict[Line, Counter[str]] = {}
+
+    def __call__(self, app: App) -> Wait:
+        if reason := self._cluster.read_only or self._trouble(app):
+            return Wait(reason)
+        for group in app.groups.values():
+            content = group.progress.target is None and group.active and not group.progress.elements
+            if pending.missing(group) and not content:
+                return self._in_line(group)
+            if (elements := group.progress.elements) and (elements.unstarted or elements.again):
+                return Wait(f"the array runs {plural(len(group.live), 'element')} at a time")
+        return Wait(None)
+
+    def _trouble(self, app: App) -> str | None:
+        cluster, verdict = self._cluster, app.record.verdict
+        parts = (
+            [verdict.reason, f"stopping {plural(len(app.containers), 'container')}"]
+            if verdict
+            else []
+        )
+        for container in app.containers.values():
+            node = cluster.nodes.get(container.worker or "")
+            if node and node.state is not WorkerState.ALIVE:
+                until = cluster.timers.get(Alarm.CONTAINER_LOST, container.id)
+                left = f" for up to {format_duration(until - cluster.now)}" if until else ""
+                parts.append(f"worker {node.name} is out of reach; waiting for it{left}")
+                break
+        if not parts and cluster.timers.get(Alarm.DRIVER_GONE, app.id) is not None:
+            who = "client-mode driver" if app.spec.attachment else "client"
+            parts.append(f"waiting for its {who} to connect again")
+        for group in () if parts else app.groups.values():
+            if group.progress.rerun:
+                parts.append(f"stopping, to run again; {group.progress.last_failure}")
+        for container in () if parts else app.containers.values():
+            if container.state == "LAUNCHING" and cluster.wall - container.placed_at > SLOW_START_S:
+                return f"worker {container.worker} is setting it up"
+        return "; ".join(filter(None, parts)) or idle_gpus.warning(cluster, app.id)
+
+    def _in_line(self, group: Group) -> Wait:
+        cluster, name = self._cluster, group.spec.name
+        if why := pending.not_yet(cluster, group):
+            return Wait(f"the {name} {why}")
+        if not cluster.nodes:
+            return Wait("waiting for workers: none has registered yet")
+        assert group.line
+        before = group.progress.last_failure if group.progress.attempt > 1 else None
+        ahead = sum(count for _, count in self.ahead(group))
+        if why := backfill.over_limit(cluster, group):
+            return Wait("; ".join(filter(None, [why, before])), group, ahead=ahead)
+        if plan := scheduler.plan_for(cluster, group):  # so it is the size of the plan, or its turn
+            why = backfill.over_limit(cluster, group, sum(held.gpus for _, held in plan))
+            return Wait(why or "waiting for its turn", group, ahead=ahead)
+
+        if group.line not in self._obstacles:
+            self._obstacles[group.line] = self._count_obstacles(group)
+        counts, total = self._obstacles[group.line], plural(len(cluster.nodes), "worker")
+        which = f"another {name}" if group.active else f"its {name}"
+        if group.progress.elements:
+            which = "its next element"
+        width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
+        ruled_out = "; ".join(f"{count} of {total}: {why}" for why, count in counts.most_common(4))
+        sentences = [f"no room for {which} ({width}{group.spec.ask})", ruled_out]
+        sentences.append(self._too_old(group))
+        starts_in_s = self._starts_in_s(group) if not ahead or group in cluster.claims else None
+        sentences += [self._fragmentation(group, counts) or "", self._standing(group, ahead)]
+        if starts_in_s is not None:
+            sentences.append(f"It should start within {format_duration(starts_in_s)}")
+        sentences.append(before[0].upper() + before[1:] if before else "")
+        return Wait(". ".join(filter(None, sentences)), group, counts, ahead, starts_in_s)
+
+    def _count_obstacles(self, group: Group) -> Counter[str]:
+        """Workers with nothing unusual about them are judged a bucket at a time."""
+        cluster, let_in, counts = (
+            self._cluster,
+            backfill.let_in(self._cluster, group),
+            Counter[str](),
+        )
+        buckets = cluster.index.buckets()
+        apart = {*cluster.index.unusual, *filter(None, map(cluster.nodes.get, group.shape.unfit))}
+        if group.shape.host_id:
+            apart = set(cluster.nodes.values())
+        counts.update(self._obstacle(node, group, node in let_in) for node in apart)
+        for bucket in buckets:
+            if alike := len(bucket.nodes) - len(bucket.nodes.keys() & apart):
+                typical = next(node for node in bucket.nodes if node not in apart)
+                counts[self._obstacle(typical, group, False)] += alike
+        return Counter(dict(sorted(counts.items())))
+
+    def _obstacle(self, node: Node, group: Group, let_in: bool) -> str:
+        shape = group.shape
+        if node.state is not WorkerState.ALIVE:
+            return "dead" if node.state is WorkerState.DEAD else "not connected"
+        if why := node.refusing or node.bars(shape):
+            return node.refusing or pending.barred(self._cluster, group).get(node.name, why)
+        if node.full:
+            return f"holds its limit of {plural(node.max_containers, 'container')}"
+        room = node.narrowed(node.room, shape)
+        if (room, shape.ask) not in self._lacks:
+            self._lacks[room, shape.ask] = obstacle(room, shape.ask)
+        if why := self._lacks[room, shape.ask]:
+            return (
+                f"{why}, with some out of service" if node.has_unusable and "free" in why else why
+            )
+        if (picks := node.pick(node.room if let_in else node.open_room, shape)) is None:
+            (owner,) = (c.group for c in self._cluster.claims.values() if node in c.nodes)
+            return f"held back for application {owner.app.id}"
+        if group.is_driver and not driver_limits.leaves_room(self._cluster, group, node, picks):
+            return driver_limits.NO_ROOM_LEFT
+        return HAS_ROOM
+
+    def _too_old(self, group: Group) -> str:
+        needed, kinds = group.spec.ask.features, self._cluster.index.kinds
+        lacking = {name for hardware in kinds for name in needed - hardware.features}
+        count = sum(alike for hardware, alike in kinds.items() if needed - hardware.features)
+        verb = "is" if count == 1 else "are"
+        what = features.describe(lacking)
+        return f"{plural(count, 'worker')} {verb} too old for {what}" if count else ""
+
+    def _fragmentation(self, group: Group, counts: Counter[str]) -> str | None:
+        ask, wanted = group.spec.ask, group.width * group.spec.ask.gpus
+        if not wanted or f"less than {ask.describe('gpu')} free" not in counts:
+            return None
+        buckets = self._cluster.index.buckets()
+        suitable = (b for b in buckets if not isinstance(b.room.hardware.wants(ask), str))
+        free = sum(bucket.room.free_gpus * len(bucket.nodes) for bucket in suitable)
+        if free < wanted or ask.gpu_models or ask.gpu_memory_mib or ask.min_gpu_memory_mib:
+            return None
+        return f"{free / WHOLE:.4g} GPUs are free in all, but fragmented"
+
+    def _standing(self, group: Group, ahead: int) -> str:
+        if (claim := self._cluster.claims.get(group)) and (count := len(set(claim.nodes))):
+            where = claim.nodes[0].name if count == 1 else f"{count} workers"
+            how = "being taken back" if claim.by_right else "held back"
+            return f"Room on {where} is {how} for it"
+        if not ahead:
+            return ""
+        first = self.ahead(group)[0][0][0].app.record
+        others = f" and {ahead - 1} more are" if ahead > 1 else " is"
+        return f"Application {first.id} ({first.user}){others} ahead"
+
+    def _starts_in_s(self, group: Group) -> float | None:
+        cluster = self._cluster
+        if (claim := cluster.claims.get(group)) and claim.nodes:
+            when = max(start_estimates.free_by(cluster, node, group) for node in claim.nodes)
+        else:
+            when = start_estimates.soonest(cluster, group)[0] if cluster.time_limited else math.inf
+        return when - cluster.now if when < math.inf else None
+
+    def ahead(self, group: Group) -> list[tuple[list[Group], int]]:
+        """Lines, each with how many at its front would be served before this group as things stand.
+
+        Other users take turns with this one, so only their next counts, unless it has priority.
+        """
+        cluster, own = self._cluster, group.line
+        assert own
+        if self._order is None:
+            allowed = (
+                k for k, v in cluster.lines.items() if not backfill.over_limit(cluster, v[0])
+            )
+            self._order = list(fair_share.Turns(cluster, allowed))
+        found, passed = [], False
+        for line in self._order if own in self._order else [own]:
+            waiting, peer = cluster.lines[line], line.kind.queue == own.kind.queue
+            passed |= line == own
+            if peer and (line.user, line.kind.priority) == (own.user, own.kind.priority):
+                count = bisect.bisect_left(waiting, pending.age(group), key=pending.age)
+            elif passed:
+                count = 0
+            else:
+                count = len(waiting) if peer and line.kind.priority > own.kind.priority else 1
+            if count and bool(line.kind.shape.ask.gpus) == bool(own.kind.shape.ask.gpus):
+                found.append((waiting, count))
+        return found

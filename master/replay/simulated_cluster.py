@@ -1,0 +1,59 @@
+"""The core on a fake clock, with workers that start whatever they are told to and nothing more."""
+
+from gpuyard.model.devices import GPU, Device
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import JOB, AppSpec, Ask, GroupSpec, Program
+from gpuyard.model.states import ContainerState, Offer, Outcome, Report
+
+from ..core import state
+from ..core.config import Config
+from ..core.events import apps, timeouts, workers
+from ..core.lifecycle import launching
+from ..core.records import Container
+from ..core.scheduling import scheduler
+
+_PROGRAM = Program((b"replayed",))
+
+
+class Bench:
+    def __init__(self) -> None:
+        never_silent = Settings({"spark.worker.timeout": "36500d"})
+        self.cluster = state.Cluster(Config.of(never_silent), {}, wall=0)
+
+    def add_worker(
+        self, name: str, millicores: int, memory_mib: int, gpus: int, model: str
+    ) -> None:
+        devices = {GPU: tuple(Device(str(n), model=model) for n in range(gpus))}
+        offer = Offer(name, name, "", name, name, millicores, memory_mib, devices)
+        workers.register(self.cluster, offer, [], {})
+
+    def submit(self, user: str, ask: Ask, nodes: int = 1) -> state.App:
+        job = GroupSpec(JOB, ask, _PROGRAM, count=nodes, gang=nodes > 1)
+        return apps.submit(self.cluster, user, "", AppSpec("", (job,), wait_for_workers=True))
+
+    def finish(self, app: state.App) -> None:
+        for container in list(app.containers.values()):
+            self._report(container, Outcome(ContainerState.EXITED, 0))
+
+    def set_time(self, now: float) -> None:
+        self.cluster.now = self.cluster.wall = now
+
+    def settle(self) -> list[state.App]:
+        """Schedules, and returns the applications that started."""
+        cluster, started = self.cluster, {}
+        while True:
+            timeouts.advance(cluster)
+            scheduler.schedule(cluster)
+            orders = cluster.take_effects().orders
+            for order in orders:
+                if isinstance(order, state.Prepare):
+                    launching.prepared(cluster, order.container, port=1)
+                elif isinstance(order, state.Start):
+                    self._report(order.container, None)
+                    started[order.container.app] = order.group.app
+            if not any(isinstance(order, state.Prepare) for order in orders):
+                return list(started.values())
+
+    def _report(self, container: Container, outcome: Outcome | None) -> None:
+        report = Report(container.id, container.allocation, started=True, outcome=outcome)
+        workers.report(self.cluster, self.cluster.nodes[container.worker or ""], report)

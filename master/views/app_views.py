@@ -1,0 +1,336 @@
+"""Applications and the elements of arrays, as clients see them."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from gpuyard.model import keys
+from gpuyard.model.arrays import Indices
+from gpuyard.model.devices import GPU
+from gpuyard.model.errors import GpuyardError, NotFound
+from gpuyard.model.settings import redact_arguments
+from gpuyard.model.spec import DRIVER, EXECUTOR, REPLICA
+from gpuyard.model.states import AppState, Transition, WorkerState
+from gpuyard.model.units import CORE, WHOLE, plural, ratio
+from gpuyard.model.views import (
+    AppDetails,
+    AppSummary,
+    AppView,
+    ContainerView,
+    Outline,
+    ReplicaView,
+    ServiceView,
+    WhyView,
+)
+
+from ..core.queues import fair_share
+from ..core.records import AppRecord, Container, Elements, Verdict
+from ..core.scheduling.explain import Explainer
+from ..core.state import App, Cluster
+from ..storage.store import Store
+from . import cluster_views
+
+ENDED_SHOWN, ENDED_SHOWN_BRIEFLY = 1000, 16
+AHEAD_SHOWN = 10
+WORKERS_SHOWN = 64
+REASONS_BUDGET_S = 0.005
+ARGUMENTS_SHOWN, ARGUMENT_BYTES = 100, 1000
+
+
+def container_view(container: Container) -> ContainerView:
+    outcome, allocation = container.outcome, container.allocation
+    return ContainerView(
+        id=container.id,
+        group=container.group,
+        worker=container.worker,
+        state=container.state,
+        cores=ratio(allocation.millicores, CORE),
+        memory_mib=allocation.memory_mib,
+        resources=allocation.addresses(),
+        gpus=ratio(allocation.gpus, WHOLE),
+        exit_code=outcome.exit_code if outcome else None,
+        reason=outcome.reason if outcome else container.stop_reason,
+        attempt=container.attempt,
+        index=container.index,
+        rank=container.rank,
+        pid=container.pid,
+        folder=container.folder,
+        started_at=container.started_at,
+        ended_at=container.ended_at,
+        simulated=container.simulated,
+        unmanaged=container.worker is None,
+        has_logs=container.has_logs,
+        cause=container.cause,
+        host=container.host,
+        port=container.port,
+    )
+
+
+def _elements_of(record: AppRecord) -> Elements | None:
+    return next((each.elements for each in record.groups.values() if each.elements), None)
+
+
+class AppViews:
+    """For one query, made after the batch has been saved."""
+
+    def __init__(self, cluster: Cluster, store: Store) -> None:
+        self._cluster, self._store = cluster, store
+        self._explain = Explainer(cluster)
+        self._reasons: dict[int, str | None] = {}
+
+    def summary(self, record: AppRecord, explained: bool = True) -> AppSummary:
+        """Why an application waits can take long to find, and changes when others do."""
+        return AppSummary(**self._whole(record, explained))
+
+    def reasons(self, app_ids: Iterable[int]) -> dict[int, str | None]:
+        deadline, found = time.monotonic() + REASONS_BUDGET_S, {}
+        for app_id in app_ids:
+            app = self._cluster.apps.get(app_id)
+            found[app_id] = self._reason(app) if app else None
+            if time.monotonic() > deadline:
+                break
+        return found
+
+    def details(self, app_id: int) -> AppDetails:
+        spec = self._store.spec(app_id)
+        programs = (g.program for g in spec.groups if g.program and g.name != EXECUTOR)
+        argv = next((program.argv for program in programs), ())
+        words = [
+            arg[:ARGUMENT_BYTES].decode(errors="backslashreplace") for arg in argv[:ARGUMENTS_SHOWN]
+        ]
+        return AppDetails(
+            redact_arguments(words) + ["…"] * (len(argv) > len(words)), spec.shown_conf
+        )
+
+    def outline(self, record: AppRecord) -> Outline:
+        spec = (
+            app.spec if (app := self._cluster.apps.get(record.id)) else self._store.spec(record.id)
+        )
+        driven = any(group.name == DRIVER and group.program for group in spec.groups)
+        command = spec.shown_conf.get(keys.MAIN_CLASS.name, spec.name) if driven else None
+        asks = {group.name: group.ask for group in spec.groups}
+        return Outline(self.status(record, None, brief=True), asks, command, spec.kind, spec.tags)
+
+    def _overuse(self, app: App | None) -> Iterable[str]:
+        for container in app.containers.values() if app else ():
+            node = self._cluster.nodes.get(container.worker or "")
+            if node and container.allocation.gpus % WHOLE:
+                for device in container.allocation.among(node.devices)[GPU]:
+                    if over := cluster_views.overuse(node, device).get(container.app):
+                        yield over
+
+    def status(
+        self, record: AppRecord, index: int | None, brief: bool = False, explained: bool = True
+    ) -> AppView:
+        app = self._cluster.apps.get(record.id)
+        ending = record.verdict
+        if index is None:
+            ended = []
+            if record.launched > (len(app.containers) if app else 0):
+                ended = self._store.last_ended(
+                    record.id, ENDED_SHOWN_BRIEFLY if brief else ENDED_SHOWN
+                )
+            shown = sorted(
+                [*ended, *(app.containers.values() if app else ())], key=lambda c: c.serial
+            )
+            fields, history = self._whole(record, explained), record.history
+        else:
+            if index not in self._indices(record):
+                raise GpuyardError(f"application {record.id} has no element {index}")
+            shown = self._store.runs_of(record.id, index)
+            fields, history = self._element(record, index, shown)
+            ending = ending or (shown[-1].verdict if shown else None)
+        fields["simulated"] = any(container.simulated for container in shown)
+        return AppView(
+            **fields,
+            history=history,
+            containers=list(map(container_view, shown)),
+            ending=ending.state if ending and not fields["state"].ended else None,
+            warnings=[*record.warnings, *self._overuse(app)],
+            version=record.version,
+            attempt=max((progress.attempt for progress in record.groups.values()), default=1),
+            tracking_url=record.tracking_url,
+            service=self.service(record, fields["reason"]) if record.service else None,
+            launched=record.launched
+            if index is None
+            else max((c.serial for c in shown), default=0),
+        )
+
+    def services(self, name: str | None) -> list[ServiceView]:
+        live = self._cluster.services
+        if name is not None and name not in live:
+            raise NotFound(f"no service named {name} is running; see `gpuyard service list`")
+        chosen = (live[each] for each in ([name] if name else sorted(live)))
+        return [self.service(app.record, self._reason(app)) for app in chosen]
+
+    def service(self, record: AppRecord, reason: str | None = None) -> ServiceView:
+        app, progress = self._cluster.apps.get(record.id), record.groups[REPLICA]
+        rollout = progress.rollout
+        assert rollout
+        replicas = [
+            ReplicaView(
+                container=c.id,
+                worker=c.worker or "",
+                host=c.host or "",
+                port=c.port,
+                ready=c.ready,
+                confirmed=self._cluster.nodes[c.worker or ""].state is WorkerState.ALIVE,
+                version=c.version,
+                resources=c.allocation.addresses(),
+            )
+            for c in (app.groups[REPLICA].active.values() if app else ())
+        ]
+        return ServiceView(
+            name=record.name,
+            id=record.id,
+            user=record.user,
+            state=record.state,
+            target=0 if record.verdict else progress.target or 0,
+            ready=sum(replica.ready for replica in replicas),
+            replicas=replicas,
+            version=rollout.version,
+            updating=rollout.updating,
+            halted=rollout.halted,
+            failures=progress.failures,
+            last_failure=progress.last_failure,
+            last_failed=rollout.last_failed,
+            skipped={worker: skip.why for worker, skip in rollout.skipped.items()},
+            reason=reason,
+        )
+
+    def elements(
+        self, record: AppRecord, start: int, limit: int, state: AppState | None = None
+    ) -> list[AppSummary]:
+        def row(index: int) -> AppSummary:
+            runs = self._store.runs_of(record.id, index)
+            return AppSummary(**self._element(record, index, runs)[0])
+
+        indices, elements = self._indices(record), _elements_of(record)
+        assert elements
+        if state is None:
+            return list(map(row, itertools.islice(indices.starting_at(start), limit)))
+        # Those that have ended are in the store, the unstarted are alike, and the rest are few.
+        app = self._cluster.apps.get(record.id)
+        live = {c.index for c in app.containers.values() if c.index is not None} if app else set()
+        few = live | elements.again.keys() | elements.killed_unrun.keys()
+        ended = self._store.elements_that_ended(record.id, state, start, limit + len(live))
+        found = {index for index in ended if index not in few}
+        found |= {index for index in few if index >= start and row(index).state is state}
+        if state is (record.verdict.state if record.verdict else AppState.ACCEPTED):
+            unstarted = (
+                i for i in indices.starting_at(max(start, elements.cursor)) if i not in few
+            )
+            found.update(itertools.islice(unstarted, limit))
+        return list(map(row, sorted(found)[:limit]))
+
+    def why(self, record: AppRecord, index: int | None) -> WhyView:
+        status, cluster = self.status(record, index, brief=True), self._cluster
+        app = cluster.apps.get(record.id)
+        wait = self._explain(app) if app and (index is None or status.state == "ACCEPTED") else None
+        if wait is None or wait.group is None:
+            return WhyView(id=status.id, state=status.state, reason=status.reason)
+        group, user, queue = wait.group, record.user, record.queue
+        ahead = (each.app.id for line, count in self._explain.ahead(group) for each in line[:count])
+        used_h, holding = fair_share.decayed_use_s(cluster, user) / 3600, cluster.held.by_user[user]
+        details = [
+            f"{user} holds {holding / WHOLE:g} GPUs, and has used {used_h:.3g} GPU-hours lately"
+        ]
+        if promised := fair_share.guarantee(cluster, queue):
+            used = cluster.held.by_queue[queue] / WHOLE
+            details.append(
+                f"queue {queue} holds {used:g} GPUs, and is guaranteed {promised / WHOLE:g}"
+            )
+        width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
+        return WhyView(
+            id=status.id,
+            state=status.state,
+            reason=status.reason,
+            wants=f"{width}{group.spec.ask}",
+            obstacles=dict((wait.obstacles or Counter()).most_common()),
+            ahead=list(itertools.islice(ahead, AHEAD_SHOWN)),
+            ahead_count=wait.ahead,
+            estimated_start=None if wait.starts_in_s is None else cluster.wall + wait.starts_in_s,
+            details=details,
+        )
+
+    def _reason(self, app: App) -> str | None:
+        if app.id not in self._reasons:
+            self._reasons[app.id] = self._explain(app).reason
+        return self._reasons[app.id]
+
+    def _indices(self, record: AppRecord) -> Indices:
+        app = self._cluster.apps.get(record.id)
+        spec = app.spec if app else self._store.spec(record.id)
+        for group in spec.groups:
+            if group.array:
+                return group.array
+        raise GpuyardError(f"application {record.id} is not an array, so it has no elements")
+
+    def _whole(self, record: AppRecord, explained: bool = True) -> dict[str, Any]:
+        app = self._cluster.apps.get(record.id)
+        live = list(app.containers.values()) if app else []
+        reason = self._reason(app) if app and explained else None
+        verdict = Verdict(record.state, None, reason) if app else record.verdict
+        counts, progress = None, record.progress
+        if elements := _elements_of(record):
+            counts = Counter[str](elements.ended)
+            unrun = AppState.ACCEPTED if app else record.state
+            counts += {unrun: elements.unstarted + len(elements.again), AppState.RUNNING: len(live)}
+            progress = sum(elements.ended.values()) / counts.total()
+        assert verdict
+        return _fields(record, record.history, verdict, live) | {
+            "id": record.id,
+            "elements": counts,
+            "progress": progress,
+        }
+
+    def _element(
+        self, record: AppRecord, index: int, runs: list[Container]
+    ) -> tuple[dict[str, Any], list[Transition]]:
+        """An element has no record: its state follows from its containers and its array's."""
+        app, elements = self._cluster.apps.get(record.id), _elements_of(record)
+        assert elements
+        history = record.history[:4]  # up to ACCEPTED
+        for run in runs:
+            history.append(Transition(AppState.RUNNING, run.started_at or run.placed_at))
+            if run.ended_at and not run.verdict:
+                history.append(Transition(AppState.ACCEPTED, run.ended_at))
+        live = [container for container in runs if container.outcome is None]
+        if live:
+            verdict = Verdict(history[-1].state, None, live[0].stop_reason)
+        elif runs and runs[-1].verdict:
+            verdict = runs[-1].verdict
+        elif index in elements.killed_unrun:
+            verdict = Verdict(AppState.KILLED, None, elements.killed_unrun[index])
+        elif record.verdict:
+            verdict = Verdict(record.verdict.state, None, record.verdict.reason)
+        else:
+            verdict = Verdict(AppState.ACCEPTED, None, self._reason(app) if app else None)
+        if verdict.state.ended:
+            at = runs[-1].ended_at if runs else None
+            history.append(Transition(verdict.state, at or record.history[-1].at))
+        fields = _fields(record, history, verdict, live)
+        return fields | {"id": f"{record.id}.{index}", "elements": None, "progress": None}, history
+
+
+def _fields(
+    record: AppRecord, history: list[Transition], now: Verdict, live: list[Container]
+) -> dict[str, Any]:
+    times = {step.state: step.at for step in history}
+    return {
+        "name": record.name,
+        "user": record.user,
+        "queue": record.queue,
+        "priority": record.priority,
+        "state": now.state,
+        "exit_code": now.exit_code,
+        "reason": now.reason,
+        "gpus": ratio(sum(container.allocation.gpus for container in live), WHOLE),
+        "simulated": any(container.simulated for container in live),
+        "workers": list(dict.fromkeys(c.worker for c in live if c.worker))[:WORKERS_SHOWN],
+        "submitted_at": history[0].at,
+        "started_at": times.get(AppState.RUNNING),
+        "ended_at": history[-1].at if now.state.ended else None,
+    }

@@ -1,0 +1,239 @@
+"""Workers, GPUs, queues and usage, as clients see them."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import astuple
+
+from gpuyard.model.devices import GPU, Device, Health, Reading, addresses, any_simulated, natural
+from gpuyard.model.keys import Quota
+from gpuyard.model.states import WorkerState
+from gpuyard.model.units import CORE, WHOLE, format_duration, format_size, ratio
+from gpuyard.model.views import (
+    Amounts,
+    Capacity,
+    GpuView,
+    QueueView,
+    UsageView,
+    UserView,
+    WorkerView,
+)
+from gpuyard.wire.messages import requests as rq
+
+from ..core.config import DEFAULT_QUEUE
+from ..core.queues import fair_share
+from ..core.resources.fit import Room
+from ..core.resources.worker import Node
+from ..core.state import Cluster
+from ..storage.store import Store
+
+Row = TypeVar("Row")
+
+
+def queues(cluster: Cluster) -> list[QueueView]:
+    running, waiting = +cluster.running, cluster.admitted - cluster.running
+    held = cluster.held
+
+    def limit(quota: Quota | None) -> int | float | None:
+        return quota and ratio(quota.of(cluster.capacity), WHOLE)
+
+    return [
+        QueueView(
+            name=name,
+            guarantee=ratio(fair_share.guarantee(cluster, name), WHOLE),
+            ceiling=limit(queue.ceiling),
+            user_limit=limit(queue.user_limit),
+            max_time_s=queue.max_time_s,
+            max_idle_s=queue.max_idle_s,
+            max_priority=queue.max_priority,
+            users=None if queue.users is None else sorted(queue.users),
+            gpus=ratio(held.by_queue[name], WHOLE),
+            gpus_preemptible=ratio(held.by_queue[name] - held.firmly[name], WHOLE),
+            running=running[name],
+            waiting=waiting[name],
+        )
+        for name in sorted({DEFAULT_QUEUE, *cluster.queues, *running, *waiting})
+        for queue in [cluster.queue(name)]
+    ]
+
+
+def capacity(cluster: Cluster) -> Capacity:
+    def amounts(rooms: list[Room], combine: Callable[[list[int]], int]) -> Amounts:
+        shares: dict[str, list[int]] = {}
+        for room in rooms:
+            own: Counter[str] = Counter()
+            for (resource, _), free in zip(room.hardware.slots, room.free, strict=True):
+                own[resource] += free
+            for resource, amount in own.items():
+                shares.setdefault(resource, []).append(amount)
+        return Amounts(
+            ratio(combine([0, *(room.millicores for room in rooms)]), CORE),
+            combine([0, *(room.memory_mib for room in rooms)]),
+            {resource: ratio(combine(each), WHOLE) for resource, each in shares.items()},
+        )
+
+    alive = [node for node in cluster.nodes.values() if node.state is WorkerState.ALIVE]
+    whole, free = [node.hardware.empty for node in alive], [node.room for node in alive]
+    return Capacity(len(alive), amounts(whole, sum), amounts(free, sum), amounts(whole, max))
+
+
+def users(cluster: Cluster) -> list[UserView]:
+    held = cluster.held.by_user
+    return [
+        UserView(name, ratio(held[name], WHOLE), fair_share.decayed_use_s(cluster, name) / 3600)
+        for name in cluster.accounts
+    ]
+
+
+def usage(cluster: Cluster, store: Store, request: rq.GetUsage) -> rq.Usages:
+    since, until = (
+        request.since,
+        cluster.wall if request.until is None else min(request.until, cluster.wall),
+    )
+    totals = {(user, queue): used for user, queue, used in store.usage(since, until)}
+    for node in cluster.nodes.values():
+        for container in node.containers.values():
+            if container.started_at is not None:
+                record = cluster.apps[container.app].record
+                used = container.allocation.gpus * max(0, until - max(since, container.started_at))
+                totals[record.user, record.queue] = (
+                    totals.get((record.user, record.queue), 0) + used
+                )
+    rows = [UsageView(*who, used / WHOLE / 3600) for who, used in totals.items() if used > 0]
+    if request.after is None:
+        return rq.Usages(sorted(rows, key=lambda row: -row.gpu_hours))
+    by_name = {f"{row.user} {row.queue}": row for row in rows}
+    names = sorted(name for name in by_name if name > request.after)[: rq.PAGE_ROWS]
+    last = names[-1] if len(names) == rq.PAGE_ROWS else None
+    return rq.Usages([by_name[name] for name in names], last)
+
+
+def _page(
+    cluster: Cluster, after: str | None, rows_of: Callable[[Node], list[Row]]
+) -> tuple[list[Row], str | None]:
+    """The rows of whole workers, in the order of their names, and where the next page starts."""
+    start, rows = (natural(after or ""), after or ""), list[Row]()
+    later = (node for node in cluster.nodes.values() if node.sort_key > start)
+    for node in sorted(later, key=lambda node: node.sort_key):
+        rows += rows_of(node)
+        if after is not None and len(rows) >= rq.PAGE_ROWS:
+            return rows, node.name
+    return rows, None
+
+
+def workers(cluster: Cluster, after: str | None = None) -> rq.Workers:
+    return rq.Workers(*_page(cluster, after, lambda node: [worker(cluster, node)]))
+
+
+def worker(cluster: Cluster, node: Node) -> WorkerView:
+    offer, offered = node.offer, addresses(node.devices)
+    sick = [f"{key}: {now.reason}" for key, now in node.readings.items() if "=" in key]
+    sick += (f"GPU {address} is not used: {why}" for address, why in node.duplicates.items())
+    return WorkerView(
+        name=node.name,
+        state=node.state,
+        host=offer.host,
+        cores=ratio(offer.millicores, CORE),
+        cores_free=ratio(node.free_millicores, CORE),
+        memory_mib=offer.memory_mib,
+        memory_free_mib=node.free_memory_mib,
+        resources=offered,
+        resources_free={
+            name: [address for address in listed if _free(node, name, address) == WHOLE]
+            for name, listed in offered.items()
+        },
+        simulated=any_simulated(node.devices),
+        labels=offer.labels,
+        containers=len(node.containers),
+        problem="; ".join(
+            map(str, filter(None, [node.drain, offer.refusing, offer.problem, *sick]))
+        )
+        or None,
+        refusing=node.refusing is not None,
+        heard_at=round(cluster.wall - cluster.now + node.heard_at, 3),
+        drained=node.drain is not None,
+        drain_deadline=node.drain.deadline if node.drain else None,
+        features=sorted(offer.features),
+        max_containers=offer.max_containers,
+    )
+
+
+def _free(node: Node, resource: str, address: str) -> int:
+    another_has_it = resource == GPU and address in node.duplicates
+    return 0 if another_has_it else node.free_share(resource, address)
+
+
+def gpus(cluster: Cluster, after: str | None = None) -> rq.Gpus:
+    return rq.Gpus(*_page(cluster, after, lambda node: gpus_of(cluster, node)))
+
+
+def overuse(node: Node, device: Device) -> dict[int, str]:
+    """By application: those with more of this card's memory than their share of it."""
+    reading, found = node.readings.get(device.address), {}
+    used: Counter[str | None] = Counter()
+    for process in reading.processes if reading else ():
+        used[process.container] += process.memory_mib or 0
+    for container in filter(None, (node.containers.get(holder or "") for holder in used)):
+        for resource, address, share in map(astuple, container.allocation.holds):
+            if (resource, address) == (GPU, device.address) and device.memory_mib:
+                allowed_mib = share * device.memory_mib / WHOLE
+                if used[container.id] > allowed_mib and share < WHOLE:
+                    found[container.app] = (
+                        f"application {container.app} uses {format_size(used[container.id])} of "
+                        f"GPU {address} of {node.name}, over its share of "
+                        f"{format_size(allowed_mib)}"
+                    )
+    return found
+
+
+def _idle_since(cluster: Cluster, node: Node, address: str, holders: list[str]) -> float | None:
+    starts = [
+        node.containers[h].started_at or cluster.wall for h in holders if h in node.containers
+    ]
+    if address not in node.idle or not starts or node.state is not WorkerState.ALIVE:
+        return None
+    since = max(min(starts), cluster.wall - cluster.now + node.quiet_since[address])
+    return since if cluster.wall - since >= cluster.config.idle_after_s else None
+
+
+def gpus_of(cluster: Cluster, node: Node) -> list[GpuView]:
+    holders: dict[str, list[str]] = {}
+    for holder, allocation in node.holdings.items():
+        for address in allocation.addresses().get(GPU, ()):
+            holders.setdefault(address, []).append(holder)
+    rows = []
+    for device in node.devices.get(GPU, ()):
+        reading = node.readings.get(device.address, Reading())
+        if node.state is not WorkerState.ALIVE:
+            reading = Reading(Health.STALE, "its worker is not connected")
+        held_by = holders.get(device.address, [])
+        outside = [holder for holder in held_by if holder not in node.containers]
+        held_back = f"held until the processes of {outside[0]} are gone" if outside else None
+        idle_since = _idle_since(cluster, node, device.address, held_by)
+        idle = idle_since and f"held but idle for {format_duration(cluster.wall - idle_since)}"
+        remarks = [reading.reason, held_back, *overuse(node, device).values(), idle]
+        rows.append(
+            GpuView(
+                worker=node.name,
+                address=device.address,
+                uuid=device.uuid,
+                model=device.model,
+                memory_mib=device.memory_mib,
+                free=ratio(_free(node, GPU, device.address), WHOLE),
+                health=reading.health,
+                reason="; ".join(each for each in remarks if isinstance(each, str)) or None,
+                apps=sorted({int(holder.partition("-")[0]) for holder in held_by}),
+                simulated=device.simulated,
+                shared_memory=device.shared_memory,
+                utilization=reading.utilization,
+                memory_used_mib=reading.memory_used_mib,
+                temperature_c=reading.temperature_c,
+                power_w=reading.power_w,
+                numa_node=device.numa_node,
+                nvlinks=device.nvlinks,
+                processes=reading.processes,
+                idle_since=idle_since,
+            )
+        )
+    return rows

@@ -1,0 +1,84 @@
+"""Whose request this is. Only the master can say what a token may do, so each is tried there."""
+
+import functools
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from starlette.requests import Request
+
+from gpuyard.driver.client.client import Client
+from gpuyard.driver.monitoring.cluster_cache import Mirror
+from gpuyard.model import keys
+from gpuyard.model.errors import Denied
+from gpuyard.wire.address import parse_url
+from gpuyard.wire.home import Contact
+from gpuyard.wire.tokens import Token
+
+from .launcher import Brief
+
+SIGNED_IN_S = 7 * 24 * 3600
+MAX_SIGNED_IN = 10_000
+MAX_CLIENTS = 64
+
+
+class Visitors:
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        # Cookies are shared by all ports of a host, so it holds no token, and names its cluster.
+        self.cookie = f"gpuyard-{brief.server_key[:4].hex()}"
+        self._signed_in: dict[str, tuple[str, float]] = {}
+        self._client_for = functools.lru_cache(MAX_CLIENTS)(self._connect)
+        self._mirror, self._lock = Mirror(), threading.Lock()
+
+    def client(self, request: Request) -> Client:
+        scheme, _, text = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return self._client_for(text)
+        text, until = self._signed_in.get(request.cookies.get(self.cookie, ""), ("", 0))
+        if time.time() > until:
+            raise Denied("this needs a token: send `Authorization: Bearer TOKEN`, or sign in")
+        return self._client_for(text)
+
+    def stock_client(self, request: Request) -> Client:
+        """For Spark's and YARN's own clients, which send no token.
+
+        A browser is never taken for one: a page could reach this port through it, even under a
+        name of the page's own that has been pointed at this host.
+        """
+        headers = request.headers
+        if "authorization" in headers or self.cookie in request.cookies:
+            return self.client(request)
+        browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/")
+        if browser or self._brief.stock_token is None:
+            hint = f"; {keys.WEB_STOCK_USER.name} lets in programs that cannot" * (not browser)
+            raise Denied(f"this needs a token: send `Authorization: Bearer TOKEN`{hint}")
+        return self._client_for(self._brief.stock_token)
+
+    def sign_in(self, text: str) -> str:
+        """The cookie's value."""
+        if self._client_for(text).info().user is None:
+            raise Denied("that is a worker's token; sign in with a person's")
+        if len(self._signed_in) >= MAX_SIGNED_IN:
+            self._signed_in.pop(next(iter(self._signed_in)), None)
+        self._signed_in[value := secrets.token_urlsafe()] = text, time.time() + SIGNED_IN_S
+        return value
+
+    def sign_out(self, request: Request) -> None:
+        self._signed_in.pop(request.cookies.get(self.cookie, ""), None)
+
+    @contextmanager
+    def mirror(self, client: Client) -> Iterator[Mirror]:
+        """All users may see the same, so they share a copy. Each must first bring it up to date."""
+        client.info()  # outside the lock, where a bad token delays nobody
+        with self._lock:
+            self._mirror.catch_up(client)
+            yield self._mirror
+
+    def _connect(self, text: str) -> Client:
+        token = Token.parse(text, "the request")
+        if token.server_key != self._brief.server_key:
+            raise Denied("the token belongs to another cluster")
+        return Client(Contact(parse_url(self._brief.master), token))

@@ -1,0 +1,49 @@
+"""One request, as its handler sees it."""
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gpuyard.driver.client.client import Client
+from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
+
+from .logins import Visitors
+
+T = TypeVar("T")
+_STATUS = {BadInput: 400, Denied: 401, Forbidden: 403, NotFound: 404, Unavailable: 503}
+
+
+@dataclass
+class Visit:
+    request: Request
+    visitors: Visitors
+    body: bytes = b""
+
+    @property
+    def client(self) -> Client:
+        return self.visitors.client(self.request)
+
+    @property
+    def stock_client(self) -> Client:
+        return self.visitors.stock_client(self.request)
+
+    def __getitem__(self, name: str) -> str:
+        """A part of the path, or else of the query."""
+        return str(self.request.path_params.get(name) or self.request.query_params.get(name, ""))
+
+    def json(self, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(self.body, type=kind, strict=False)
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"the request's JSON is not usable: {error}") from None
+
+
+def as_json(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def status_of(error: GpuyardError) -> int:
+    return next((status for kind, status in _STATUS.items() if isinstance(error, kind)), 409)

@@ -1,0 +1,77 @@
+"""The routes, and what every request goes through: its size, its origin, and its errors."""
+
+from collections.abc import Callable, Mapping
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from gpuyard.model.errors import BadInput, Forbidden, GpuyardError
+
+from . import metrics, pages, services, spark_rest, yarn_rest
+from .launcher import Brief
+from .logins import Visitors
+from .request import Visit, as_json, status_of
+
+MAX_BODY_BYTES = 1 << 20
+
+Handler = Callable[[Visit], Response]
+OnError = Callable[[Visit, GpuyardError], Response]
+
+
+def _json_error(_: Visit, error: GpuyardError) -> Response:
+    return as_json({"error": str(error)}, status_of(error))
+
+
+def build(brief: Brief) -> Starlette:
+    visitors = Visitors(brief)
+    tables: list[tuple[Mapping[str, Handler], OnError]] = [
+        ({"GET /healthz": lambda _: PlainTextResponse("ok\n")}, _json_error),
+        ({**metrics.ROUTES, **services.ROUTES}, _json_error),
+        (pages.ROUTES, pages.error_page),
+        (yarn_rest.ROUTES, yarn_rest.error_reply),
+        (spark_rest.ROUTES, spark_rest.error_reply),
+    ]
+    return Starlette(
+        routes=[
+            _route(visitors, where, handler, on_error)
+            for table, on_error in tables
+            for where, handler in table.items()
+        ]
+    )
+
+
+def _route(visitors: Visitors, where: str, handler: Handler, on_error: OnError) -> Route:
+    async def endpoint(request: Request) -> Response:
+        visit = Visit(request, visitors)
+        try:
+            if request.method not in ("GET", "HEAD"):
+                _refuse_other_origins(request)
+                visit.body = await _body(request)
+            response = await run_in_threadpool(handler, visit)
+        except GpuyardError as error:
+            response = on_error(visit, error)
+        if response.status_code == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
+        return response
+
+    method, path = where.split()
+    return Route(path, endpoint, methods=method.split(","))
+
+
+def _refuse_other_origins(request: Request) -> None:
+    """A browser says which page made a request. Other programs say nothing."""
+    origin = request.headers.get("origin")
+    if origin and origin.partition("://")[2] != request.headers.get("host"):
+        raise Forbidden(f"a page from {origin} may not make changes here")
+
+
+async def _body(request: Request) -> bytes:
+    body = b""
+    async for chunk in request.stream():
+        if len(body := body + chunk) > MAX_BODY_BYTES:
+            raise BadInput(f"the request is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+    return body

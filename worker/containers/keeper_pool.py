@@ -1,0 +1,272 @@
+"""The daemon's side of its keepers: starting, reusing and finding them again."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.json import decode, encode
+
+from gpuyard.driver.host import processes
+from gpuyard.model.states import Outcome
+from gpuyard.wire.loop import Loop
+
+from ..files.background import Background, Result, outcome_of
+
+MODULE = "gpuyard.worker.keeper"
+ANSWER_TIMEOUT_S = 5
+RETRY_S = 0.002
+MAX_BEHIND_BYTES = 4 << 20
+IDLE_S = 30
+"""Keepers beyond one spare are let go after this long. Reuse saves each launch a Python start."""
+
+
+_Started = tuple[str, socket.socket, subprocess.Popen[bytes]]
+
+
+class News(Struct):
+    op: str
+    started: bool = False
+    pid: int | None = None
+    outcome: Outcome | None = None
+    lingering: bool = False
+    at: float | None = None  # of the outcome, on `keeper.now`
+    shortage: str | None = None
+    unwritten: bool = False  # the disk has yet to take the last of its output
+    ref: int = 0
+    body: Raw = Raw()
+
+
+def running() -> dict[int, Path]:
+    """This account's keepers on this machine, each with the path that its socket was given.
+
+    Reading a command line can hang with its process, so that of a job is never read.
+    """
+    found, own_tag = {}, processes.tag_of(os.getpid())
+    for pid in processes.session_leaders():
+        with suppress(OSError):
+            if os.stat(f"/proc/{pid}").st_uid == os.geteuid() and processes.tag_of(pid) == own_tag:
+                words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+                if words[-4:-3] == [MODULE]:
+                    found[pid] = Path(words[-2])
+    return found
+
+
+def holding(pids: Collection[int]) -> set[int]:
+    """The keepers whose children these processes are."""
+    tree = processes.parents()
+    return running().keys() & {tree.get(pid, 0) for pid in pids}
+
+
+def any_alive(pids: set[int]) -> bool:
+    return bool(pids and pids & running().keys())
+
+
+class Keeper:
+    """A connection to one. Reaching its socket proves who it is, as a reused pid could not."""
+
+    def __init__(
+        self, loop: Loop, name: str, connection: socket.socket, pid: int | None, adopted: bool
+    ) -> None:
+        self.name, self.adopted, self._pid = name, adopted, pid
+        self.on_news: Callable[[News | None], object] = lambda _: None  # None: it is gone
+        self.idle_since = time.monotonic()
+        self._loop, self._connection, self._inbox = loop, connection, b""
+        self._outbox = bytearray()
+        connection.setblocking(False)
+        loop.watch(connection.fileno(), self._read)
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.fileno() < 0
+
+    @property
+    def behind(self) -> bool:
+        return len(self._outbox) > MAX_BEHIND_BYTES
+
+    def tell(self, op: str, **fields: Any) -> None:
+        """Never blocks: a keeper that is slow must cost neither the daemon nor its own job."""
+        waiting = bool(self._outbox)
+        self._outbox += encode({"op": op, **fields}) + b"\n"
+        if not waiting:
+            self._flush()
+
+    def signal(self, number: signal.Signals) -> None:
+        if self._pid and not self.closed:  # While the connection is open, the pid is its own.
+            processes.signal_all([self._pid], number)
+
+    def _flush(self) -> None:
+        try:
+            del self._outbox[: self._connection.send(self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:  # it is gone, as the next read says
+            self._outbox.clear()
+        if self._outbox:
+            self._loop.later(RETRY_S, self._flush)
+
+    def close(self) -> None:
+        """An idle keeper then exits. A busy one carries on, and waits for the next daemon."""
+        if not self.closed:
+            self._loop.unwatch(self._connection.fileno())
+            self._connection.close()
+
+    def _read(self) -> None:
+        data = b""
+        with suppress(OSError):
+            data = self._connection.recv(1 << 18)
+        if not data:
+            self.close()
+            self.on_news(None)
+        *lines, self._inbox = (self._inbox + data).split(b"\n")
+        for line in lines:
+            self.on_news(decode(line, type=News))
+
+
+class Keepers:
+    def __init__(self, loop: Loop, background: Background, folder: Path) -> None:
+        self._loop, self._background, self._folder = loop, background, folder
+        folder.mkdir(exist_ok=True)
+        self.log = folder / "errors.log"
+        self._idle: list[Keeper] = []
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._stray_tags: set[int] = set()
+        self._earlier = {path.name: pid for pid, path in running().items() if self._is_ours(path)}
+
+    def _is_ours(self, socket_path: Path) -> bool:
+        """It is in this folder, or was in one that had this host's earlier name and is gone."""
+        theirs, ours = socket_path.parent, self._folder
+        if theirs.parts[-2:] != ours.parts[-2:]:  # the cluster's id, and "keepers"
+            return False
+        if theirs.resolve() == ours.resolve():
+            return True
+        renamed = theirs.parts[-3].rpartition("@")[2] != socket.gethostname()
+        return renamed and theirs.parts[:-3] == ours.parts[:-3] and not theirs.exists()
+
+    def take(self, lane: str, then: Callable[[Result[Keeper]], object], within_s: float) -> None:
+        """Gives an idle keeper at once, or else starts one."""
+        while self._idle:
+            if not (keeper := self._idle.pop()).closed:
+                then(lambda: keeper)
+                return
+
+        def started(result: Result[_Started]) -> None:
+            then(outcome_of(lambda: self._welcome(*result())))
+
+        self._background.run(lane, self._spawn, started, within_s)
+
+    def strays(self) -> dict[int, set[int]]:
+        """Jobs of keepers that an earlier daemon started here, and that cannot be reached.
+
+        Each is given by its tag, with the processes to signal in order to end it.
+        """
+        if self._earlier:
+            earlier, self._earlier = set(self._earlier.values()), {}
+            children = (pid for pid, parent in processes.parents().items() if parent in earlier)
+            self._stray_tags = set(filter(None, map(processes.tag_of, children)))
+        found = {tag: left for tag in self._stray_tags if (left := processes.tagged(tag))}
+        self._stray_tags = set(found)
+        return {tag: holding(left) or left for tag, left in found.items()}
+
+    def give_back(self, keeper: Keeper) -> None:
+        keeper.idle_since = time.monotonic()
+        if keeper.adopted:  # it may run an older release
+            keeper.close()
+        else:
+            self._idle.append(keeper)
+
+    def adopt(self, name: str) -> Keeper | None:
+        try:
+            connection = self._connect(name)
+        except (FileNotFoundError, ConnectionRefusedError):
+            return None
+        return Keeper(self._loop, name, connection, self._earlier.pop(name, None), adopted=True)
+
+    def others(self, known: set[str | None]) -> Iterator[bytes]:
+        """The records that are held by busy keepers which no file names."""
+        processes.signal_all(self._earlier.values(), signal.SIGCONT)
+        for name in {path.name for path in self._folder.iterdir() if path.is_socket()} - known:
+            try:
+                with self._connect(name) as connection, connection.makefile("rb") as lines:
+                    connection.settimeout(ANSWER_TIMEOUT_S)
+                    if line := lines.readline():
+                        yield bytes(decode(line, type=News).body)
+            except ConnectionRefusedError:
+                self.discard(name)
+            except OSError:
+                continue
+
+    def discard(self, name: str) -> None:
+        self._background.run(name, (self._folder / name).unlink)
+
+    def tidy(self) -> None:
+        """Keeps one spare ready, lets the long idle go, and reaps those that have exited."""
+        self._children = [child for child in self._children if child.poll() is None]
+        self._idle = [keeper for keeper in self._idle if not keeper.closed]
+        while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_S:
+            self._idle.pop(0).close()
+        if not (self._idle or self._background.waiting("spare keeper")):
+            self._background.run("spare keeper", self._spawn, self._keep_spare)
+
+    def _keep_spare(self, result: Result[_Started]) -> None:
+        with suppress(OSError):  # a launch will try again, and say why it failed
+            self._idle.append(self._welcome(*result()))
+
+    def close(self) -> None:
+        for keeper in self._idle:
+            keeper.close()
+
+    def reap(self, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        for child in self._children:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(0, deadline - time.monotonic()))
+
+    @contextmanager
+    def _short_path(self, name: str) -> Iterator[str]:
+        """A socket's path may be 107 bytes at most, so it is spelled from an open folder."""
+        folder = os.open(self._folder, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{folder}/{name}"
+        finally:
+            os.close(folder)
+
+    def _connect(self, name: str) -> socket.socket:
+        with socket.socket(socket.AF_UNIX) as connection, self._short_path(name) as path:
+            connection.connect(path)
+            return socket.socket(fileno=connection.detach())
+
+    def _spawn(self) -> _Started:
+        name = os.urandom(8).hex()
+        env = {key: value for key, value in os.environ.items() if key != "GPUYARD_TOKEN"}
+        self._folder.mkdir(exist_ok=True)
+        with socket.socket(socket.AF_UNIX) as listener, open(self.log, "ab") as errors:
+            with self._short_path(name) as path:
+                listener.bind(path)
+            listener.listen()
+            with self._connect(name) as connection:
+                module = [sys.executable, "-P", "-m", MODULE]
+                child = subprocess.Popen(
+                    [*module, str(listener.fileno()), str(self._folder / name)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=errors,
+                    stderr=errors,
+                    pass_fds=[listener.fileno()],
+                    start_new_session=True,
+                    cwd="/",
+                    env=env,
+                )
+                return name, socket.socket(fileno=connection.detach()), child
+
+    def _welcome(
+        self, name: str, connection: socket.socket, child: subprocess.Popen[bytes]
+    ) -> Keeper:
+        self._children.append(child)
+        return Keeper(self._loop, name, connection, child.pid, adopted=False)

@@ -1,0 +1,91 @@
+"""From the master's launch to a keeper's order: whose account, which folder, what it may touch."""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import asdict
+
+from gpuyard.model import keys
+from gpuyard.model.devices import GPU, Devices
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import Program
+from gpuyard.model.units import CORE
+from gpuyard.wire.messages.control import Launch
+
+from ..devices import isolation
+from ..files.work_folder import WorkFolder
+from . import command
+from .accounts import Account
+
+
+@dataclass
+class Outfitter:
+    folder: WorkFolder
+    settings: Settings
+    shared_env: dict[str, str]
+    open_files: tuple[int, int]  # the worker's limit as it was started, before it raised it
+    name: str  # these three are the agent's to keep up to date
+    master_ip: str = ""
+    host: str = "localhost"
+
+    def cpus(self, launch: Launch, devices: Devices, taken: Iterable[int]) -> tuple[int, ...]:
+        """The least used; among those, the nearest to its GPUs."""
+        if not (self.settings[keys.PIN_CORES] and "cores" in launch.firm):
+            return ()
+        used, near = Counter(taken), {cpu for gpu in devices.get(GPU, ()) for cpu in gpu.cpus}
+        ranked = sorted(os.sched_getaffinity(0), key=lambda cpu: (used[cpu], cpu not in near, cpu))
+        return tuple(ranked[: math.ceil(launch.allocation.millicores / CORE)])
+
+    def order(
+        self, launch: Launch, program: Program, offered: Devices, account: Account | None, own: Path
+    ) -> tuple[dict[str, Any], command.Command]:
+        """`own` is the folder that the container may write in."""
+        logs, devices = self.folder.container(launch.id), launch.allocation.among(offered)
+        for folder in {logs, own / "work" if command.needs_own_folder(program) else own}:
+            folder.mkdir(parents=True, exist_ok=True)
+        forbidden = None
+        if self.settings[keys.ISOLATION]:
+            forbidden, devices = (
+                isolation.forbidden(offered, devices),
+                isolation.as_seen_inside(devices),
+            )
+        identity = self.shared_env | command.place_variables(launch.place, devices, self.master_ip)
+        identity |= {
+            "GPUYARD_APP_ID": launch.id.partition("-")[0],
+            "GPUYARD_CONTAINER_ID": launch.id,
+            "GPUYARD_WORKER": self.name,
+            "GPUYARD_TOKEN": launch.token,
+        }
+        if launch.serving:
+            identity["GPUYARD_PORT"] = str(launch.serving.port or command.free_port())
+        login = account.variables if account else None
+        built = command.build(program, devices, launch.allocation.millicores, own, identity, login)
+        if account:
+            account.receive(own)
+        return {
+            "argv": [arg.decode("latin-1") for arg in built.argv],
+            "env": {k.decode("latin-1"): v.decode("latin-1") for k, v in built.env.items()},
+            "cwd": built.cwd.decode("latin-1"),
+            "spare_cwd": bytes(own / "work").decode("latin-1") if program.cwd_optional else None,
+            "fallback": built.fallback and [part.decode("latin-1") for part in built.fallback],
+            "stdin": program.stdin,
+            "terminal": program.terminal,
+            "folder": Raw(json.dumps(str(logs))),  # which keeps bytes that are not UTF-8
+            "inherited": program.inherited or {"limits": [("NOFILE", *self.open_files)]},
+            "worker": self.name,
+            "instance": self.folder.instance,
+            "uuids": [device.uuid for held in devices.values() for device in held if device.uuid],
+            "tag": launch.tag,
+            "account": account and (account.entry.pw_uid, account.entry.pw_gid, account.groups),
+            "forbidden": forbidden,
+            "memory_limit": launch.allocation.memory_mib << 20 if "memory" in launch.firm else 0,
+            "log_limit": self.settings[keys.LOG_LIMIT] << 20,
+            **asdict(launch.stopping),
+        }, built

@@ -1,0 +1,150 @@
+"""From the master's launch to a keeper that holds the order.
+
+Every step that touches the disk or looks up an account runs in the background, in the container's
+own lane. The record is written last, just before the keeper is told to start.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from gpuyard.model.devices import Devices
+from gpuyard.model.errors import GpuyardError
+from gpuyard.model.spec import Program
+from gpuyard.model.states import Cause, ContainerState, Outcome
+from gpuyard.wire.messages.control import Launch
+from gpuyard.wire.messages.requests import MAX_REASON
+
+from ..files.background import Background, Result
+from ..files.cache import Cache
+from ..files.work_folder import Record, WorkFolder
+from ..keeper.protocol import SHORTAGES
+from . import readiness
+from .accounts import Account, account_for
+from .availability import DISK_PATIENCE_S, HUNG
+from .keeper_pool import Keeper, Keepers
+from .launch_order import Outfitter
+
+T = TypeVar("T")
+
+
+class _WorkerFault(GpuyardError):
+    """Any container would fail in the same way here."""
+
+
+class Ready(NamedTuple):
+    keeper: Keeper
+    record: Record
+    order: dict[str, Any]
+    folder: str | None  # where it works, if that is a folder of its own
+
+
+@dataclass
+class Launcher:
+    """One container's launch. It ends by calling one of its three callbacks, unless cancelled."""
+
+    background: Background
+    folder: WorkFolder
+    cache: Cache
+    keepers: Keepers
+    outfitter: Outfitter
+    launch: Launch
+    program: Program
+    offered: Devices
+    record: Record
+    on_ready: Callable[[Ready], object]
+    on_failed: Callable[[Outcome], object]
+    on_worker_fault: Callable[[str], object]
+    alone: bool = False  # as Cache.provide means it
+    keeper: Keeper | None = None
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    _account: Account | None = None
+
+    def begin(self) -> None:
+        if self.program.files:
+            self.background.run(self.launch.id, self._stage, self._then(self._find_keeper))
+        else:
+            self._find_keeper()
+
+    def _then(self, step: Callable[[T], object]) -> Callable[[Result[T]], None]:
+        def proceed(result: Result[T]) -> None:
+            try:
+                value = result()
+            except (OSError, GpuyardError) as error:
+                if not self.cancelled.is_set():
+                    self._fail(error)
+                return
+            if not self.cancelled.is_set():
+                step(value)
+            elif isinstance(value, Keeper):
+                self.keepers.give_back(value)
+
+        return proceed
+
+    def _fail(self, error: Exception) -> None:
+        if isinstance(error, TimeoutError):
+            self.on_worker_fault(HUNG)
+        elif isinstance(error, _WorkerFault):
+            self.on_worker_fault(str(error))
+        elif isinstance(error, OSError) and error.errno in SHORTAGES:
+            self.on_worker_fault(f"it cannot start more containers: {error.strerror}")
+        else:
+            problem = f"cannot start on worker {self.outfitter.name}: {error}"
+            text = problem[:MAX_REASON].encode(errors="replace").decode()
+            self.on_failed(Outcome(ContainerState.FAILED, 125, text))
+
+    def _make_folder(self) -> None:
+        self.folder.make_way_for(self.launch.id)
+        self._account = account_for(self.launch, self.outfitter.settings)
+        if self._account:
+            self.folder.lend(self.launch.id)
+
+    def _stage(self) -> None:
+        self._make_folder()
+        own = self.folder.container(self.launch.id, lent=bool(self._account))
+        self.folder.set_aside(own / "work")
+        for file in sorted(self.program.files, key=lambda file: not file.spread):
+            try:
+                (own / "work").mkdir(parents=True, exist_ok=True)
+                self.cache.provide(file, own.parent, own / "work", self.cancelled, self.alone)
+            except Exception as error:  # whatever it is, the container must not wait for ever
+                if isinstance(error, OSError) and error.errno in SHORTAGES:
+                    raise
+                name = file.name.decode(errors="replace")
+                raise GpuyardError(f"cannot set up {name}: {error}") from None
+        if self._account:
+            with suppress(OSError):  # the job will say what it cannot open
+                self._account.receive(own / "work", whole=True)
+
+    def _find_keeper(self, _: None = None) -> None:
+        serving = self.launch.serving
+        if serving and serving.port and readiness.is_taken(serving.port):
+            stray = f"port {serving.port} is in use by another program"
+            self.on_failed(Outcome(ContainerState.WITHDRAWN, reason=stray, cause=Cause.PORT_TAKEN))
+        else:
+            self.keepers.take(self.launch.id, self._then(self._prepare), DISK_PATIENCE_S)
+
+    def _prepare(self, keeper: Keeper) -> None:
+        self.keeper, done = keeper, self._then(self.on_ready)
+        self.background.run(self.launch.id, lambda: self._write(keeper), done, DISK_PATIENCE_S)
+
+    def _write(self, keeper: Keeper) -> Ready:
+        if not self.program.files:
+            self._make_folder()
+        account, launch = self._account, self.launch
+        own = self.folder.container(launch.id, lent=bool(account))
+        order, built = self.outfitter.order(launch, self.program, self.offered, account, own)
+        uid = account.entry.pw_uid if account else None
+        record = replace(
+            self.record, keeper=keeper.name, serving=launch.serving, port=built.port, uid=uid
+        )
+        try:
+            self.folder.write(record)
+        except OSError as error:
+            raise _WorkerFault(f"cannot write to its work folder: {error.strerror}") from None
+        works_in = built.cwd.decode(errors="replace") if built.cwd.startswith(bytes(own)) else None
+        return Ready(keeper, record, order, works_in)

@@ -1,0 +1,481 @@
+"""The containers on this worker, from the master's order to the proof that their processes died.
+
+Apart from `adopt`, which runs before the worker connects, nothing here waits for a disk.
+"""
+
+import logging
+import os
+import signal
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuyard.model.devices import GPU, Devices
+from gpuyard.model.errors import Forbidden, Unavailable
+from gpuyard.model.states import ContainerState, Outcome, Report
+from gpuyard.model.units import WHOLE
+from gpuyard.wire.address import boot_id
+from gpuyard.wire.loop import Loop, Timer
+from gpuyard.wire.messages.control import Launch, Recover
+from gpuyard.wire.messages.requests import MAX_REASON, OpenChannel, Refusal, RelayedReply, Talk
+
+from ..devices.health import Tenant
+from ..files import logs
+from ..files.background import Background, Result
+from ..files.cache import Cache, is_alone
+from ..files.logs import EXIT_FILE
+from ..files.work_folder import FORMAT, Record, WorkFolder
+from ..keeper.protocol import now
+from . import command, ports, readiness
+from .availability import DISK_PATIENCE_S, Availability, fault_from
+from .keeper_pool import Keeper, Keepers, News
+from .launch_order import Outfitter
+from .launcher import Launcher, Ready
+from .orphans import Orphan
+
+log = logging.getLogger(__name__)
+
+KEEPER_PATIENCE_S = 10.0
+"""A keeper that has reported no end this long after a grace period is killed, with its job."""
+END_PATIENCE_S = 3.0
+"""How long the report of an end waits for the disk, which can only add to its reason."""
+
+_REPLY: msgspec.json.Decoder[RelayedReply | Refusal] = msgspec.json.Decoder(RelayedReply | Refusal)
+
+
+@dataclass(eq=False)
+class _Run:
+    """It has a launcher, a keeper or an orphan; or none, as a reservation or once it has ended."""
+
+    record: Record
+    report: Report
+    launcher: Launcher | None = None
+    keeper: Keeper | None = None
+    orphan: Orphan | None = None
+    concluded: bool = False  # no process is left, though the report may not say so yet
+    spent: Keeper | None = None  # not reused while this run's record still names it
+    ended_at: float | None = None
+    overdue: list[Timer] = field(default_factory=list)  # one for each order to stop
+    checking: threading.Event | None = None  # a replica; set to end that
+    talks: set[int] = field(default_factory=set)  # requests that its keeper has yet to answer
+
+
+@dataclass
+class Runner:
+    loop: Loop
+    background: Background
+    folder: WorkFolder
+    cache: Cache
+    keepers: Keepers
+    outfitter: Outfitter
+    availability: Availability
+    max_containers: int
+    on_report: Callable[[Report], object]
+    on_output: Callable[[str], object]
+    on_reply: Callable[[RelayedReply | Refusal, int], object]
+    register_again: Callable[[], object]
+    heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
+    _runs: dict[str, _Run] = field(default_factory=dict)
+    _unwritten: deque[str] = field(default_factory=lambda: deque(maxlen=1000))
+    _gone: deque[tuple[float, _Run]] = field(default_factory=lambda: deque(maxlen=1000))
+
+    def __post_init__(self) -> None:
+        self._boot_id = boot_id()
+
+    @property
+    def name(self) -> str:
+        return self.outfitter.name
+
+    def known(self) -> set[str]:
+        return set(self._runs)
+
+    def knows(self, container_id: str) -> bool:
+        return container_id in self._runs
+
+    def has_ended(self, container_id: str) -> bool | None:
+        """None for a container that has not come yet, or that ended long ago."""
+        if run := self._runs.get(container_id):
+            return run.report.outcome is not None
+        return any(run.record.id == container_id for _, run in self._gone) or None
+
+    def output_was_unwritten(self, container_id: str) -> bool:
+        """Whether it was reported as ended while its keeper was still waiting for the disk."""
+        return container_id in self._unwritten
+
+    def reports(self) -> list[Report]:
+        return list(map(self._aged, self._runs.values()))
+
+    def _aged(self, run: _Run) -> Report:
+        outcome = run.report.outcome
+        if outcome is None or run.ended_at is None or run.record.boot_id != self._boot_id:
+            return run.report
+        return replace(run.report, outcome=replace(outcome, age_s=max(0, now() - run.ended_at)))
+
+    def _holding(self) -> list[_Run]:
+        return [run for run in self._runs.values() if run.report.holding]
+
+    def tenants(self, within_s: float) -> list[Tenant]:
+        """Those that run, and those that did in the last so many seconds."""
+        runs = self._holding() + [run for at, run in self._gone if at > now() - within_s]
+        return [
+            Tenant(run.record.id, run.record.tag, run.report.pid, addresses.get(GPU, []))
+            for run in runs
+            for addresses in [run.record.allocation.addresses()]
+        ]
+
+    def unaccounted(self) -> str | None:
+        """Why no work may start: a job still runs here, and nobody knows what it holds."""
+        strays = self.keepers.strays()
+        known = {run.record.tag for run in self._runs.values()}
+        if pids := sorted({pid for tag in strays.keys() - known for pid in strays[tag]}):
+            listed = " ".join(map(str, pids[:20]))
+            return f"jobs whose records are lost still run here; `kill {listed}` there ends them"
+        return None
+
+    # Containers that this daemon did not start
+
+    def adopt(self) -> None:
+        """Picks up what an earlier daemon left."""
+        records = self.folder.records()
+        for saved in self.keepers.others({record.keeper for record in records}):
+            records.append(record := msgspec.json.decode(saved, type=Record))
+            log.warning("the record of container %s was gone, but its keeper had it", record.id)
+            self.folder.write(record)
+        for record in records:
+            run = self._runs[record.id] = _Run(record, Report(record.id, record.allocation))
+            end, rebooted = self._saved_end(run), record.boot_id != self._boot_id
+            if rebooted or (end and not end.lingering):
+                lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} was rebooted")
+                self._conclude(run, end or News("state", outcome=lost))
+            elif record.keeper is None:
+                run.report = replace(run.report, started=True)
+            elif keeper := self.keepers.adopt(record.keeper):
+                self._attach(run, keeper)
+            else:
+                self._keeper_gone(run, adopted=True)
+
+    def recover(self, order: Recover) -> None:
+        """It gets no record, since the master would tell the next daemon the same."""
+        record = Record(FORMAT, order.id, order.allocation, self._boot_id, order.tag, None)
+        run = self._runs[order.id] = _Run(record, Report(order.id, order.allocation))
+        # A keeper that has outlived the folder saves the outcome there, if it is there again.
+        make_folder = partial(self.folder.container(order.id).mkdir, parents=True, exist_ok=True)
+        self.background.run(order.id, make_folder)
+        lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} has no record of it")
+        untraced = partial(self._conclude, run, News("state", outcome=order.otherwise))
+        withdrawn = order.otherwise.state is ContainerState.WITHDRAWN
+        self._follow_by_tag(run, lost if withdrawn else order.otherwise, untraced)
+
+    def disown(self) -> bool:
+        """Drops every container, as a copy of another worker must. False if one runs here."""
+        if any(run.keeper or run.launcher for run in self._runs.values()):
+            return False
+        for run in self._runs.values():
+            if run.orphan:
+                run.orphan.cancel()
+            run.concluded = True
+        self._runs.clear()
+        return True
+
+    # The master's orders
+
+    def clash(self, launch: Launch, offered: Devices) -> str | None:
+        """Why this worker's own ledger forbids a launch. The master should never ask for one."""
+        used: Counter[tuple[str, str]] = Counter()
+        for run in self._holding():
+            used.update({(h.resource, h.address): h.share for h in run.record.allocation.holds})
+        for hold in launch.allocation.holds:
+            if all(device.address != hold.address for device in offered.get(hold.resource, ())):
+                return f"{hold.resource} {hold.address} is not offered here"
+            if used[hold.resource, hold.address] + hold.share > WHOLE:
+                return f"{hold.resource} {hold.address} is in use"
+        return None
+
+    def launch(self, launch: Launch, offered: Devices) -> None:
+        holding = self._holding()
+        taken = (cpu for other in holding for cpu in other.record.cpus)
+        cpus = self.outfitter.cpus(launch, launch.allocation.among(offered), taken)
+        facts = launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
+        record = Record(FORMAT, *facts, cpus=cpus)
+        run = self._runs[launch.id] = _Run(record, Report(launch.id, launch.allocation))
+        if launch.program is None:  # If this write fails, the master sends the launch again.
+            self.background.run(launch.id, partial(self.folder.write, record))
+            self._update(run, News("state", started=True))
+        elif len(holding) >= self.max_containers:  # Release 0.1.0's master does not count them.
+            self._withdraw(run, f"it holds its limit of {self.max_containers} containers")
+        else:
+            run.launcher = launcher = Launcher(
+                *(self.background, self.folder, self.cache, self.keepers, self.outfitter),
+                *(launch, launch.program, offered, record),
+                on_ready=partial(self._start, run),
+                on_failed=lambda outcome: self._conclude(run, News("state", outcome=outcome)),
+                on_worker_fault=partial(self._withdraw, run),
+                alone=is_alone(launch, (other.record.id for other in holding)),
+            )
+            launcher.begin()
+
+    def _start(self, run: _Run, ready: Ready) -> None:
+        run.launcher, run.record, record = None, ready.record, ready.record
+        run.report = replace(run.report, folder=ready.folder)
+        if ready.keeper.closed:
+            self._keeper_gone(run, adopted=False)
+            return
+        self._attach(run, ready.keeper)
+        until = None if record.lease_s is None else self.heard_at + record.lease_s
+        ready.keeper.tell(
+            "start", **ready.order, cpus=record.cpus, lease_until=until, record=record
+        )
+
+    def _withdraw(self, run: _Run, fault: str) -> None:
+        self._conclude(run, News("state", outcome=self._refuse(fault)))
+
+    def _refuse(self, fault: str) -> Outcome:
+        self.availability.refuse(fault)
+        return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {fault}")
+
+    def talk(self, request: Talk, ref: int) -> None:
+        """On a worker that runs jobs as their owners, other ports may be other people's."""
+        run = self._runs.get(request.container)
+        if not (run and isinstance(request, OpenChannel) and request.port and os.geteuid() == 0):
+            self._pass_on(request, ref)
+            return
+
+        def checked(is_own: Result[bool]) -> None:
+            with suppress(OSError):
+                if is_own():
+                    self._pass_on(request, ref)
+                    return
+            why = (
+                f"cannot open port {request.port}: container {run.record.id} does not listen on it"
+            )
+            self.on_reply(Refusal.of(Forbidden(why)), ref)
+
+        check = partial(ports.belongs_to, run.record.tag, request.port)
+        self.background.run(f"ports {run.record.id}", check, checked)
+
+    def _pass_on(self, request: Talk, ref: int) -> None:
+        run = self._runs.get(request.container)
+        if run and run.keeper and run.keeper.behind:
+            self.on_reply(Refusal.of(Unavailable("its keeper is not keeping up")), ref)
+        elif run and run.keeper:
+            run.talks.add(ref)
+            run.keeper.tell("talk", ref=ref, request=request)
+        else:
+            self.on_reply(Refusal(f"container {request.container} is not running"), ref)
+
+    def stop(self, container_id: str, grace_s: float) -> None:
+        run = self._runs.get(container_id)
+        if run is None or run.concluded or run.report.outcome:
+            return
+        if run.keeper:
+            run.keeper.tell("stop", grace_s=grace_s)
+            run.keeper.signal(signal.SIGCONT)
+            overdue = partial(self._kill_with_keeper, run, run.keeper)
+            run.overdue.append(self.loop.later(grace_s + KEEPER_PATIENCE_S, overdue))
+        elif run.orphan:
+            run.orphan.stop(grace_s, signal.SIGTERM, signal.SIGCONT)
+        elif run.launcher:
+            self._conclude(run, News("state", outcome=Outcome(ContainerState.KILLED)))
+        else:  # a client-mode driver: `submit` sends the SIGTERM, if it is still there
+            self._follow_by_tag(run, Outcome(ContainerState.KILLED)).stop(grace_s)
+
+    def _kill_with_keeper(self, run: _Run, keeper: Keeper) -> None:
+        if run.keeper is keeper and not run.report.outcome:
+            log.warning("the keeper of container %s does not answer, and is killed", run.record.id)
+            keeper.signal(signal.SIGKILL)
+            keeper.close()
+            self._keeper_gone(run, keeper.adopted)
+            assert run.orphan
+            run.orphan.stop(0)
+
+    def forget(self, container_id: str) -> None:
+        run = self._runs.get(container_id)
+        if run and not run.report.holding:
+            del self._runs[container_id]
+
+            def forgotten(result: Result[None]) -> None:
+                if run.spent:
+                    try:
+                        result()
+                        self.keepers.give_back(run.spent)
+                    except OSError:
+                        run.spent.close()
+
+            self.background.run(container_id, partial(self.folder.forget, container_id), forgotten)
+
+    def renew(self, heard_at: float) -> None:
+        self.heard_at = heard_at
+        for run in self._runs.values():
+            if run.keeper and run.record.lease_s is not None:
+                run.keeper.tell("renew", until=heard_at + run.record.lease_s)
+
+    def continue_keepers(self) -> None:
+        """A keeper that someone has stopped with a signal would enforce no lease."""
+        for run in self._runs.values():
+            if run.keeper:
+                run.keeper.signal(signal.SIGCONT)
+
+    def watch_output(self, container_id: str) -> None:
+        """Has `on_output` called once, when the container next prints."""
+        if (run := self._runs.get(container_id)) and run.keeper:
+            run.keeper.tell("watch")
+
+    # News of a container
+
+    def _attach(self, run: _Run, keeper: Keeper) -> None:
+        def on_news(news: News | None) -> None:
+            if news is None:
+                self._keeper_gone(run, keeper.adopted)
+            elif news.op == "output":
+                self.on_output(run.record.id)
+            elif news.op == "reply":
+                run.talks.discard(news.ref)
+                self.on_reply(_REPLY.decode(news.body), news.ref)
+            elif news.op != "state":
+                pass
+            elif news.outcome and not news.lingering:
+                self._conclude(run, news)
+            else:
+                self._update(run, news)
+
+        run.keeper, keeper.on_news = keeper, on_news
+
+    def _keeper_gone(self, run: _Run, adopted: bool) -> None:
+        def never_launched() -> None:
+            """The last daemon died in the instant between the record and the order."""
+            del self._runs[run.record.id]  # so the master learns that the launch never came
+            self.background.run(run.record.id, partial(self.folder.forget, run.record.id))
+            self.register_again()
+
+        run.keeper = None
+        self.keepers.discard(run.record.keeper or "")
+        broken = partial(self._withdraw, run, f"its keepers do not start; see {self.keepers.log}")
+        lost = Outcome(ContainerState.LOST, reason=f"its keeper on {self.name} was killed")
+        self._follow_by_tag(run, lost, never_launched if adopted else broken)
+
+    def _follow_by_tag(
+        self, run: _Run, presumed: Outcome, untraced: Callable[[], object] | None = None
+    ) -> Orphan:
+        """Once no process is left, the end is the one that the keeper saved, or else `presumed`.
+
+        `untraced` is called instead if there is no sign that the container ever started.
+        """
+
+        def end() -> News:
+            outcome = Outcome(ContainerState.KILLED) if orphan.stopped else presumed
+            return News("state", True, run.report.pid, run.report.outcome or outcome)
+
+        def unkillable(survivors: str) -> None:
+            outcome = end().outcome or presumed
+            outcome = replace(outcome, reason="; ".join(filter(None, [outcome.reason, survivors])))
+            self._update(run, replace(end(), outcome=outcome, lingering=True))
+
+        def look() -> tuple[News | None, bool]:
+            return self._saved_end(run), logs.exists(str(self.folder.container(run.record.id)))
+
+        def looked(result: Result[tuple[News | None, bool]]) -> None:
+            saved, has_log = None, True
+            with suppress(OSError):
+                saved, has_log = result()
+            if run.concluded:
+                return
+            if saved:
+                # After a reboot, the time of the end is on a clock that is gone.
+                self._conclude(run, replace(saved, at=saved.at if orphan.seen else None))
+            elif untraced and not (has_log or orphan.seen or run.report.started):
+                untraced()
+            else:
+                self._conclude(run, end())
+
+        gone = partial(self.background.run, run.record.id, look, looked, END_PATIENCE_S)
+        run.orphan = orphan = Orphan(self.loop, run.record.tag, gone, unkillable)
+        return orphan
+
+    def _saved_end(self, run: _Run) -> News | None:
+        with suppress(OSError, msgspec.DecodeError):
+            saved = logs.read_small(self.folder.container(run.record.id) / EXIT_FILE)
+            end = msgspec.json.decode(saved, type=News)
+            return end if end.outcome else None
+        return None
+
+    def _conclude(self, run: _Run, end: News) -> None:
+        """No process of the container is left."""
+        run.spent = run.launcher.keeper if run.launcher else run.keeper
+        if run.spent:
+            run.spent.on_news = lambda _: None
+        if run.launcher:
+            run.launcher.cancelled.set()
+        run.concluded, run.launcher, run.keeper, run.orphan = True, None, None, None
+        self._gone.append((now(), run))
+        self._unwritten += [run.record.id] * end.unwritten
+        while run.overdue:
+            run.overdue.pop().cancel()
+        while run.talks:
+            self.on_reply(Refusal(f"container {run.record.id} has ended"), run.talks.pop())
+        outcome, lane = end.outcome, f"end {run.record.id}"
+        assert outcome
+
+        def report(final: Outcome) -> None:
+            if self._runs.get(run.record.id) is run:
+                self._update(run, replace(end, outcome=final, lingering=False))
+
+        def blame(result: Result[str | None]) -> None:
+            fault = fault_from(result)
+            report(self._refuse(fault) if fault else outcome)
+
+        def explain(result: Result[str]) -> None:
+            complaint = None
+            with suppress(OSError):
+                complaint = result()
+            failed = Outcome(ContainerState.FAILED, outcome.exit_code, complaint)
+            report(failed if complaint else outcome)
+
+        if end.shortage:
+            report(self._refuse(f"it cannot start more containers: {end.shortage}"))
+        elif outcome.state is ContainerState.FAILED:
+            self.background.run(lane, self.folder.fault, blame, DISK_PATIENCE_S)
+        elif outcome.state is ContainerState.EXITED and outcome.exit_code:
+            self.background.run(lane, partial(self._complaint, run.record), explain, END_PATIENCE_S)
+        else:
+            report(outcome)
+
+    def _complaint(self, record: Record) -> str:
+        """How our own programs say that this worker will not do. A job can put anything there."""
+        own = self.folder.container(record.id, lent=record.uid is not None)
+        text = logs.read_small(own / command.COMPLAINT_FILE, record.uid)
+        return text[:MAX_REASON].decode(errors="replace")
+
+    def _update(self, run: _Run, news: News) -> None:
+        run.ended_at = news.at
+        run.report = Report(
+            run.record.id,
+            run.record.allocation,
+            news.started,
+            news.pid,
+            news.outcome,
+            news.lingering,
+            run.report.folder,
+            run.record.port,
+            run.report.ready,
+        )
+        if run.checking and news.outcome:
+            run.checking.set()
+        elif not (run.checking or news.outcome) and run.record.serving and run.record.port:
+            heard = lambda ready: self.loop.soon(partial(self._heard, run, ready))  # noqa: E731
+            run.checking = readiness.watch(
+                run.record.serving, self.outfitter.host, run.record.port, heard
+            )
+        if news.lingering and news.outcome:
+            log.warning("container %s: %s", run.record.id, news.outcome.reason)
+        self.on_report(self._aged(run))
+
+    def _heard(self, run: _Run, ready: bool) -> None:
+        if run.report.outcome is None:
+            run.report = replace(run.report, ready=ready)
+            self.on_report(run.report)

@@ -1,0 +1,342 @@
+"""The worker daemon: it dials the master, registers, and does as it is told.
+
+It holds nothing that cannot be rebuilt. Containers belong to their keepers, so the daemon can be
+killed or upgraded at any moment; the next one adopts them and registers again.
+"""
+
+import logging
+import os
+import random
+import resource
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import assert_never
+
+from gpuyard.model import features, keys
+from gpuyard.model.devices import Health, Reading
+from gpuyard.model.errors import BadInput, DuplicateWorker
+from gpuyard.model.settings import Settings
+from gpuyard.model.spec import DEFAULT_GRACE_S
+from gpuyard.model.states import Offer, Report
+from gpuyard.wire.address import boot_id, host_id, route_to
+from gpuyard.wire.codec import Decoder, Malformed, Message
+from gpuyard.wire.home import Contact
+from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown, Packet
+from gpuyard.wire.loop import Loop, Timer
+from gpuyard.wire.messages import control
+from gpuyard.wire.messages.requests import (
+    CloseChannel,
+    OpenChannel,
+    Ping,
+    ReadChannel,
+    ReadHistory,
+    ReadLog,
+    Refusal,
+    WriteChannel,
+)
+from gpuyard.wire.session import explain
+
+from .containers.availability import Availability, most_containers
+from .containers.command import free_port
+from .containers.keeper_pool import Keepers
+from .containers.launch_order import Outfitter
+from .containers.log_service import LogService
+from .containers.runner import Runner
+from .devices.inventory import Inventory
+from .files.background import Background
+from .files.cache import Cache
+from .files.cleanup import Janitor
+from .files.work_folder import WorkFolder
+from .keeper import device_locks
+from .keeper.protocol import now
+
+log = logging.getLogger(__name__)
+
+WELCOME_TIMEOUT_S = 30.0
+MAX_REDIAL_S = 2.0
+
+_decode = Decoder[control.ToWorker](control.ToWorker)
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None
+    millicores: int
+    memory_mib: int
+    work_dir: Path
+    host: str | None
+    labels: dict[str, str]
+    simulate_gpus: int | None
+
+
+class Agent:
+    def __init__(self, loop: Loop, contact: Contact, options: Options, settings: Settings) -> None:
+        self._loop, self._contact, self._options = loop, contact, options
+        self.on_registered: Callable[[Offer, str], object] = lambda *_: None
+        self.folder = WorkFolder(options.work_dir, options.name, contact.token.cluster_id)
+        self._daemon_id = os.urandom(8).hex()
+        open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files[1], 1 << 20), open_files[1]))
+        self._link: Link[control.ToWorker] | None = None
+        self._offer: Offer | None = None
+        self._welcomed = self._ever_welcomed = self._quitting = False
+        self._dials = self._failures = 0
+        self._redial: Timer | None = None
+        self._beat: Timer | None = None
+        self._timeout_s = WELCOME_TIMEOUT_S
+        self._heard_at, self._pace_s, self._read_at = now(), 0.0, 0.0
+        self._readings_sent: dict[str, Reading] = {}
+
+        cache = Cache(self.folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
+        env = {"GPUYARD_MASTER": contact.url} | (
+            {"GPUYARD_HOST": options.host} if options.host else {}
+        )
+        self._outfitter = Outfitter(self.folder, settings, env, open_files, self.folder.name)
+        background = Background(loop)
+        self._availability = availability = Availability(loop, background, self.folder)
+        self._runner = Runner(
+            loop,
+            background,
+            self.folder,
+            cache,
+            Keepers(loop, background, self.folder.path / "keepers"),
+            self._outfitter,
+            availability,
+            most_containers(settings),
+            on_report=self._report,
+            on_output=lambda container_id: self._logs.wake(container_id),
+            on_reply=self._send,
+            register_again=self._register_again,
+        )
+        janitor = Janitor(loop, self.folder, settings, self._runner.known)
+        availability.on_change = self._register_again
+        availability.on_shortage = lambda: janitor.sweep(short_of_space=True)
+        self._logs = LogService(loop, background, self._runner, self._send)
+        self._unaccounted: str | None = None
+        self._runner.adopt()
+        self._inventory = Inventory(
+            loop, settings, options.simulate_gpus, self.folder, self._runner.tenants
+        )
+        self._inventory.on_offer = self._dial
+        self._inventory.on_readings = self._send_new_readings
+        self._dial()
+        self._heartbeat()
+
+    def end_containers_and_stop(self) -> None:
+        """For a cluster that ends with its owner. An ordinary stop leaves containers running."""
+        self._quitting = True
+        for report in self._runner.reports():
+            self._runner.stop(report.id, DEFAULT_GRACE_S)
+        self._stop_if_idle()
+
+    def close(self) -> None:
+        running = sum(report.outcome is None for report in self._runner.reports())
+        if running:
+            log.warning("%d still running; start this worker again and it adopts them", running)
+        self._send(control.Goodbye())
+        if self._link:
+            self._link.close(linger_s=1 if self._welcomed else 0)
+        self._inventory.close()
+        self._runner.keepers.close()
+        self.folder.close()
+        if not running:
+            self._runner.keepers.reap(patience_s=1)
+
+    def _stop_if_idle(self) -> None:
+        if self._quitting and all(report.outcome for report in self._runner.reports()):
+            self._loop.stop()
+
+    def _send(self, message: Message, ref: int = 0) -> None:
+        """Dropped without a connection, since the next `Register` says it all again."""
+        if self._link:
+            self._link.send(message, ref)
+
+    def _report(self, report: Report) -> None:
+        self._send(control.Update(report))
+        self._logs.wake(report.id)
+        self._stop_if_idle()
+
+    def _hang_up(self) -> None:
+        if self._redial:
+            self._redial.cancel()
+        if self._link:
+            self._link.close()
+        self._link, self._welcomed = None, False
+        self._logs.forget_readers()
+
+    def _register_again(self) -> None:
+        if self._offer:
+            self._loop.soon(self._dial)
+
+    def _dial(self) -> None:
+        """Always on a new connection, so that no older order can arrive after the report."""
+        self._hang_up()
+        options, addresses = self._options, self._contact.addresses
+        wary = len(addresses) > 1
+        try:
+            link = Link(addresses[self._dials % len(addresses)], self._contact.token, _decode, wary)
+        except LinkDown as down:
+            self._down(down)
+            return
+        self._link, self._heard_at, self._outfitter.master_ip = link, now(), link.peer.host
+        link.serve(self._loop, self._receive, self._down, self._not_understood)
+        if wary:  # a frozen master's kernel accepts the connection, and then nothing happens
+            silent = LinkDown(Cause.SILENT)
+            self._redial = self._loop.later(
+                CONNECT_TIMEOUT_S, lambda: None if link.up else self._down(silent)
+            )
+        try:
+            host = options.host or route_to(link.peer)
+        except OSError:
+            self._down(LinkDown(Cause.NO_ANSWER))
+            return
+        self._outfitter.host, self._unaccounted = host, self._runner.unaccounted()
+        self._offer = Offer(
+            self.folder.name,
+            self.folder.instance,
+            boot_id(),
+            host_id(),
+            host,
+            options.millicores,
+            options.memory_mib,
+            self._inventory.devices,
+            options.labels,
+            name_is_default=not options.name,
+            problem=self._inventory.problem,
+            refusing=self._unaccounted or self._availability.refusing or self._inventory.refusing,
+            features=features.OF_WORKER,
+            folder_key=self.folder.key,
+            lock_scope=f"{boot_id()} {device_locks.namespace()}",
+            max_containers=self._runner.max_containers,
+        )
+        self._readings_sent = self._inventory.readings()
+        state = self._runner.reports(), self._readings_sent
+        self._send(control.Register(self._offer, *state, now(), self._daemon_id))
+
+    def _not_understood(self, error: Malformed) -> None:
+        log.warning("the master sent something that this worker cannot read: %s", error)
+        self._send(Refusal.of(error), error.ref)
+
+    def _refused(self, refusal: Refusal) -> None:
+        error = refusal.error()
+        if isinstance(error, DuplicateWorker) and self._runner.disown():
+            log.warning("this work folder is a copy of a running worker's, so this is a new worker")
+            self.folder.take_new_identity()
+            self._inventory.instance = self.folder.instance
+            self._dial()
+        elif isinstance(error, BadInput) and self._welcomed:
+            log.warning("the master could not read a message: %s", error)
+        else:
+            raise error
+
+    def _check_offer(self) -> None:
+        """The host may have been renamed, and jobs that nobody knew of may have been found."""
+        if self._welcomed and self._offer:
+            renamed = self._offer.host_id != host_id()
+            if renamed or self._unaccounted != self._runner.unaccounted():
+                self._register_again()
+
+    def _down(self, down: LinkDown) -> None:
+        addresses = self._contact.addresses
+        error = explain(down, addresses[self._dials % len(addresses)])
+        self._dials += 1
+        # A master that dies during the handshake looks like a stranger too, but not many times.
+        stranger = down.cause is Cause.STRANGER and not self._ever_welcomed and self._failures > 3
+        if stranger or down.cause is Cause.TOKEN_REFUSED:
+            raise error
+        self._retry(str(error))
+
+    def _retry(self, why: str) -> None:
+        self._hang_up()
+        if not self._failures:
+            log.warning("%s. Trying again until it answers; containers run on", why)
+        self._failures += 1
+        delay_s = min(
+            0.05 * 1.5 ** min(self._failures, 20), MAX_REDIAL_S / len(self._contact.addresses)
+        )
+        self._redial = self._loop.later(delay_s * random.uniform(0.5, 1), self._dial)
+
+    def _heartbeat(self) -> None:
+        if self._beat:
+            self._beat.cancel()
+        self._beat = self._loop.later(
+            min(self._timeout_s / 4, max(control.BEAT_S, self._pace_s)), self._heartbeat
+        )
+        self._runner.keepers.tidy()
+        self._runner.continue_keepers()
+        self._availability.check_space()
+        self._check_offer()
+        patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
+        if self._link and now() - self._heard_at > patience_s + 1:
+            self._down(LinkDown(Cause.SILENT))
+        elif self._welcomed and not self._send_new_readings(due=True):
+            self._send(control.Heartbeat(now()))
+
+    def _send_new_readings(self, due: bool = False) -> bool:
+        """A change of health goes at once, and one of load when the master's pace allows."""
+        readings, before = self._inventory.readings(), self._readings_sent
+        due = due or now() >= self._read_at + self._pace_s or _health(readings) != _health(before)
+        if changed := due and readings != before:
+            self._readings_sent, self._read_at = readings, now()
+            self._send(control.Heartbeat(now(), readings))
+        return changed
+
+    def _receive(self, packet: Packet[control.ToWorker]) -> None:
+        self._heard_at, runner = now(), self._runner
+        match message := packet.message:
+            case control.Launch() | control.Recover() if self._quitting or runner.knows(message.id):
+                pass
+            case control.Launch():
+                if clash := runner.clash(message, self._inventory.devices):
+                    self._retry(f"refused to launch container {message.id}: {clash}")
+                else:
+                    runner.launch(message, self._inventory.to_hand_over())
+            case control.Recover():
+                runner.recover(message)
+                self._check_offer()
+            case control.Prepare(container_id):
+                self._send(control.Prepared(container_id, free_port()))
+            case control.Stop(container_id, grace_s):
+                runner.stop(container_id, grace_s)
+            case control.Forget(container_id):
+                runner.forget(container_id)
+            case ReadLog():
+                self._logs.read(message, packet.ref)
+            case OpenChannel() | WriteChannel() | ReadChannel() | CloseChannel():
+                runner.talk(message, packet.ref)
+            case ReadHistory():
+                self._send(self._inventory.history.read(message), packet.ref)
+            case control.Pardon(gpus):
+                self._inventory.pardon(gpus)
+            case control.Heard(sent_at, pace_s):
+                self._pace_s = pace_s
+                runner.renew(sent_at)
+            case control.Welcome():
+                self._welcome(message)
+            case control.Resync():
+                self._retry("the master has lost track of this worker")
+            case Refusal(text, "standby"):
+                self._down(LinkDown(Cause.STANDBY, text))
+            case Refusal():
+                self._refused(message)
+            case Ping():
+                pass
+            case _:
+                assert_never(message)
+
+    def _welcome(self, welcome: control.Welcome) -> None:
+        assert self._offer
+        self._outfitter.name, self._timeout_s = welcome.name, welcome.timeout_s
+        self._runner.renew(welcome.sent_at)
+        self._welcomed, self._failures, self._pace_s = True, 0, welcome.pace_s
+        if self._ever_welcomed:
+            log.info("registered again")
+        else:
+            self.on_registered(self._offer, welcome.name)
+        self._ever_welcomed = True
+        self._heartbeat()
+
+
+def _health(readings: dict[str, Reading]) -> dict[str, Health]:
+    return {device: reading.health for device, reading in readings.items()}

@@ -1,0 +1,109 @@
+"""Deletes the folders of containers that ended long ago, and cached files past their limit.
+
+When space is short it also deletes the large logs of ended containers, the oldest first. It works
+in a thread, since finding and deleting can each take minutes.
+"""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from gpuyard.driver.host.threads import in_thread
+from gpuyard.model import keys
+from gpuyard.model.settings import Settings
+from gpuyard.wire.loop import Loop
+
+from . import logs
+from .work_folder import WorkFolder
+
+RECENT_S = 60  # a cached file this fresh may be in the middle of being copied
+SMALL_LOG_BYTES = 64 << 10  # such a log frees next to nothing, and may say why a job failed
+
+
+class Janitor:
+    def __init__(
+        self, loop: Loop, folder: WorkFolder, settings: Settings, known: Callable[[], set[str]]
+    ) -> None:
+        self._loop, self._folder, self._settings, self._known = loop, folder, settings, known
+        self._busy = False
+        if settings[keys.CLEANUP]:
+            loop.later(min(60, settings[keys.CLEANUP_INTERVAL]), self._regularly)
+
+    def _regularly(self) -> None:
+        self._loop.later(self._settings[keys.CLEANUP_INTERVAL], self._regularly)
+        self.sweep()
+
+    def sweep(self, short_of_space: bool = False) -> None:
+        """Short of space it takes the cache and old logs, but never the files that a job wrote."""
+        if not self._busy:
+            self._busy = True
+            if not in_thread(lambda: self._run(short_of_space)):
+                self._busy = False
+
+    def _run(self, short_of_space: bool) -> None:
+        keep_s = self._settings[keys.KEEP_FOLDERS] if self._settings[keys.CLEANUP] else 1e12
+        try:
+            self._trim_cache(keep_s, 0 if short_of_space else self._settings[keys.CACHE_SIZE] << 20)
+            for apps in self._folder.app_folders():
+                self._delete(apps, list(self._expired(apps, time.time() - keep_s)))
+            if short_of_space and self._settings[keys.CLEANUP]:
+                self._delete_oldest_logs()
+        except OSError:
+            pass  # something went from under it, or the disk is full; the next sweep goes on
+        finally:
+            self._busy = False
+
+    def _trim_cache(self, keep_s: float, room: int) -> None:
+        found = [(path.stat(), path) for path in self._folder.path.glob("cache/*")]
+        for facts, path in sorted(found, key=lambda entry: -entry[0].st_mtime):
+            room, age_s = room - facts.st_size, time.time() - facts.st_mtime
+            if age_s > keep_s or (room < 0 and age_s > RECENT_S):
+                path.unlink()
+
+    def _delete_oldest_logs(self) -> None:
+        """It frees twice the least that a worker needs, so that the next job has room to start."""
+        known, found = self._known(), self._folder.path.glob("apps/[0-9]*/[0-9]*")
+        ended = [path for path in found if f"{path.parent.name}-{path.name}" not in known]
+        for at, folder in sorted((path.lstat().st_mtime, path) for path in ended):
+            if not self._folder.shortage(margin=2):
+                return
+            with suppress(OSError):
+                segments = list(filter(os.path.lexists, logs.segments(str(folder))))
+                if sum(os.lstat(segment).st_size for segment in segments) > SMALL_LOG_BYTES:
+                    for segment in segments:
+                        os.unlink(segment)
+                    os.utime(folder, (at, at))  # The rest of it is kept no longer than before.
+
+    def _expired(self, apps: Path, before: float) -> Iterator[Path]:
+        for path in (path for app in apps.glob("[0-9]*") for path in app.iterdir()):
+            # Its logs' folder was touched when it ended. Shipped files can be fetched again.
+            own = self._folder.path / "apps" / path.parent.name / path.name
+            changed = (own if own.exists() else path).lstat().st_mtime
+            if changed < (max(before, time.time() - 3600) if path.name == "files" else before):
+                yield path
+
+    def _delete(self, apps: Path, expired: list[Path]) -> None:
+        if expired:
+            trash = Path(tempfile.mkdtemp(prefix="trash-", dir=apps))
+            for at in range(0, len(expired), 100):
+                with self._folder.cleaning:
+                    self._move(expired[at : at + 100], trash)
+        for trash in apps.glob("trash-*"):  # these two get through any depth, as Python does not
+            if os.geteuid() != 0:
+                subprocess.run(["chmod", "-Rf", "u+rwX", trash], stderr=subprocess.DEVNULL)
+            subprocess.run(["rm", "-rf", "--one-file-system", trash], stderr=subprocess.DEVNULL)
+
+    def _move(self, paths: list[Path], trash: Path) -> None:
+        known = self._known()
+        busy_apps = {container.partition("-")[0] for container in known}
+        for path in paths:
+            app, name = path.parent.name, path.name
+            if not (app in busy_apps if name == "files" else f"{app}-{name}" in known):
+                with suppress(OSError):
+                    path.rename(trash / f"{app}-{name}")
+                    if app.isdigit() and app not in busy_apps:
+                        os.rmdir(path.parent)
