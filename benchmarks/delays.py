@@ -32,7 +32,7 @@ def keys() -> None:
     async def press_all(top: Top) -> list[float]:
         gc.set_threshold(GC_THRESHOLD)
         async with top.run_test(size=(200, 50)) as pilot:
-            while not top.shared.mirror.loaded:
+            while not top.shared.cache.loaded:
                 await pilot.pause(0.1)
             taken = []
             for key in KEYS.split() * 3:
@@ -50,8 +50,8 @@ def keys() -> None:
         yard.submit(2000)
         fleet.tell(20)
         taken = asyncio.run(press_all(top := Top(yard.admin)))
-        mirror, cuts = top.shared.mirror, statistics.quantiles(taken, n=20)
-        size = f"{len(mirror.all_cards()):,} GPUs and {len(mirror.apps):,} applications"
+        cache, cuts = top.shared.cache, statistics.quantiles(taken, n=20)
+        size = f"{len(cache.all_cards()):,} GPUs and {len(cache.apps):,} applications"
         say(
             f"A key in `top` with {size}, ms",
             f"{cuts[9]:.0f}; 95%: {cuts[18]:.0f}; most: {max(taken):.0f}",

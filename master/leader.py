@@ -18,12 +18,12 @@ from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.messages import control
 from gpuyard.wire.messages import requests as rq
 
-from .api.change_feed import Feed
-from .api.client_requests import Desk
+from .api.change_feed import ChangeFeed
+from .api.client_requests import ClientRequests
 from .api.outbox import REVOKED, Call, Outbox
 from .api.relays import Relays
 from .api.watches import Watches
-from .api.worker_connections import Fleet
+from .api.worker_connections import WorkerConnections
 from .auth import roles
 from .auth.keyring import Keyring
 from .auth.submit_rate import SubmitRate
@@ -49,7 +49,7 @@ _FAILED = "the master failed ({!r}); its log has more"
 _decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWorker)
 
 
-class Term:
+class Leader:
     def __init__(
         self,
         store: Store,
@@ -61,7 +61,7 @@ class Term:
     ) -> None:
         self._store, self._keyring, self._wire, self._info = store, keyring, wire, info
         self._settings, self._read_settings = settings, read_settings
-        self._files = Files(store.db.shelf, settings[keys.MAX_FILE_SIZE])
+        self._files = Files(store.db.blobs, settings[keys.MAX_FILE_SIZE])
         self._rate = SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
         self._outbox = Outbox()
         self._relays = Relays(self._outbox)
@@ -93,12 +93,12 @@ class Term:
             if app.containers:
                 keyring.app_token(app.record)
         shared = cluster, keyring, outbox, self._wire
-        self._desk = Desk(
+        self._desk = ClientRequests(
             *(cluster, store, keyring, self._files, outbox),
             *(
-                Fleet(*shared, self._relays),
+                WorkerConnections(*shared, self._relays),
                 Watches(*shared),
-                Feed(cluster, store, keyring, outbox),
+                ChangeFeed(cluster, store, keyring, outbox),
             ),
             *(self._info, lambda: queues_of(self._read_settings()), self._rate),
         )

@@ -28,7 +28,7 @@ from gpuyard.wire.messages import requests as rq
 from .auth.keyring import Keyring
 from .core.config import Config, queues_of
 from .core.state import Effects
-from .leader import Term
+from .leader import Leader
 from .storage.database import StoreError
 from .storage.store import Store
 from .web.launcher import Launcher
@@ -66,7 +66,7 @@ class Master:
         settings = self._settings
         self.state_name = self._store.db.name
         self._keyring = Keyring(self._store.secret(), settings[keys.WEB_STOCK_USER])
-        self._term: Term | None = None
+        self._leader: Leader | None = None
         self._out_of_descriptors = False
         self._wire = self._listen(address)
         self._bound = bound = self._wire.address
@@ -118,32 +118,32 @@ class Master:
         gc.set_threshold(5000, 4, 1 << 30)
         while self._loop.running:
             self._loop.step()
-            if self._follow_election() and self._term:
-                self._term.settle()
+            if self._follow_election() and self._leader:
+                self._leader.settle()
 
     def _follow_election(self) -> bool:
         """Called between hearing and answering, since a frozen process may wake at any point."""
         leading = self._store.db.lead(self.url)
-        if leading and not self._term:
+        if leading and not self._leader:
             with suppress(NotLeading):
                 parts = self._store, self._keyring, self._wire, self._settings
-                self._term = Term(*parts, self._read_settings, self._info)
+                self._leader = Leader(*parts, self._read_settings, self._info)
                 if self._store.db.masters():
                     log.info("this master leads")
-                self._warn_if_restored(self._term)
-        elif self._term and not leading:
+                self._warn_if_restored(self._leader)
+        elif self._leader and not leading:
             log.warning("this master has stopped leading; jobs run on")
-            self._term = None
+            self._leader = None
             self._loop.soon(gc.collect)
             self._wire.close()  # so that all who wait for an answer hear of it
             self._wire = self._listen(self._bound)
         return leading
 
-    def _warn_if_restored(self, term: Term) -> None:
+    def _warn_if_restored(self, leader: Leader) -> None:
         with suppress(StoreError):  # The next start says it instead.
             if (copied_at := self._store.take_copy_mark()) is not None:
                 when = time.strftime("%F %T", time.localtime(copied_at))
-                term.cluster.audit("master", "restore", None, f"from a backup of {when}")
+                leader.cluster.audit("master", "restore", None, f"from a backup of {when}")
                 log.warning(
                     "this state is a backup of %s, so tokens that were revoked since then work "
                     "again. See `gpuyard token list`, and end each with `gpuyard token revoke ID`",
@@ -151,8 +151,8 @@ class Master:
                 )
 
     def reload_queues(self) -> None:
-        if self._term:
-            self._term.reload_queues()
+        if self._leader:
+            self._leader.reload_queues()
 
     def close(self) -> None:
         self._web.close()
@@ -161,11 +161,11 @@ class Master:
 
     def _admits(self, key: str) -> bool:
         """A standby's tokens are out of date, and all that it tells anyone is that it stands by."""
-        return not self._term or self._keyring.identify(key) is not None
+        return not self._leader or self._keyring.identify(key) is not None
 
     def _tick(self) -> None:
-        if self._term:
-            self._term.tick()
+        if self._leader:
+            self._leader.tick()
         if self._saved.url != (urls := self._all_urls()):
             self._saved.url = urls
             with suppress(OSError):
@@ -190,8 +190,8 @@ class Master:
             log.warning("file descriptors are free again, and connections are accepted")
 
     def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
-        if self._term:
-            self._term.receive(peer, frames)
+        if self._leader:
+            self._leader.receive(peer, frames)
         else:
             self._wire.send(peer.route, rq.Refusal.of(NotLeading(self._store.db.standing())))
 

@@ -39,14 +39,14 @@ from gpuyard.wire.session import explain
 
 from .containers.availability import Availability, most_containers
 from .containers.command import free_port
-from .containers.keeper_pool import Keepers
-from .containers.launch_order import Outfitter
+from .containers.keeper_pool import KeeperPool
+from .containers.launch_order import LaunchOrderBuilder
 from .containers.log_service import LogService
 from .containers.runner import Runner
 from .devices.inventory import Inventory
 from .files.background import Background
 from .files.cache import Cache
-from .files.cleanup import Janitor
+from .files.cleanup import Cleaner
 from .files.work_folder import WorkFolder
 from .keeper import device_locks
 from .keeper.protocol import now
@@ -70,7 +70,7 @@ class Options:
     simulate_gpus: int | None
 
 
-class Agent:
+class WorkerDaemon:
     def __init__(self, loop: Loop, contact: Contact, options: Options, settings: Settings) -> None:
         self._loop, self._contact, self._options = loop, contact, options
         self.on_registered: Callable[[Offer, str], object] = lambda *_: None
@@ -92,7 +92,9 @@ class Agent:
         env = {"GPUYARD_MASTER": contact.url} | (
             {"GPUYARD_HOST": options.host} if options.host else {}
         )
-        self._outfitter = Outfitter(self.folder, settings, env, open_files, self.folder.name)
+        self._order_builder = LaunchOrderBuilder(
+            self.folder, settings, env, open_files, self.folder.name
+        )
         background = Background(loop)
         self._availability = availability = Availability(loop, background, self.folder)
         self._runner = Runner(
@@ -100,8 +102,8 @@ class Agent:
             background,
             self.folder,
             cache,
-            Keepers(loop, background, self.folder.path / "keepers"),
-            self._outfitter,
+            KeeperPool(loop, background, self.folder.path / "keepers"),
+            self._order_builder,
             availability,
             most_containers(settings),
             on_report=self._report,
@@ -109,14 +111,14 @@ class Agent:
             on_reply=self._send,
             register_again=self._register_again,
         )
-        janitor = Janitor(loop, self.folder, settings, self._runner.known)
+        cleaner = Cleaner(loop, self.folder, settings, self._runner.known)
         availability.on_change = self._register_again
-        availability.on_shortage = lambda: janitor.sweep(short_of_space=True)
+        availability.on_shortage = lambda: cleaner.sweep(short_of_space=True)
         self._logs = LogService(loop, background, self._runner, self._send)
         self._unaccounted: str | None = None
         self._runner.adopt()
         self._inventory = Inventory(
-            loop, settings, options.simulate_gpus, self.folder, self._runner.tenants
+            loop, settings, options.simulate_gpus, self.folder, self._runner.recent
         )
         self._inventory.on_offer = self._dial
         self._inventory.on_readings = self._send_new_readings
@@ -179,7 +181,7 @@ class Agent:
         except LinkDown as down:
             self._down(down)
             return
-        self._link, self._heard_at, self._outfitter.master_ip = link, now(), link.peer.host
+        self._link, self._heard_at, self._order_builder.master_ip = link, now(), link.peer.host
         link.serve(self._loop, self._receive, self._down, self._not_understood)
         if wary:  # a frozen master's kernel accepts the connection, and then nothing happens
             silent = LinkDown(Cause.SILENT)
@@ -191,7 +193,7 @@ class Agent:
         except OSError:
             self._down(LinkDown(Cause.NO_ANSWER))
             return
-        self._outfitter.host, self._unaccounted = host, self._runner.unaccounted()
+        self._order_builder.host, self._unaccounted = host, self._runner.unaccounted()
         self._offer = Offer(
             self.folder.name,
             self.folder.instance,
@@ -327,7 +329,7 @@ class Agent:
 
     def _welcome(self, welcome: control.Welcome) -> None:
         assert self._offer
-        self._outfitter.name, self._timeout_s = welcome.name, welcome.timeout_s
+        self._order_builder.name, self._timeout_s = welcome.name, welcome.timeout_s
         self._runner.renew(welcome.sent_at)
         self._welcomed, self._failures, self._pace_s = True, 0, welcome.pace_s
         if self._ever_welcomed:

@@ -26,7 +26,7 @@ from gpuyard.wire.machine import network_file_system
 
 from .containers.accounts import entry_named
 from .devices import discovery, health_script, isolation
-from .devices.health import Examiner
+from .devices.health import HealthChecker
 from .devices.probe import NVML_PROGRAM, run_bounded
 from .devices.sample import Sample
 from .files.work_folder import open_to_all
@@ -117,9 +117,9 @@ def _nvml(settings: Settings) -> Generator[Finding, None, tuple[Device, ...]]:
     if len(shown := discovery.visible(found, first.names)) < len(found):
         detail = f"CUDA_VISIBLE_DEVICES hides {len(found) - len(shown)} of {len(found)} GPUs"
         yield Finding("NVML", "warning" if shown else "problem", detail, "unset it for the worker")
-    examiner = Examiner(None)
+    checker = HealthChecker(None)
     for device in (each for each in shown if each.uuid in (last.vitals or {})):
-        reading = examiner.examine(device, (last.vitals or {})[device.uuid or ""], [])
+        reading = checker.examine(device, (last.vitals or {})[device.uuid or ""], [])
         topic, users = f"GPU {device.address}", [process.pid for process in reading.processes]
         if reading.health is Health.UNHEALTHY:
             fix = f"run `nvidia-smi --gpu-reset -i {device.address}`, or reboot"

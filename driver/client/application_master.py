@@ -146,7 +146,7 @@ class ApplicationMaster:
                 script = os.path.basename(
                     getattr(sys.modules["__main__"], "__file__", "interactive")
                 )
-                shipped = self.client.ship(spark_spec.parcels_of(settings))
+                shipped = self.client.ship(spark_spec.uploads_of(settings))
                 self._attached = Attached(self.client, settings, script, shipped)
                 cleanup.callback(self._attached.watcher.stop)
                 self.app_id, self.attempt = self._attached.watcher.app_id, 1

@@ -43,7 +43,7 @@ from ..submission.job_spec import Argument, JobOptions, Path, job_spec, optional
 from .follow import Event, Missing, Output, events
 
 if TYPE_CHECKING:
-    from ..submission.upload import Parcel
+    from ..submission.upload import Upload
     from .local_cluster import LocalCluster
     from .service import Service, ServiceOptions
 
@@ -312,7 +312,7 @@ class Client:
             if data.caught_up:
                 return b"".join(chunks)
 
-    def ship(self, todo: Sequence["Parcel"]) -> tuple[Shipped, ...]:
+    def ship(self, todo: Sequence["Upload"]) -> tuple[Shipped, ...]:
         from ..submission.upload import ship
 
         with self.session(SUBMIT_PATIENCE_S) as session:

@@ -23,7 +23,7 @@ MAX_FAILURES = 3  # in a row, for each that is wanted
 STEADY_S = 60
 
 
-class Crew:
+class ContainerSet:
     """Keeps one container running for each name in `wanted`, which another thread may replace."""
 
     def __init__(

@@ -27,7 +27,7 @@ class _Worker(ProcessInterface):  # type: ignore[misc]
     """It starts at once as far as Dask can tell, so that waiting for a GPU blocks no scaling."""
 
     def __init__(
-        self, scheduler: str, name: Hashable, workers: container_set.Crew, **_: object
+        self, scheduler: str, name: Hashable, workers: container_set.ContainerSet, **_: object
     ) -> None:
         super().__init__()
         self._name, self._workers = name, workers
@@ -62,7 +62,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
         self._master = master
         self._program: Any = {n: size.pop(n) for n in size.keys() & ProgramOptions.__annotations__}
         self._size = size if size.keys() & {"gpus", "resources"} else size | {"gpus": 1}
-        self._workers = container_set.Crew(self._master, self._size, self._start_worker)
+        self._workers = container_set.ContainerSet(self._master, self._size, self._start_worker)
         self._ending = threading.Event()
         self.error: GpuyardError | None = None
         self._thread = threading.Thread(target=self._steer, daemon=True)
@@ -144,7 +144,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
             self.loop.add_callback(self._close)
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
-        """SpecCluster would drop a worker that has gone. The crew replaces it under its name."""
+        """SpecCluster would drop a worker that has gone. The containers replaces it under its name."""
         super(SpecCluster, self)._update_worker_status(op, msg)
 
     async def _close(self) -> None:

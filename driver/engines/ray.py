@@ -82,7 +82,7 @@ def run(program: list[str]) -> int:
                 while not _listens(address):
                     check_head()
                     time.sleep(0.1)
-                workers = container_set.Crew(master, size, start_worker, count)
+                workers = container_set.ContainerSet(master, size, start_worker, count)
                 _await_workers(address, env, count, step)
                 return container_set.run_beside(
                     container_set.as_command(program), env | {"RAY_ADDRESS": str(address)}, step

@@ -98,7 +98,9 @@ def run(program: list[str]) -> int:
         submit += ["--class", name] if (name := settings[keys.MAIN_CLASS]) else []
         env = {"SPARK_HOME": str(node.spark_home()), "SPARK_LOCAL_IP": master.host}
         return container_set.run_beside(
-            [*submit, *program], env, container_set.Crew(master, size, start_worker, count).step
+            [*submit, *program],
+            env,
+            container_set.ContainerSet(master, size, start_worker, count).step,
         )
 
 

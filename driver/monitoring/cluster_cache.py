@@ -73,7 +73,7 @@ class Totals:
         ]
 
 
-class Mirror:
+class ClusterCache:
     def __init__(self) -> None:
         self.cursor = rq.Cursor()
         self.loaded = False

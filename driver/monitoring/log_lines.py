@@ -16,7 +16,7 @@ class Line(NamedTuple):
     text: str
 
 
-class Transcript:
+class LogLines:
     TAIL_BYTES = 256 << 10
 
     def __init__(self) -> None:

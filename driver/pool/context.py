@@ -30,7 +30,7 @@ from ..host.notices import notify, printable
 from ..submission import spark_spec
 from ..submission.empty_values import refuse_empty
 from ..submission.job_spec import Path
-from .io_thread import SET_GROUP_PATIENCE_S, Foreman
+from .io_thread import SET_GROUP_PATIENCE_S, IoThread
 from .task_scheduler import Pace, Task
 
 P = ParamSpec("P")
@@ -86,8 +86,8 @@ class Context(concurrent.futures.Executor):
             self.resources = addresses(devices)
             self.devices = list(range(len(devices.get(GPU, ()))))
             self.simulated = any_simulated(devices)
-            foreman = Foreman(client, watcher, settings, shipped, packed)
-            life.begin(foreman, cleanup.pop_all())
+            io_thread = IoThread(client, watcher, settings, shipped, packed)
+            life.begin(io_thread, cleanup.pop_all())
         # As with the standard executors, one that is dropped finishes its tasks and goes.
         weakref.finalize(self, life.shut_down, wait=False).atexit = False
 
@@ -109,7 +109,7 @@ class Context(concurrent.futures.Executor):
             file.name: file
             for file in (
                 *spec.shipped,
-                *client.ship(spark_spec.parcels_of(stated if spec.shipped else settings)),
+                *client.ship(spark_spec.uploads_of(stated if spec.shipped else settings)),
             )
         }
         watcher = Watcher(client, client.status(app_id), attach=False)
@@ -117,7 +117,7 @@ class Context(concurrent.futures.Executor):
         return client, watcher, settings, tuple(shipped.values()), task.holdings()
 
     def _attach(self, cleanup: ExitStack, settings: Settings, token_file: Path | None) -> "_Parts":
-        todo = spark_spec.parcels_of(spark_spec.checked(settings))
+        todo = spark_spec.uploads_of(spark_spec.checked(settings))
         client = cleanup.enter_context(open_client(settings[keys.MASTER], token_file, settings))
         shipped = client.ship(todo)
         script = os.path.basename(getattr(sys.modules["__main__"], "__file__", "interactive"))
@@ -203,8 +203,8 @@ class _Life:
         self._lock, self._closing = threading.RLock(), threading.RLock()
         self._shut_down = False
 
-    def begin(self, foreman: Foreman, cleanup: ExitStack) -> None:
-        self._foreman, self._cleanup, self.ending = foreman, cleanup, (0, None)
+    def begin(self, io_thread: IoThread, cleanup: ExitStack) -> None:
+        self._io_thread, self._cleanup, self.ending = io_thread, cleanup, (0, None)
         atexit.register(self._at_exit)
 
     def add(self, todo: Task | None) -> None:
@@ -213,14 +213,14 @@ class _Life:
         with self._lock:
             if self._shut_down:
                 raise _ShutDown("cannot schedule new futures after shutdown")
-            if broken := self._foreman.pool.broken:
+            if broken := self._io_thread.pool.broken:
                 raise broken
             if todo:
-                self._foreman.add(todo)
+                self._io_thread.add(todo)
 
     def abandon(self, why: str) -> None:
         if os.getpid() == self._pid:
-            self._foreman.abort(why)
+            self._io_thread.abort(why)
 
     def fail(self, error: BaseException | None) -> None:
         code: object = error.code if isinstance(error, SystemExit) else error
@@ -235,8 +235,8 @@ class _Life:
             return
         with self._lock:
             first, self._shut_down = not self._shut_down, True
-        self._foreman.drain(cancel_futures)
-        if wait and threading.current_thread() is not self._foreman.thread:
+        self._io_thread.drain(cancel_futures)
+        if wait and threading.current_thread() is not self._io_thread.thread:
             self._close()
         elif first:
             threading.Thread(target=self._close, daemon=True).start()
@@ -244,7 +244,7 @@ class _Life:
     def _close(self) -> None:
         with self._closing:
             try:
-                self._foreman.thread.join()
+                self._io_thread.thread.join()
             except KeyboardInterrupt as interrupt:
                 self.fail(interrupt)
                 raise

@@ -4,10 +4,10 @@ from gpuyard.model import keys
 from gpuyard.model.settings import Settings
 
 from ..submission import spark_spec
-from .task_scheduler import Pool
+from .task_scheduler import TaskScheduler
 
 
-class Sizer:
+class DynamicAllocation:
     """Grows in doubling steps while tasks wait, and lets go of executors that stay idle."""
 
     def __init__(self, settings: Settings) -> None:
@@ -22,7 +22,7 @@ class Sizer:
         stated = (settings[keys.INITIAL_EXECUTORS], settings[keys.EXECUTOR_INSTANCES] or 0)
         self.target = min(self._most, max(self._least, *stated))
 
-    def decide(self, pool: Pool, now: float) -> list[str]:
+    def decide(self, pool: TaskScheduler, now: float) -> list[str]:
         """Moves `target`, and returns the executors to release."""
         waiting, executors = len(pool.pending), pool.executors
         self._seen_work |= bool(waiting or pool.running)

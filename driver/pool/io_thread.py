@@ -29,8 +29,8 @@ from ..client.client import Client
 from ..client.client_mode import Watcher
 from ..host.notices import notify
 from ..submission import environment, spark_spec
-from .dynamic_allocation import Sizer
-from .task_scheduler import Pool, PoolBroken, Task
+from .dynamic_allocation import DynamicAllocation
+from .task_scheduler import PoolBroken, Task, TaskScheduler
 
 RETRY_S = 1.0
 TICK_S = 0.1
@@ -56,7 +56,7 @@ def choose_endpoint(settings: Settings, master: Address, loopback_only: bool) ->
     return Endpoint(settings[keys.DRIVER_BIND_ADDRESS] or chosen.bind, chosen.advertise)
 
 
-class Foreman:
+class IoThread:
     def __init__(
         self,
         client: Client,
@@ -76,9 +76,11 @@ class Foreman:
         server, holder = KeyPair(), KeyPair()
         address = Address(endpoint.bind, settings[keys.DRIVER_PORT])
         self._listener = Listener(loop, address, server, holder.public_text.__eq__, self._receive)
-        self.pool = Pool(settings, self._listener.send, initializer, self._surroundings)
-        self._sizer = (
-            Sizer(settings) if spark_spec.is_elastic(settings, info.spark_placement) else None
+        self.pool = TaskScheduler(settings, self._listener.send, initializer, self._surroundings)
+        self._allocation = (
+            DynamicAllocation(settings)
+            if spark_spec.is_elastic(settings, info.spark_placement)
+            else None
         )
         self._resizes: queue.SimpleQueue[rq.Resize | None] = queue.SimpleQueue()
         self._ended = {c.id for c in watcher.view.containers if c.state.ended}
@@ -90,7 +92,7 @@ class Foreman:
 
         url = str(Address(endpoint.advertise, self._listener.address.port))
         program = _program(settings, shipped, url, Token(server.public, holder))
-        count = self._sizer.target if self._sizer else settings[keys.EXECUTOR_INSTANCES]
+        count = self._allocation.target if self._allocation else settings[keys.EXECUTOR_INSTANCES]
         group = spark_spec.executor_group(settings, info.spark_placement, program, count)
         try:
             client.call(rq.SetGroup(self._app, group), rq.AppStatus, SET_GROUP_PATIENCE_S)
@@ -185,13 +187,13 @@ class Foreman:
 
     def _tick(self) -> None:
         pool, now = self.pool, time.monotonic()
-        if sizer := self._sizer:
-            before = sizer.target
-            release = sizer.decide(pool, now)
+        if allocation := self._allocation:
+            before = allocation.target
+            release = allocation.decide(pool, now)
             for container in release:
                 pool.lose(container, "was released")
-            if release or sizer.target != before:
-                self._resizes.put(rq.Resize(self._app, EXECUTOR, sizer.target, tuple(release)))
+            if release or allocation.target != before:
+                self._resizes.put(rq.Resize(self._app, EXECUTOR, allocation.target, tuple(release)))
         if pool.executors or not pool.pending:
             self._starved_since = None
         elif now - (since := self._starved_since or now) < EXPLAIN_AFTER_S:
@@ -199,7 +201,7 @@ class Foreman:
         elif (reason := self._watcher.view.reason) not in (None, self._said):
             self._said = reason
             notify(f"application {self._app}: {reason}")
-        self._ticking = bool(pool.pending or (self._sizer and pool.executors))
+        self._ticking = bool(pool.pending or (self._allocation and pool.executors))
         if self._ticking:
             self._loop.later(TICK_S, self._tick)
 

@@ -59,7 +59,7 @@ class Executor:
     hello: tasks.ExecutorHello
     route: bytes
     vacancies: deque[dict[str, list[str]]]  # the devices of slots that have no process
-    idle_since: float | None = None  # kept by the sizer
+    idle_since: float | None = None  # kept by the allocation
     running: int = 0
     slots: dict[int, "Slot"] = field(default_factory=dict)
 
@@ -79,7 +79,7 @@ class Slot:
     surroundings: tasks.Surroundings | None = None
 
 
-class Pool:
+class TaskScheduler:
     def __init__(
         self,
         settings: Settings,

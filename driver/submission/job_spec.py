@@ -31,12 +31,12 @@ from . import environment
 from .empty_values import refuse_empty
 
 if TYPE_CHECKING:
-    from .upload import Parcel
+    from .upload import Upload
 
 Path = str | os.PathLike[str]
 Amount = int | float | str
 Argument = str | bytes | int | float | os.PathLike[str]
-Ship = Callable[[Sequence["Parcel"]], tuple[Shipped, ...]]
+Ship = Callable[[Sequence["Upload"]], tuple[Shipped, ...]]
 
 
 class SizeOptions(TypedDict, total=False):
@@ -195,10 +195,10 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
     if overridden := stated.keys() & VISIBILITY_VARIABLES:
         notify(f"warning: ignoring --env {min(overridden)}, which is set to the devices assigned")
     if upload or options.get("files") or options.get("archives"):
-        from .upload import parcels
+        from .upload import uploads
 
         shipped = ship(
-            parcels(
+            uploads(
                 options.get("files", ()),
                 options.get("archives", ()),
                 upload=_here() if upload else None,

@@ -31,14 +31,14 @@ from ..host.notices import notify, printable
 from . import environment
 from .engine_choice import LAUNCHER, needs_spark
 from .job_spec import gpu_models, stopping
-from .upload import Parcel, parcels
+from .upload import Upload, uploads
 
 
 class Submitter(Protocol):
     """The part of a `Client` that building a spec needs."""
 
     def info(self) -> ClusterInfo: ...
-    def ship(self, todo: Sequence[Parcel]) -> tuple[Shipped, ...]: ...
+    def ship(self, todo: Sequence[Upload]) -> tuple[Shipped, ...]: ...
 
 
 def checked(settings: Settings) -> Settings:
@@ -153,7 +153,7 @@ def named_driver_pythons(settings: Settings) -> list[str]:
     return list(filter(None, [settings[keys.DRIVER_PYTHON], settings[keys.PYTHON], *from_env]))
 
 
-def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
+def uploads_of(settings: Settings, app: str | None = None) -> list[Upload]:
     files = settings[keys.FILES]
     if app is not None:
         if not os.path.isfile(app):
@@ -161,7 +161,7 @@ def parcels_of(settings: Settings, app: str | None = None) -> list[Parcel]:
         if app.endswith((".sh", ".bash")) and not os.access(app, os.X_OK):
             raise BadInput(f"{app} is not Python, so it must be executable; run chmod +x on it")
         files = [app, *files, *filter(os.path.isfile, settings[keys.JARS])]
-    return parcels(files, settings[keys.ARCHIVES], settings[keys.PY_FILES])
+    return uploads(files, settings[keys.ARCHIVES], settings[keys.PY_FILES])
 
 
 def app_spec(
@@ -209,7 +209,7 @@ def cluster_mode(client: Submitter, settings: Settings, app: str, args: Sequence
         keys.DRIVER_RESOURCES_FILE in settings
     ):
         notify(f"warning: ignoring {name}: in cluster mode the master assigns the driver's devices")
-    shipped = client.ship(parcels_of(settings, app))
+    shipped = client.ship(uploads_of(settings, app))
     env = environment.for_job({}, settings[keys.CLEAN_ENV])
     if env:  # where workers share the submitter's files, modules beside the application import
         beside = os.fsencode(os.path.dirname(os.path.realpath(app)))

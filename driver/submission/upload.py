@@ -27,7 +27,7 @@ MAX_UPLOAD_BYTES = 4 << 30
 WINDOW = 8
 
 
-class Parcel(NamedTuple):
+class Upload(NamedTuple):
     path: Path
     name: str
     unpack: bool = False
@@ -35,24 +35,24 @@ class Parcel(NamedTuple):
     spread: bool = False
 
 
-def parcels(
+def uploads(
     files: Sequence[str | os.PathLike[str]] = (),
     archives: Sequence[str | os.PathLike[str]] = (),
     py_files: Sequence[str] = (),
     upload: str | None = None,
-) -> list[Parcel]:
+) -> list[Upload]:
     """Each is `PATH` or `PATH#name`. Checks them all before anything is sent."""
-    found: dict[str, Parcel] = {}
+    found: dict[str, Upload] = {}
     if upload:
-        found["/"] = Parcel(Path(upload), "this folder", unpack=True, spread=True)
+        found["/"] = Upload(Path(upload), "this folder", unpack=True, spread=True)
     for flag, texts in (("--py-files", py_files), ("--files", files), ("--archives", archives)):
         for text in texts:
             path, name = _split(os.fspath(text), flag)
             unpack = flag == "--archives" and path.name.lower().endswith(ARCHIVE_ENDINGS)
             if flag == "--archives" and not (unpack or path.is_dir()):
                 notify(f"warning: {path.name} is no zip or tar by name, so it is just copied")
-            parcel = Parcel(path, name, unpack or path.is_dir(), flag == "--py-files")
-            if (other := found.setdefault(name, parcel))[:3] != parcel[:3]:
+            item = Upload(path, name, unpack or path.is_dir(), flag == "--py-files")
+            if (other := found.setdefault(name, item))[:3] != item[:3]:
                 raise BadInput(
                     f"{other.path} and {path} would both arrive as {name}; rename one as PATH#NAME"
                 )
@@ -76,41 +76,41 @@ def _split(text: str, flag: str) -> tuple[Path, str]:
     return path, name
 
 
-def ship(session: Session, todo: Sequence[Parcel]) -> tuple[Shipped, ...]:
-    return tuple(_ship(session, parcel) for parcel in todo)
+def ship(session: Session, todo: Sequence[Upload]) -> tuple[Shipped, ...]:
+    return tuple(_ship(session, item) for item in todo)
 
 
-def _ship(session: Session, parcel: Parcel) -> Shipped:
+def _ship(session: Session, item: Upload) -> Shipped:
     try:
         with ExitStack() as stack:
             file: IO[bytes]
-            if parcel.path.is_dir():
+            if item.path.is_dir():
                 file = stack.enter_context(tempfile.TemporaryFile())
-                _pack(parcel, file)
+                _pack(item, file)
                 file.seek(0)
             else:
-                file = stack.enter_context(open(parcel.path, "rb"))
+                file = stack.enter_context(open(item.path, "rb"))
             digest = hashlib.file_digest(file, "sha256").hexdigest()
             shipped = Shipped(
-                os.fsencode(parcel.name),
+                os.fsencode(item.name),
                 digest,
                 file.tell(),
-                parcel.unpack,
-                executable=not parcel.unpack and bool(parcel.path.stat().st_mode & 0o100),
-                importable=parcel.importable,
-                spread=parcel.spread,
+                item.unpack,
+                executable=not item.unpack and bool(item.path.stat().st_mode & 0o100),
+                importable=item.importable,
+                spread=item.spread,
             )
-            _upload(session, file, shipped, parcel.name)
+            _upload(session, file, shipped, item.name)
             return shipped
     except OSError as error:
-        raise BadInput(f"cannot read {error.filename or parcel.path}: {error.strerror}") from None
+        raise BadInput(f"cannot read {error.filename or item.path}: {error.strerror}") from None
     except GpuyardError as error:
-        raise type(error)(f"cannot ship {parcel.path}: {error}") from None
+        raise type(error)(f"cannot ship {item.path}: {error}") from None
 
 
-def _pack(parcel: Parcel, file: IO[bytes]) -> None:
-    top = parcel.path.resolve()
-    if parcel.spread:
+def _pack(item: Upload, file: IO[bytes]) -> None:
+    top = item.path.resolve()
+    if item.spread:
         paths = _to_upload(top)
     else:
         paths = [entry.path for entry in tree.walk(top, lambda entry: entry.name != "__pycache__")]

@@ -189,7 +189,7 @@ class GroupSpec(Struct, frozen=True, omit_defaults=True):
         return self.policy in (Policy.REPLACE, Policy.GRANT)
 
     @property
-    def reservation(self) -> bool:
+    def is_client_driver(self) -> bool:
         return self.program is None and not self.pool
 
     def same_but_for_count(self, other: "GroupSpec") -> bool:

@@ -56,7 +56,7 @@ class _Journal:
             self.entries = [(at, each) for at, each in self.entries if self.latest.get(each) == at]
 
 
-class Feed:
+class ChangeFeed:
     def __init__(self, cluster: Cluster, store: Store, keyring: Keyring, outbox: Outbox) -> None:
         self._cluster, self._store, self._keyring, self._outbox = cluster, store, keyring, outbox
         self._journal: _Journal | None = None
@@ -74,11 +74,11 @@ class Feed:
         self._ended_counts.update(state for state in states if state.ended)
         if journal := self._journal:
             for name in effects.touched | effects.workers.keys():
-                journal.add(name, name not in self._cluster.nodes)
+                journal.add(name, name not in self._cluster.workers)
             for app in effects.apps.values():
                 journal.add(app.id, app.record.state.ended)
 
-    def take_over(self, earlier: "Feed") -> None:
+    def take_over(self, earlier: "ChangeFeed") -> None:
         """The viewers that wait there get a new copy at the next tick."""
         self._waiting = earlier._waiting
 
@@ -105,8 +105,8 @@ class Feed:
     def _page(self, cursor: Cursor) -> Changes:
         cluster, views = self._cluster, AppViews(self._cluster, self._store)
         self._read_at = cluster.now
-        journal = self._journal = self._journal or _Journal([*cluster.nodes, *cluster.apps])
-        records, workers, gone = [], [], []
+        journal = self._journal = self._journal or _Journal([*cluster.workers, *cluster.apps])
+        records, worker_rows, gone = [], [], []
         if cursor.epoch != journal.epoch or max(cursor.at, cursor.began) < journal.floor:
             cursor = Cursor(journal.epoch, journal.serial)
             records = self._store.latest_ended(ENDED_AT_FIRST)
@@ -119,9 +119,9 @@ class Feed:
             if journal.latest.get(subject) != at:
                 continue
             if isinstance(subject, str):
-                if node := cluster.nodes.get(subject):
-                    gpus = cluster_views.gpus_of(cluster, node)
-                    workers.append((cluster_views.worker(cluster, node), gpus))
+                if worker := cluster.workers.get(subject):
+                    gpus = cluster_views.gpus_of(cluster, worker)
+                    worker_rows.append((cluster_views.worker_view(cluster, worker), gpus))
                     rows += 1 + len(gpus)
                 else:
                     gone.append(subject)
@@ -134,7 +134,7 @@ class Feed:
             Cursor(journal.epoch, cursor.began, at if more else journal.serial, self._event_count),
             more,
             cluster.wall,
-            workers,
+            worker_rows,
             gone,
             [views.summary(record, explained=False) for record in records],
             cluster_views.queues(cluster),

@@ -26,22 +26,22 @@ from ..storage.files import Files
 from ..storage.store import Store
 from ..views import cluster_views
 from ..views.app_views import AppViews, container_view
-from .change_feed import Feed
+from .change_feed import ChangeFeed
 from .outbox import REVOKED, Answer, Call, Outbox
 from .watches import Watches
-from .worker_connections import Fleet
+from .worker_connections import WorkerConnections
 
 
 @dataclass
-class Desk:
+class ClientRequests:
     cluster: Cluster
     store: Store
     keyring: Keyring
     files: Files
     outbox: Outbox
-    fleet: Fleet
+    fleet: WorkerConnections
     watches: Watches
-    feed: Feed
+    feed: ChangeFeed
     info: Callable[[], rq.ClusterInfo]
     read_queues: Callable[[], dict[str, Queue]]
     rate: SubmitRate
@@ -162,8 +162,8 @@ class Desk:
             case rq.OpenChannel() | rq.WriteChannel() | rq.ReadChannel() | rq.CloseChannel():
                 self._talk(call, request)
                 return None
-            case rq.ReadHistory(worker):
-                self._relay(call, request, "that history", worker)
+            case rq.ReadHistory(worker_name):
+                self._relay(call, request, "that history", worker_name)
                 return None
             case rq.GetDetails(app_id):
                 self._own(call, app_id, "see its command and settings")
@@ -180,7 +180,7 @@ class Desk:
                 app = self.cluster.apps.get(app_id)
                 if not app or all(file.digest != digest for file in app.files()):
                     raise GpuyardError(f"no running application {app_id} has that file")
-                return rq.FileData(self.files.shelf.read(app.record.user, digest, offset))
+                return rq.FileData(self.files.blobs.read(app.record.user, digest, offset))
             case rq.ListTokens():
                 return rq.Tokens(sorted(self.keyring.tokens.values(), key=lambda t: t.created_at))
             case rq.ListAudit(limit):
@@ -192,8 +192,8 @@ class Desk:
         if self.cluster.read_only:
             raise Unavailable(self.cluster.read_only)
 
-    def _relay(self, call: Call, request: rq.Relayed, what: str, worker: str) -> None:
-        self.fleet.relays.add(call, request, what, worker, self.cluster.now)
+    def _relay(self, call: Call, request: rq.Relayed, what: str, worker_name: str) -> None:
+        self.fleet.relays.add(call, request, what, worker_name, self.cluster.now)
 
     def _submit(self, call: Call, request: rq.Submit) -> int:
         who, spec = call.who, request.spec
@@ -289,7 +289,7 @@ class Desk:
         return self.cluster.apps.get(app_id)
 
     def _worker(self, name: str) -> rq.Workers:
-        return rq.Workers([cluster_views.worker(self.cluster, drain.find(self.cluster, name))])
+        return rq.Workers([cluster_views.worker_view(self.cluster, drain.find(self.cluster, name))])
 
     def _views(self) -> AppViews:
         return AppViews(self.cluster, self.store)
@@ -334,7 +334,7 @@ class Desk:
         for container in app.groups[DRIVER].live.values() if DRIVER in app.groups else ():
             holder = container.id
             if container.worker is not None:
-                devices = container.allocation.among(self.cluster.nodes[container.worker].devices)
+                devices = container.allocation.among(self.cluster.workers[container.worker].devices)
             elif app.spec.attachment:
                 devices = container.allocation.among(app.spec.attachment.found)
         return rq.DriverSetup(app.spec, devices, self.keyring.tag(holder))

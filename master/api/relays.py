@@ -36,18 +36,18 @@ class Relays:
         self._refs = itertools.count(random.getrandbits(62))  # keepers may hold older ones
         self._unsent: list[int] = []
 
-    def add(self, call: Call, request: Relayed, what: str, worker: str, now: float) -> None:
+    def add(self, call: Call, request: Relayed, what: str, worker_name: str, now: float) -> None:
         ref, deadline = next(self._refs), now + getattr(request, "wait_s", 0) + PATIENCE_S
-        self._open[ref] = Relay(call, request, what, worker, deadline)
+        self._open[ref] = Relay(call, request, what, worker_name, deadline)
         self._unsent.append(ref)
         if isinstance(request, ReadLog):
             self._log_reads.setdefault(request.container, set()).add(ref)
 
-    def answered(self, ref: int, worker: str) -> Call | None:
+    def answered(self, ref: int, worker_name: str) -> Call | None:
         """Who asked, if this is the first answer and it comes from the right worker."""
         return (
             self._close(ref).call
-            if ref in self._open and self._open[ref].worker == worker
+            if ref in self._open and self._open[ref].worker == worker_name
             else None
         )
 

@@ -16,7 +16,7 @@ from ..auth.keyring import Keyring
 from ..core import state
 from ..core.events import worker_identity, workers
 from ..core.lifecycle import launching
-from ..core.resources.worker import Node
+from ..core.resources.worker import Worker
 from ..core.state import Cluster, Effects
 from .outbox import Call, Outbox
 from .relays import Relays
@@ -36,7 +36,7 @@ class _Rival:
     ref: int  # of the question that was put to that worker
 
 
-class Fleet:
+class WorkerConnections:
     def __init__(
         self, cluster: Cluster, keyring: Keyring, outbox: Outbox, wire: Listener, relays: Relays
     ) -> None:
@@ -54,42 +54,42 @@ class Fleet:
         if isinstance(message, control.Register):
             self._register(call.peer, message)
             return
-        node = cluster.nodes.get(self._names.get(call.peer, ""))
-        if node is None or node.state is not WorkerState.ALIVE:
+        worker = cluster.workers.get(self._names.get(call.peer, ""))
+        if worker is None or worker.state is not WorkerState.ALIVE:
             self._outbox.reply(call.peer, 0, control.Resync())
             return
         match message:
             case control.Heartbeat(sent_at, readings):
                 if cluster.read_only:
-                    node.heard_at = cluster.now
+                    worker.heard_at = cluster.now
                 else:
-                    workers.heartbeat(cluster, node, readings)
+                    workers.heartbeat(cluster, worker, readings)
                 self._outbox.reply(call.peer, 0, control.Heard(sent_at, self._pace_s()))
             case control.Update() | control.Prepared() | control.Goodbye() if cluster.read_only:
                 pass  # The worker keeps its records, and reports them once the master can save.
             case control.Update(report):
-                workers.report(cluster, node, report)
+                workers.report(cluster, worker, report)
             case control.Prepared(container_id, port):
-                if container := node.containers.get(container_id):
+                if container := worker.containers.get(container_id):
                     launching.prepared(cluster, container, port)
             case control.Goodbye():
-                self._hang_up(node.name)
-                workers.goodbye(cluster, node)
+                self._hang_up(worker.name)
+                workers.goodbye(cluster, worker)
             case Refusal(text) if not call.ref:
-                log.warning("worker %s could not read an order: %s", node.name, text[:500])
+                log.warning("worker %s could not read an order: %s", worker.name, text[:500])
             case LogData() | History() | Written() | Refusal():
-                if caller := self.relays.answered(call.ref, node.name):
+                if caller := self.relays.answered(call.ref, worker.name):
                     if self._keyring.identify(caller.peer.key):
                         self._wire.send(caller.peer.route, message, caller.ref)
                 else:
-                    self._refuse_rival(node, call.ref)
+                    self._refuse_rival(worker, call.ref)
             case _:
                 assert_never(message)
 
     def _pace_s(self) -> float:
         """A large cluster's heartbeats come less often, down to Spark's four in a timeout."""
         return min(
-            len(self._cluster.nodes) / BEATS_A_SECOND, self._cluster.config.worker_timeout_s / 4
+            len(self._cluster.workers) / BEATS_A_SECOND, self._cluster.config.worker_timeout_s / 4
         )
 
     def _register(self, peer: Peer, message: control.Register) -> None:
@@ -111,29 +111,31 @@ class Fleet:
         if peer in self._names:
             self._hang_up(self._names[peer])
         if not cluster.read_only:
-            node = workers.register(cluster, offer, message.reports, message.readings)
+            worker = workers.register(cluster, offer, message.reports, message.readings)
         elif known:
-            node = workers.visit(cluster, cluster.nodes[known], message.readings)
+            worker = workers.visit(cluster, cluster.workers[known], message.readings)
         else:
             self._outbox.reply(peer, 0, control.Resync())
             return
         self._registered[offer.instance] = offer.boot_id, message.sent_at, message.daemon
-        self._hang_up(node.name)
-        self._peers[node.name], self._names[peer] = peer, node.name
+        self._hang_up(worker.name)
+        self._peers[worker.name], self._names[peer] = peer, worker.name
         welcome = control.Welcome(
-            node.name, cluster.config.worker_timeout_s, message.sent_at, self._pace_s()
+            worker.name, cluster.config.worker_timeout_s, message.sent_at, self._pace_s()
         )
-        self._welcomes.append((node.name, welcome))
+        self._welcomes.append((worker.name, welcome))
 
-    def _is_there(self, worker: str) -> bool:
-        node = self._cluster.nodes.get(worker)
-        return bool(node and node.state is WorkerState.ALIVE and self._send(worker, Ping()))
+    def _is_there(self, worker_name: str) -> bool:
+        worker = self._cluster.workers.get(worker_name)
+        return bool(
+            worker and worker.state is WorkerState.ALIVE and self._send(worker_name, Ping())
+        )
 
-    def _refuse_rival(self, node: Node, ref: int) -> None:
-        for rival in [r for r in self._rivals.values() if (r.worker, r.ref) == (node.name, ref)]:
+    def _refuse_rival(self, worker: Worker, ref: int) -> None:
+        for rival in [r for r in self._rivals.values() if (r.worker, r.ref) == (worker.name, ref)]:
             del self._rivals[rival.peer]
             why = (
-                f"worker {node.name} is running at {node.offer.host}, and the daemon at "
+                f"worker {worker.name} is running at {worker.offer.host}, and the daemon at "
                 f"{rival.message.offer.host} has a copy of its work folder"
             )
             self._cluster.note(f"{why}, so that daemon is refused", warning=True)
@@ -162,9 +164,9 @@ class Fleet:
                 case state.Prepare() | state.Start():
                     if order.container.outcome is None and not self._launch(order):
                         launching.withdraw(self._cluster, order.container)
-                case state.Recover(worker, name, allocation, otherwise):
+                case state.Recover(worker_name, name, allocation, otherwise):
                     tag = self._keyring.tag(name)
-                    self._send(worker, control.Recover(name, allocation, tag, otherwise))
+                    self._send(worker_name, control.Recover(name, allocation, tag, otherwise))
                 case state.Stop():
                     self._send(order.worker, control.Stop(order.container_id, order.grace_s))
                 case state.Forget():
@@ -184,12 +186,12 @@ class Fleet:
         if isinstance(order, state.Prepare):
             return self._send(order.worker, control.Prepare(container.id))
         group, app = order.group, order.group.app
-        nodes, rank = group.width if group.spec.gang else None, container.rank or 0
+        node_count, rank = group.width if group.spec.gang else None, container.rank or 0
         launch = control.Launch(
             container.id,
             container.allocation,
             container.program or group.spec.program,
-            Place(container.attempt, container.index, rank, nodes, group.progress.rendezvous),
+            Place(container.attempt, container.index, rank, node_count, group.progress.rendezvous),
             self._keyring.app_token(app.record).reveal(),
             self._keyring.tag(container.id),
             app.spec.stopping,
@@ -203,12 +205,16 @@ class Fleet:
 
     def tick(self) -> None:
         overdue = self._cluster.now - max(control.BEAT_S, self._pace_s()) - 1
-        for node in self._cluster.nodes.values():
-            if node.heard_at < overdue and node.state is WorkerState.ALIVE:
-                self._send(node.name, Ping())  # so that one that has died stops showing as alive
+        for worker in self._cluster.workers.values():
+            if worker.heard_at < overdue and worker.state is WorkerState.ALIVE:
+                self._send(worker.name, Ping())  # so that one that has died stops showing as alive
         self._admit_rivals()
-        nodes = {name: self._cluster.nodes.get(name) for name in self.relays.workers()}
-        dead = {name for name, node in nodes.items() if not node or node.state is WorkerState.DEAD}
+        workers = {name: self._cluster.workers.get(name) for name in self.relays.workers()}
+        dead = {
+            name
+            for name, worker in workers.items()
+            if not worker or worker.state is WorkerState.DEAD
+        }
         self.relays.expire(self._cluster.now, dead)
 
     def dismiss(self) -> None:
@@ -221,19 +227,19 @@ class Fleet:
                 self._outbox.reply(peer, 0, refusal)
                 self._lost(name)
 
-    def _send(self, worker: str, message: Message, ref: int = 0) -> bool:
-        peer = self._peers.get(worker)
+    def _send(self, worker_name: str, message: Message, ref: int = 0) -> bool:
+        peer = self._peers.get(worker_name)
         if peer and self._wire.send(peer.route, message, ref) is Sent.YES:
             return True
-        self._lost(worker)
+        self._lost(worker_name)
         return False
 
-    def _lost(self, worker: str) -> None:
+    def _lost(self, worker_name: str) -> None:
         """Whatever it missed is made good when it registers again."""
-        self._hang_up(worker)
-        if node := self._cluster.nodes.get(worker):
-            workers.disconnected(self._cluster, node)
+        self._hang_up(worker_name)
+        if worker := self._cluster.workers.get(worker_name):
+            workers.disconnected(self._cluster, worker)
 
-    def _hang_up(self, worker: str) -> None:
-        if peer := self._peers.pop(worker, None):
+    def _hang_up(self, worker_name: str) -> None:
+        if peer := self._peers.pop(worker_name, None):
             del self._names[peer]

@@ -191,7 +191,7 @@ class WorkerRecord(Struct):
     offer: Offer
     state: WorkerState
     drain: Drain | None = None
-    given_up: dict[str, Allocation] = field(default_factory=dict)  # see `Node.given_up`
+    given_up: dict[str, Allocation] = field(default_factory=dict)  # see `Worker.given_up`
 
 
 class Account(Struct):

@@ -14,19 +14,19 @@ from gpuyard.model.views import AuditEntry, Event
 from .config import Config, Queue
 from .records import Account, AppRecord, Container, Progress, Rollout
 from .resources.fit import Shape
-from .resources.fragmentation import Appetite
-from .resources.worker import Node
-from .resources.worker_index import Index
+from .resources.fragmentation import RequestProfile
+from .resources.worker import Worker
+from .resources.worker_index import WorkerIndex
 from .timers import Timers
 
 MAX_HISTORY = 200
 _UNLIMITED = Queue()
 
-Plan = list[tuple[Node, Allocation]]
+Plan = list[tuple[Worker, Allocation]]
 """The containers to create for a group, each with its worker."""
 
 
-class Kind(Struct, frozen=True, cache_hash=True):
+class SchedulingClass(Struct, frozen=True, cache_hash=True):
     """All that decides whether a waiting group has room, and which claims let it in."""
 
     shape: Shape
@@ -38,10 +38,10 @@ class Kind(Struct, frozen=True, cache_hash=True):
     apart: int | None  # its own or its parent's id, where that bears on whether it may start
 
 
-class Line(NamedTuple):
+class PendingList(NamedTuple):
     """Waiting groups that differ in nothing but age. Only the oldest of each is ever looked at."""
 
-    kind: Kind
+    scheduling_class: SchedulingClass
     user: str
 
 
@@ -54,10 +54,10 @@ class Group:
     live: dict[str, Container] = field(default_factory=dict)
     active: dict[str, Container] = field(default_factory=dict)  # live, and not asked to stop
     millicores: int = 0  # of the active ones
-    line: Line | None = None  # while it waits
-    waiting_from: int = 0  # `Cluster.turns` when it began to wait, or last started something
+    pending_list: PendingList | None = None  # while it waits
+    waiting_from: int = 0  # `Cluster.placements` when it began to wait, or last started something
     overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
-    consider_from: int = 0  # in `Cluster.turns`; see claims.py
+    consider_from: int = 0  # in `Cluster.placements`; see claims.py
     prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
     surge: bool = False  # a service wants one replica more than its target; see services.py
     surge_since: float = math.inf
@@ -86,7 +86,7 @@ class Group:
 
     @property
     def preemptible(self) -> bool:
-        return self.app.spec.preemptible and not self.spec.reservation
+        return self.app.spec.preemptible and not self.spec.is_client_driver
 
     @property
     def may_rerun(self) -> bool:
@@ -125,36 +125,36 @@ class App:
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
+class BackfillReservation:
     """Workers on which what a waiting group needs is held back for it as it comes free."""
 
     group: Group
-    nodes: list[Node]
-    by_right: bool  # it is taking back its queue's guarantee
+    workers: list[Worker]
+    for_preemption: bool  # it is taking back its queue's guarantee
     count: int  # starts
     chosen_at: float
     due: float | None = None  # when its workers are sure to have room; worked out once in a pass
 
 
 @dataclass(slots=True)
-class Held:
+class GpusInUse:
     """GPU shares in use."""
 
     by_user: Counter[str] = field(default_factory=Counter)
     by_queue: Counter[str] = field(default_factory=Counter)
     by_queue_and_user: Counter[tuple[str, str]] = field(default_factory=Counter)
-    firmly: Counter[str] = field(default_factory=Counter)  # by queue, and not preemptible
+    non_preemptible: Counter[str] = field(default_factory=Counter)  # by queue, and not preemptible
 
     def add(self, app: AppRecord, shares: int, preemptible: bool) -> None:
         self.by_user[app.user] += shares
         self.by_queue[app.queue] += shares
         self.by_queue_and_user[app.queue, app.user] += shares
-        self.firmly[app.queue] += 0 if preemptible else shares
+        self.non_preemptible[app.queue] += 0 if preemptible else shares
 
-    def bearing_on(self, app: AppRecord) -> "Held":
+    def bearing_on(self, app: AppRecord) -> "GpusInUse":
         """A copy with all that decides this application's limits."""
         own = Counter({(app.queue, app.user): self.by_queue_and_user[app.queue, app.user]})
-        return Held(Counter(), self.by_queue.copy(), own, self.firmly.copy())
+        return GpusInUse(Counter(), self.by_queue.copy(), own, self.non_preemptible.copy())
 
 
 @dataclass(frozen=True, slots=True)
@@ -215,7 +215,7 @@ class Effects:
     apps: dict[int, App] = field(default_factory=dict)
     specs: set[int] = field(default_factory=set)  # those of `apps` whose spec changed too
     containers: dict[str, Container] = field(default_factory=dict)
-    workers: dict[str, Node | None] = field(default_factory=dict)  # None: forgotten
+    workers: dict[str, Worker | None] = field(default_factory=dict)  # None: forgotten
     accounts: dict[str, Account] = field(default_factory=dict)
     usage: list[Usage] = field(default_factory=list)
     audit: list[AuditEntry] = field(default_factory=list)
@@ -238,32 +238,34 @@ class Cluster:
         self.timers = Timers()
         self.effects = Effects()
 
-        self.nodes: dict[str, Node] = {}
+        self.workers: dict[str, Worker] = {}
         self.names: dict[str, str] = {}  # a worker's, by its instance
         self.names_by_folder: dict[tuple[str, str], str] = {}  # see identity.py
-        self.offered_by: dict[str, list[Node]] = {}  # by a GPU's UUID; see duplicates.py
+        self.offered_by: dict[str, list[Worker]] = {}  # by a GPU's UUID; see duplicates.py
         self.offered_twice: set[str] = set()
         self.capacity = 0  # GPU shares, on workers that are not dead
-        self.index = Index(Appetite(config.millicores_per_gpu, config.memory_mib_per_gpu))
+        self.index = WorkerIndex(
+            RequestProfile(config.millicores_per_gpu, config.memory_mib_per_gpu)
+        )
 
         self.last_app_id = 0
         self.apps: dict[int, App] = {}
         self.admitted: Counter[str] = Counter()  # live applications, by queue
         self.running: Counter[str] = Counter()  # those of them that have a container
         self.services: dict[str, App] = {}
-        self.unsteered: dict[App, None] = {}  # services that have changed
+        self.unreconciled: dict[App, None] = {}  # services that have changed
         self.dependants: dict[int, list[int]] = {}
         self.just_ended: deque[AppRecord] = deque()  # whose dependants have yet to hear
         self.unmanaged: dict[str, dict[str, Container]] = {}  # by host id
         self.drivers: dict[str, Container] = {}
-        self.turns = 0  # containers placed
+        self.placements = 0  # containers placed
         self.time_limited = self.preemptible = 0  # how many live containers are so
         self.accounts: dict[str, Account] = {}
-        self.held = Held()
+        self.held = GpusInUse()
 
-        self.lines: dict[Line, list[Group]] = {}  # each in the order of submission
-        self.kinds: dict[Kind, dict[Line, None]] = {}
-        self.claims: dict[Group, Claim] = {}
+        self.pending: dict[PendingList, list[Group]] = {}  # each in the order of submission
+        self.classes: dict[SchedulingClass, dict[PendingList, None]] = {}
+        self.reservations: dict[Group, BackfillReservation] = {}
         self.driver_turn = 0
         self.worth_scheduling = False
 
@@ -294,8 +296,8 @@ class Cluster:
         """A queue that is not configured, or no longer is, has no limits."""
         return self.queues.get(name) or _UNLIMITED
 
-    def nodes_on(self, host_id: str) -> list[Node]:
-        return [node for node in self.nodes.values() if node.offer.host_id == host_id]
+    def workers_on(self, host_id: str) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.offer.host_id == host_id]
 
     def changed(self, app: App, container: Container | None = None) -> None:
         app.record.version += 1
@@ -313,15 +315,15 @@ class Cluster:
             del record.history[5:7]
         self.changed(app)
 
-    def drop_claim(self, group: Group) -> None:
-        if claim := self.claims.pop(group, None):
-            for node in claim.nodes:
-                node.hold_back(())
+    def drop_reservation(self, group: Group) -> None:
+        if reservation := self.reservations.pop(group, None):
+            for worker in reservation.workers:
+                worker.hold_back(())
             self.worth_scheduling = True
 
-    def node_changed(self, node: Node) -> None:
-        self.index.changed(node)
-        self.effects.touched.add(node.name)
+    def worker_changed(self, worker: Worker) -> None:
+        self.index.changed(worker)
+        self.effects.touched.add(worker.name)
 
     def note(self, text: str, warning: bool = False) -> None:
         self.effects.notes.append(Event(self.wall, text, warning))

@@ -4,7 +4,7 @@ import heapq
 from enum import IntEnum
 
 
-class Alarm(IntEnum):
+class TimerKind(IntEnum):
     WORKER_SILENT = 1  # by worker name
     WORKER_FORGOTTEN = 2  # by worker name
     CONTAINER_LOST = 3  # by container id
@@ -18,7 +18,7 @@ class Alarm(IntEnum):
     SERVICE_DUE = 11  # by application id
 
 
-Key = tuple[Alarm, str]
+Key = tuple[TimerKind, str]
 
 
 class Timers:
@@ -28,17 +28,17 @@ class Timers:
         self._due: dict[Key, float] = {}
         self._heap: list[tuple[float, Key]] = []
 
-    def set(self, alarm: Alarm, subject: object, at: float) -> None:
-        key = alarm, str(subject)
+    def set(self, kind: TimerKind, subject: object, at: float) -> None:
+        key = kind, str(subject)
         if key not in self._due or at < self._due[key]:
             heapq.heappush(self._heap, (at, key))
         self._due[key] = at
 
-    def get(self, alarm: Alarm, subject: object) -> float | None:
-        return self._due.get((alarm, str(subject)))
+    def get(self, kind: TimerKind, subject: object) -> float | None:
+        return self._due.get((kind, str(subject)))
 
-    def cancel(self, alarm: Alarm, subject: object) -> None:
-        self._due.pop((alarm, str(subject)), None)
+    def cancel(self, kind: TimerKind, subject: object) -> None:
+        self._due.pop((kind, str(subject)), None)
         if len(self._heap) > 2 * len(self._due) + 1000:  # short jobs with long time limits
             self._heap = sorted((at, key) for key, at in self._due.items())
 

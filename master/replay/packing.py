@@ -14,7 +14,7 @@ from gpuyard.model.spec import Ask
 from gpuyard.model.units import WHOLE
 
 from ..core.events import apps
-from .simulated_cluster import Bench
+from .simulated_cluster import SimulatedCluster
 from .trace_csv import read_rows
 
 FIRST_SEED = 42
@@ -78,18 +78,18 @@ def arrivals(pods: list[Ask], capacity: int, rng: random.Random) -> list[Ask]:
 
 def replay(machines: list[Machine], pods: list[Ask], seed: int) -> list[float]:
     """The percentage allocated at each of `LOADS`: its mean while arrivals round to that load."""
-    rng, bench = random.Random(seed), Bench()
+    rng, simulated = random.Random(seed), SimulatedCluster()
     for number, machine in enumerate(rng.sample(machines, len(machines))):
-        bench.add_worker(f"node-{number}", *machine)
-    capacity = bench.cluster.capacity
+        simulated.add_worker(f"node-{number}", *machine)
+    capacity = simulated.cluster.capacity
     arrived = placed = 0
     readings: dict[int, list[float]] = {0: [0.0]}
     for pod in arrivals(pods, capacity, rng):
-        app = bench.submit("trace", pod)
-        if bench.settle():
+        app = simulated.submit("trace", pod)
+        if simulated.settle():
             placed += pod.gpus
         else:
-            apps.kill(bench.cluster, app, "trace")
+            apps.kill(simulated.cluster, app, "trace")
         arrived += pod.gpus
         readings.setdefault(round(100 * arrived / capacity), []).append(100 * placed / capacity)
     # On a small cluster one pod can step over a load, and the reading before it stands.

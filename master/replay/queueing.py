@@ -13,7 +13,7 @@ from gpuyard.model.errors import BadInput
 from gpuyard.model.spec import Ask
 from gpuyard.model.units import CORE, WHOLE
 
-from .simulated_cluster import Bench
+from .simulated_cluster import SimulatedCluster
 from .trace_csv import read_rows
 
 NODE_GPUS = 8
@@ -45,25 +45,25 @@ def read_jobs(path: str, nodes: int, vc: str | None) -> list[Job]:
 
 
 def replay(jobs: list[Job], nodes: int) -> dict[str, float]:
-    bench = Bench()
+    simulated = SimulatedCluster()
     for number in range(nodes):
-        bench.add_worker(f"node-{number}", 8 * NODE_GPUS * CORE, 1 << 20, NODE_GPUS, "")
+        simulated.add_worker(f"node-{number}", 8 * NODE_GPUS * CORE, 1 << 20, NODE_GPUS, "")
     coming = list(reversed(jobs))
     submitted: dict[int, Job] = {}
     ends: list[tuple[float, int]] = []
     waits = []
     while coming or ends:
         now = min(coming[-1].submit_s if coming else math.inf, ends[0][0] if ends else math.inf)
-        bench.set_time(now)
+        simulated.set_time(now)
         while ends and ends[0][0] <= now:
-            bench.finish(bench.cluster.apps[heapq.heappop(ends)[1]])
+            simulated.finish(simulated.cluster.apps[heapq.heappop(ends)[1]])
         while coming and coming[-1].submit_s <= now:
             job = coming.pop()
             width = max(1, math.ceil(job.gpus / NODE_GPUS))
             each = math.ceil(job.gpus / width)  # the ranks of a gang are alike
             ask = Ask(max(1, each) * CORE, 0, ((GPU, each * WHOLE),) if each else ())
-            submitted[bench.submit(job.user, ask, width).id] = job
-        for app in bench.settle():
+            submitted[simulated.submit(job.user, ask, width).id] = job
+        for app in simulated.settle():
             job = submitted.pop(app.id)
             waits.append(now - job.submit_s)
             heapq.heappush(ends, (now + job.duration_s, app.id))

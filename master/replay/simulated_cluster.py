@@ -15,7 +15,7 @@ from ..core.scheduling import scheduler
 _PROGRAM = Program((b"replayed",))
 
 
-class Bench:
+class SimulatedCluster:
     def __init__(self) -> None:
         never_silent = Settings({"spark.worker.timeout": "36500d"})
         self.cluster = state.Cluster(Config.of(never_silent), {}, wall=0)
@@ -56,4 +56,4 @@ class Bench:
 
     def _report(self, container: Container, outcome: Outcome | None) -> None:
         report = Report(container.id, container.allocation, started=True, outcome=outcome)
-        workers.report(self.cluster, self.cluster.nodes[container.worker or ""], report)
+        workers.report(self.cluster, self.cluster.workers[container.worker or ""], report)

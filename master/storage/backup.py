@@ -48,10 +48,10 @@ def copy(source: str, target: str, move: bool = False, salvage: bool = False) ->
             for table, key in _KEYS.items():
                 _copy_table(old, new, table, key)
             count, last_id = old.db.rows("SELECT count(*) FROM apps")[0][0], old.last_id()
-            for user, digest, size, _ in list(old.db.shelf.listing()):
+            for user, digest, size, _ in list(old.db.blobs.listing()):
                 for at in () if size is None else range(0, max(1, size), CHUNK_BYTES):
-                    data = old.db.shelf.read(user, digest, at)
-                    new.db.shelf.write(user, digest, at, data, at + len(data) == size)
+                    data = old.db.blobs.read(user, digest, at)
+                    new.db.blobs.write(user, digest, at, data, at + len(data) == size)
         if not move:
             new.mark_as_copy(time.time())
         gap = [(last_id + SKIPPED_IDS, "", time.time())]

@@ -16,7 +16,7 @@ class StoreError(GpuyardError):
     """The store could not be read or written. Nothing of a batch was saved."""
 
 
-class Shelf(Protocol):
+class BlobStore(Protocol):
     """Shipped files, by their owner and their hash."""
 
     def size(self, user: str, digest: str) -> int | None:
@@ -36,7 +36,7 @@ class Shelf(Protocol):
 
 class Database(Protocol):
     name: str  # safe to show
-    shelf: Shelf
+    blobs: BlobStore
 
     @property
     def in_use(self) -> bool:

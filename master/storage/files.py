@@ -9,7 +9,7 @@ from gpuyard.model.spec import Shipped
 from gpuyard.model.units import format_size
 from gpuyard.wire.messages.requests import CHUNK_BYTES, FileStatus, PutFile
 
-from .database import Shelf, StoreError
+from .database import BlobStore, StoreError
 
 RESERVE_BYTES = 256 << 20
 """Uploads stop short of the space that the store needs."""
@@ -17,15 +17,15 @@ MAX_UNDER_WAY = 1000
 
 
 class Files:
-    def __init__(self, shelf: Shelf, limit_mib: int) -> None:
-        self.shelf, self._limit_mib = shelf, limit_mib
+    def __init__(self, blobs: BlobStore, limit_mib: int) -> None:
+        self.blobs, self._limit_mib = blobs, limit_mib
         self._partial: dict[tuple[str, str], tuple[int, hashlib._Hash]] = {}
 
     def put(self, user: str, piece: PutFile) -> FileStatus:
         """Takes the piece if it is the next one. Either way, says how much is here."""
         name = user, piece.digest
         received, digest = self._partial.get(name) or (0, hashlib.sha256())
-        if not received and self.shelf.size(*name) is not None:
+        if not received and self.blobs.size(*name) is not None:
             return FileStatus(piece.size, complete=True)
         self._check_room(piece.size, received)
         if piece.offset != received or (piece.size and not piece.data):
@@ -38,10 +38,10 @@ class Files:
         try:
             if total == piece.size and digest.hexdigest() != piece.digest:
                 raise GpuyardError("it changed while it was being sent; submit again")
-            self.shelf.write(*name, received, piece.data, total == piece.size)
+            self.blobs.write(*name, received, piece.data, total == piece.size)
         except GpuyardError:
             with suppress(StoreError):
-                self.shelf.remove(*name)
+                self.blobs.remove(*name)
             raise
         if total < piece.size:
             self._partial[name] = total, digest
@@ -51,7 +51,7 @@ class Files:
 
     def remove(self, user: str, digest: str) -> None:
         self._partial.pop((user, digest), None)
-        self.shelf.remove(user, digest)
+        self.blobs.remove(user, digest)
 
     def _check_room(self, size: int, received: int) -> None:
         if size > self._limit_mib << 20:
@@ -59,12 +59,12 @@ class Files:
                 f"it is over the master's limit of {format_size(self._limit_mib)} "
                 f"({keys.MAX_FILE_SIZE.name}); put it on a file system that the workers share"
             )
-        free = self.shelf.free_bytes()
+        free = self.blobs.free_bytes()
         if free is not None and size > CHUNK_BYTES and size - received + RESERVE_BYTES > free:
             raise GpuyardError(f"the master's disk has only {format_size(free >> 20)} free")
 
     def require(self, user: str, files: list[Shipped]) -> None:
         for file in files:
-            if self.shelf.size(user, file.digest) != file.size:
+            if self.blobs.size(user, file.digest) != file.size:
                 name = file.name.decode(errors="replace")
                 raise GpuyardError(f"{name} has not been uploaded by {user}; submit again")

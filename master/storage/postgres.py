@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from gpuyard.model.errors import BadInput, NotLeading
 
 from . import election
-from .database import Batch, Row, Shelf, StoreError, upsert
+from .database import Batch, BlobStore, Row, StoreError, upsert
 
 _TYPES = {"INTEGER": "BIGINT", "REAL": "DOUBLE PRECISION", "BLOB": "BYTEA", "WITHOUT ROWID": ""}
 _OWN_TABLES = """
@@ -50,7 +50,7 @@ class Postgres:
         self._options: dict[str, Any] = _CONNECTION | stated
         self._election: election.Election | None = None
         self._term: str | None = None
-        self.shelf: Shelf = _Tables(self)
+        self.blobs: BlobStore = _Tables(self)
         with self._failures():
             self._db = self._connect("gpuyard")
             with self._db.transaction():
@@ -90,9 +90,11 @@ class Postgres:
 
     def migrate(self, script: str, version: int) -> None:
         script = re.sub("|".join(_TYPES), lambda found: _TYPES[found[0]], script)
-        claim = "UPDATE format SET version = %s WHERE version < %s"
+        raise_format = "UPDATE format SET version = %s WHERE version < %s"
         with self._failures(), self._db.transaction():
-            if self._db.execute(claim, (version, version)).rowcount:  # else another master has
+            if self._db.execute(
+                raise_format, (version, version)
+            ).rowcount:  # else another master has
                 self._db.execute(script)
 
     @contextmanager

@@ -51,12 +51,12 @@ def _applications(store: Store, before: float, count: int) -> Iterator[None]:
 
 
 def _files(cluster: Cluster, files: Files, before: float) -> Iterator[None]:
-    unused = {(user, digest) for user, digest, _, at in files.shelf.listing() if at < before}
+    unused = {(user, digest) for user, digest, _, at in files.blobs.listing() if at < before}
     for number, app in enumerate(list(cluster.apps.values()) if unused else ()):
         unused -= {(app.record.user, file.digest) for file in app.files()}
         if number % (10 * AT_ONCE) == 0:
             yield
     # Asked again, since a submission in the meantime counts as a use.
-    for user, digest, _, at in list(files.shelf.listing()) if unused else ():
+    for user, digest, _, at in list(files.blobs.listing()) if unused else ():
         if at < before and (user, digest) in unused:
             files.remove(user, digest)

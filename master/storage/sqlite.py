@@ -21,7 +21,7 @@ from gpuyard.wire.home import private_folder
 from gpuyard.wire.machine import network_file_system
 from gpuyard.wire.messages.requests import CHUNK_BYTES
 
-from .database import Batch, Row, Shelf, StoreError
+from .database import Batch, BlobStore, Row, StoreError
 
 CHECKED_BYTES = 256 << 20
 """A larger file is not read through at the start, which would keep the cluster waiting."""
@@ -62,7 +62,7 @@ class SQLite:
             except sqlite3.Error as error:
                 raise self._damaged(error) from None
             self._opened = opened.pop_all()
-        self.shelf: Shelf = _Folder(private_folder(folder / "files"))
+        self.blobs: BlobStore = _Folder(private_folder(folder / "files"))
 
     def _connect(self, opened: ExitStack, read_only: bool, salvage: bool) -> None:
         path = self._path

@@ -170,11 +170,11 @@ class Store:
                     (c.app, c.serial, c.index, verdict, c.ended_at, c.news, encode(c))
                 )
         workers = [
-            (name, encode(WorkerRecord(node.offer, node.state, node.drain, node.given_up)))
-            for name, node in effects.workers.items()
-            if node
+            (name, encode(WorkerRecord(worker.offer, worker.state, worker.drain, worker.given_up)))
+            for name, worker in effects.workers.items()
+            if worker
         ]
-        forgotten = [(name,) for name, node in effects.workers.items() if node is None]
+        forgotten = [(name,) for name, worker in effects.workers.items() if worker is None]
         reserved = [(app_id, user, time.time()) for app_id, user in effects.reserved.items()]
         audit = [(entry.at, encode(entry)) for entry in effects.audit]
         new, unused = self._environments.take_changes()

@@ -115,10 +115,10 @@ class AppViews:
 
     def _overuse(self, app: App | None) -> Iterable[str]:
         for container in app.containers.values() if app else ():
-            node = self._cluster.nodes.get(container.worker or "")
-            if node and container.allocation.gpus % WHOLE:
-                for device in container.allocation.among(node.devices)[GPU]:
-                    if over := cluster_views.overuse(node, device).get(container.app):
+            worker = self._cluster.workers.get(container.worker or "")
+            if worker and container.allocation.gpus % WHOLE:
+                for device in container.allocation.among(worker.devices)[GPU]:
+                    if over := cluster_views.overuse(worker, device).get(container.app):
                         yield over
 
     def status(
@@ -176,7 +176,7 @@ class AppViews:
                 host=c.host or "",
                 port=c.port,
                 ready=c.ready,
-                confirmed=self._cluster.nodes[c.worker or ""].state is WorkerState.ALIVE,
+                confirmed=self._cluster.workers[c.worker or ""].state is WorkerState.ALIVE,
                 version=c.version,
                 resources=c.allocation.addresses(),
             )
@@ -196,7 +196,7 @@ class AppViews:
             failures=progress.failures,
             last_failure=progress.last_failure,
             last_failed=rollout.last_failed,
-            skipped={worker: skip.why for worker, skip in rollout.skipped.items()},
+            skipped={worker_name: skip.why for worker_name, skip in rollout.skipped.items()},
             reason=reason,
         )
 
@@ -232,7 +232,11 @@ class AppViews:
         if wait is None or wait.group is None:
             return WhyView(id=status.id, state=status.state, reason=status.reason)
         group, user, queue = wait.group, record.user, record.queue
-        ahead = (each.app.id for line, count in self._explain.ahead(group) for each in line[:count])
+        ahead = (
+            each.app.id
+            for pending_list, count in self._explain.ahead(group)
+            for each in pending_list[:count]
+        )
         used_h, holding = fair_share.decayed_use_s(cluster, user) / 3600, cluster.held.by_user[user]
         details = [
             f"{user} holds {holding / WHOLE:g} GPUs, and has used {used_h:.3g} GPU-hours lately"

@@ -23,8 +23,8 @@ from gpuyard.wire.messages import requests as rq
 
 from ..core.config import DEFAULT_QUEUE
 from ..core.queues import fair_share
-from ..core.resources.fit import Room
-from ..core.resources.worker import Node
+from ..core.resources.fit import FreeResources
+from ..core.resources.worker import Worker
 from ..core.state import Cluster
 from ..storage.store import Store
 
@@ -49,7 +49,7 @@ def queues(cluster: Cluster) -> list[QueueView]:
             max_priority=queue.max_priority,
             users=None if queue.users is None else sorted(queue.users),
             gpus=ratio(held.by_queue[name], WHOLE),
-            gpus_preemptible=ratio(held.by_queue[name] - held.firmly[name], WHOLE),
+            gpus_preemptible=ratio(held.by_queue[name] - held.non_preemptible[name], WHOLE),
             running=running[name],
             waiting=waiting[name],
         )
@@ -59,22 +59,22 @@ def queues(cluster: Cluster) -> list[QueueView]:
 
 
 def capacity(cluster: Cluster) -> Capacity:
-    def amounts(rooms: list[Room], combine: Callable[[list[int]], int]) -> Amounts:
+    def amounts(each_worker: list[FreeResources], combine: Callable[[list[int]], int]) -> Amounts:
         shares: dict[str, list[int]] = {}
-        for room in rooms:
+        for free in each_worker:
             own: Counter[str] = Counter()
-            for (resource, _), free in zip(room.hardware.slots, room.free, strict=True):
-                own[resource] += free
+            for (resource, _), share in zip(free.hardware.slots, free.shares, strict=True):
+                own[resource] += share
             for resource, amount in own.items():
                 shares.setdefault(resource, []).append(amount)
         return Amounts(
-            ratio(combine([0, *(room.millicores for room in rooms)]), CORE),
-            combine([0, *(room.memory_mib for room in rooms)]),
+            ratio(combine([0, *(free.millicores for free in each_worker)]), CORE),
+            combine([0, *(free.memory_mib for free in each_worker)]),
             {resource: ratio(combine(each), WHOLE) for resource, each in shares.items()},
         )
 
-    alive = [node for node in cluster.nodes.values() if node.state is WorkerState.ALIVE]
-    whole, free = [node.hardware.empty for node in alive], [node.room for node in alive]
+    alive = [worker for worker in cluster.workers.values() if worker.state is WorkerState.ALIVE]
+    whole, free = [worker.hardware.empty for worker in alive], [worker.free for worker in alive]
     return Capacity(len(alive), amounts(whole, sum), amounts(free, sum), amounts(whole, max))
 
 
@@ -92,8 +92,8 @@ def usage(cluster: Cluster, store: Store, request: rq.GetUsage) -> rq.Usages:
         cluster.wall if request.until is None else min(request.until, cluster.wall),
     )
     totals = {(user, queue): used for user, queue, used in store.usage(since, until)}
-    for node in cluster.nodes.values():
-        for container in node.containers.values():
+    for worker in cluster.workers.values():
+        for container in worker.containers.values():
             if container.started_at is not None:
                 record = cluster.apps[container.app].record
                 used = container.allocation.gpus * max(0, until - max(since, container.started_at))
@@ -110,117 +110,117 @@ def usage(cluster: Cluster, store: Store, request: rq.GetUsage) -> rq.Usages:
 
 
 def _page(
-    cluster: Cluster, after: str | None, rows_of: Callable[[Node], list[Row]]
+    cluster: Cluster, after: str | None, rows_of: Callable[[Worker], list[Row]]
 ) -> tuple[list[Row], str | None]:
     """The rows of whole workers, in the order of their names, and where the next page starts."""
     start, rows = (natural(after or ""), after or ""), list[Row]()
-    later = (node for node in cluster.nodes.values() if node.sort_key > start)
-    for node in sorted(later, key=lambda node: node.sort_key):
-        rows += rows_of(node)
+    later = (worker for worker in cluster.workers.values() if worker.sort_key > start)
+    for worker in sorted(later, key=lambda worker: worker.sort_key):
+        rows += rows_of(worker)
         if after is not None and len(rows) >= rq.PAGE_ROWS:
-            return rows, node.name
+            return rows, worker.name
     return rows, None
 
 
 def workers(cluster: Cluster, after: str | None = None) -> rq.Workers:
-    return rq.Workers(*_page(cluster, after, lambda node: [worker(cluster, node)]))
+    return rq.Workers(*_page(cluster, after, lambda worker: [worker_view(cluster, worker)]))
 
 
-def worker(cluster: Cluster, node: Node) -> WorkerView:
-    offer, offered = node.offer, addresses(node.devices)
-    sick = [f"{key}: {now.reason}" for key, now in node.readings.items() if "=" in key]
-    sick += (f"GPU {address} is not used: {why}" for address, why in node.duplicates.items())
+def worker_view(cluster: Cluster, worker: Worker) -> WorkerView:
+    offer, offered = worker.offer, addresses(worker.devices)
+    sick = [f"{key}: {now.reason}" for key, now in worker.readings.items() if "=" in key]
+    sick += (f"GPU {address} is not used: {why}" for address, why in worker.duplicates.items())
     return WorkerView(
-        name=node.name,
-        state=node.state,
+        name=worker.name,
+        state=worker.state,
         host=offer.host,
         cores=ratio(offer.millicores, CORE),
-        cores_free=ratio(node.free_millicores, CORE),
+        cores_free=ratio(worker.free_millicores, CORE),
         memory_mib=offer.memory_mib,
-        memory_free_mib=node.free_memory_mib,
+        memory_free_mib=worker.free_memory_mib,
         resources=offered,
         resources_free={
-            name: [address for address in listed if _free(node, name, address) == WHOLE]
+            name: [address for address in listed if _free(worker, name, address) == WHOLE]
             for name, listed in offered.items()
         },
-        simulated=any_simulated(node.devices),
+        simulated=any_simulated(worker.devices),
         labels=offer.labels,
-        containers=len(node.containers),
+        containers=len(worker.containers),
         problem="; ".join(
-            map(str, filter(None, [node.drain, offer.refusing, offer.problem, *sick]))
+            map(str, filter(None, [worker.drain, offer.refusing, offer.problem, *sick]))
         )
         or None,
-        refusing=node.refusing is not None,
-        heard_at=round(cluster.wall - cluster.now + node.heard_at, 3),
-        drained=node.drain is not None,
-        drain_deadline=node.drain.deadline if node.drain else None,
+        refusing=worker.refusing is not None,
+        heard_at=round(cluster.wall - cluster.now + worker.heard_at, 3),
+        drained=worker.drain is not None,
+        drain_deadline=worker.drain.deadline if worker.drain else None,
         features=sorted(offer.features),
         max_containers=offer.max_containers,
     )
 
 
-def _free(node: Node, resource: str, address: str) -> int:
-    another_has_it = resource == GPU and address in node.duplicates
-    return 0 if another_has_it else node.free_share(resource, address)
+def _free(worker: Worker, resource: str, address: str) -> int:
+    another_has_it = resource == GPU and address in worker.duplicates
+    return 0 if another_has_it else worker.free_share(resource, address)
 
 
 def gpus(cluster: Cluster, after: str | None = None) -> rq.Gpus:
-    return rq.Gpus(*_page(cluster, after, lambda node: gpus_of(cluster, node)))
+    return rq.Gpus(*_page(cluster, after, lambda worker: gpus_of(cluster, worker)))
 
 
-def overuse(node: Node, device: Device) -> dict[int, str]:
+def overuse(worker: Worker, device: Device) -> dict[int, str]:
     """By application: those with more of this card's memory than their share of it."""
-    reading, found = node.readings.get(device.address), {}
+    reading, found = worker.readings.get(device.address), {}
     used: Counter[str | None] = Counter()
     for process in reading.processes if reading else ():
         used[process.container] += process.memory_mib or 0
-    for container in filter(None, (node.containers.get(holder or "") for holder in used)):
+    for container in filter(None, (worker.containers.get(holder or "") for holder in used)):
         for resource, address, share in map(astuple, container.allocation.holds):
             if (resource, address) == (GPU, device.address) and device.memory_mib:
                 allowed_mib = share * device.memory_mib / WHOLE
                 if used[container.id] > allowed_mib and share < WHOLE:
                     found[container.app] = (
                         f"application {container.app} uses {format_size(used[container.id])} of "
-                        f"GPU {address} of {node.name}, over its share of "
+                        f"GPU {address} of {worker.name}, over its share of "
                         f"{format_size(allowed_mib)}"
                     )
     return found
 
 
-def _idle_since(cluster: Cluster, node: Node, address: str, holders: list[str]) -> float | None:
+def _idle_since(cluster: Cluster, worker: Worker, address: str, holders: list[str]) -> float | None:
     starts = [
-        node.containers[h].started_at or cluster.wall for h in holders if h in node.containers
+        worker.containers[h].started_at or cluster.wall for h in holders if h in worker.containers
     ]
-    if address not in node.idle or not starts or node.state is not WorkerState.ALIVE:
+    if address not in worker.idle or not starts or worker.state is not WorkerState.ALIVE:
         return None
-    since = max(min(starts), cluster.wall - cluster.now + node.quiet_since[address])
+    since = max(min(starts), cluster.wall - cluster.now + worker.quiet_since[address])
     return since if cluster.wall - since >= cluster.config.idle_after_s else None
 
 
-def gpus_of(cluster: Cluster, node: Node) -> list[GpuView]:
+def gpus_of(cluster: Cluster, worker: Worker) -> list[GpuView]:
     holders: dict[str, list[str]] = {}
-    for holder, allocation in node.holdings.items():
+    for holder, allocation in worker.holdings.items():
         for address in allocation.addresses().get(GPU, ()):
             holders.setdefault(address, []).append(holder)
     rows = []
-    for device in node.devices.get(GPU, ()):
-        reading = node.readings.get(device.address, Reading())
-        if node.state is not WorkerState.ALIVE:
+    for device in worker.devices.get(GPU, ()):
+        reading = worker.readings.get(device.address, Reading())
+        if worker.state is not WorkerState.ALIVE:
             reading = Reading(Health.STALE, "its worker is not connected")
         held_by = holders.get(device.address, [])
-        outside = [holder for holder in held_by if holder not in node.containers]
+        outside = [holder for holder in held_by if holder not in worker.containers]
         held_back = f"held until the processes of {outside[0]} are gone" if outside else None
-        idle_since = _idle_since(cluster, node, device.address, held_by)
+        idle_since = _idle_since(cluster, worker, device.address, held_by)
         idle = idle_since and f"held but idle for {format_duration(cluster.wall - idle_since)}"
-        remarks = [reading.reason, held_back, *overuse(node, device).values(), idle]
+        remarks = [reading.reason, held_back, *overuse(worker, device).values(), idle]
         rows.append(
             GpuView(
-                worker=node.name,
+                worker=worker.name,
                 address=device.address,
                 uuid=device.uuid,
                 model=device.model,
                 memory_mib=device.memory_mib,
-                free=ratio(_free(node, GPU, device.address), WHOLE),
+                free=ratio(_free(worker, GPU, device.address), WHOLE),
                 health=reading.health,
                 reason="; ".join(each for each in remarks if isinstance(each, str)) or None,
                 apps=sorted({int(holder.partition("-")[0]) for holder in held_by}),

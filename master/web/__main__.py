@@ -7,7 +7,7 @@ import threading
 import msgspec
 import uvicorn
 
-from .launcher import Brief
+from .launcher import WebConfig
 from .routes import build
 
 
@@ -17,20 +17,20 @@ def _exit_with_master() -> None:
 
 
 def main() -> None:
-    brief = msgspec.json.decode(sys.stdin.buffer.readline(), type=Brief)
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=WebConfig)
     threading.Thread(target=_exit_with_master, daemon=True).start()
     logging.basicConfig(format="%(asctime)s http %(levelname)s %(message)s", datefmt="%F %T")
-    config = uvicorn.Config(
-        build(brief),
+    server = uvicorn.Config(
+        build(config),
         log_config=None,
         log_level="error",
         server_header=False,
         lifespan="off",
         ws="none",
-        ssl_certfile=os.fsdecode(brief.certificate) if brief.certificate else None,
-        ssl_keyfile=os.fsdecode(brief.key) if brief.key else None,
+        ssl_certfile=os.fsdecode(config.certificate) if config.certificate else None,
+        ssl_keyfile=os.fsdecode(config.key) if config.key else None,
     )
-    uvicorn.Server(config).run([socket.socket(fileno=each) for each in brief.sockets])
+    uvicorn.Server(server).run([socket.socket(fileno=each) for each in config.sockets])
 
 
 main()

@@ -30,7 +30,7 @@ PORTS_TRIED = 17  # as in Spark
 RESTART_S = 1.0
 
 
-class Brief(Struct):
+class WebConfig(Struct):
     """What the process is told, as the first line of its stdin."""
 
     sockets: list[int]
@@ -69,8 +69,8 @@ class Launcher:
         )
         sockets = [each.fileno() for each in self._sockets]
         certificate, key = (os.fsencode(path) if path else None for path in self._tls)
-        self._brief = Brief(sockets, masters(), keyring.server.public, stock, certificate, key)
-        self._await_visitor()
+        self._config = WebConfig(sockets, masters(), keyring.server.public, stock, certificate, key)
+        self._await_request()
 
     def close(self) -> None:
         for each in self._sockets:
@@ -79,12 +79,12 @@ class Launcher:
             with self._child:
                 self._child.kill()
 
-    def _await_visitor(self) -> None:
-        for descriptor in self._brief.sockets:
+    def _await_request(self) -> None:
+        for descriptor in self._config.sockets:
             self._loop.watch(descriptor, self._start)
 
     def _start(self) -> None:
-        for descriptor in self._brief.sockets:
+        for descriptor in self._config.sockets:
             self._loop.unwatch(descriptor)
         try:
             self._child = child = subprocess.Popen(
@@ -92,16 +92,16 @@ class Launcher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=self._brief.sockets,
+                pass_fds=self._config.sockets,
                 start_new_session=True,
             )
         except OSError as error:
             self._failed(f"cannot be started: {error}")
             return
         assert child.stdin and child.stdout
-        self._brief.master = self._masters()
+        self._config.master = self._masters()
         with suppress(OSError):
-            child.stdin.write(msgspec.json.encode(self._brief) + b"\n")
+            child.stdin.write(msgspec.json.encode(self._config) + b"\n")
         self._loop.watch(child.stdout.fileno(), self._read)
 
     def _read(self) -> None:
@@ -116,7 +116,7 @@ class Launcher:
 
     def _failed(self, how: str) -> None:
         log.warning("the HTTP process %s; the next request starts another", how)
-        self._loop.later(RESTART_S, self._await_visitor)
+        self._loop.later(RESTART_S, self._await_request)
 
 
 def _bind(address: Address) -> socket.socket:

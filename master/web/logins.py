@@ -10,28 +10,28 @@ from contextlib import contextmanager
 from starlette.requests import Request
 
 from gpuyard.driver.client.client import Client
-from gpuyard.driver.monitoring.cluster_cache import Mirror
+from gpuyard.driver.monitoring.cluster_cache import ClusterCache
 from gpuyard.model import keys
 from gpuyard.model.errors import Denied
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.home import Contact
 from gpuyard.wire.tokens import Token
 
-from .launcher import Brief
+from .launcher import WebConfig
 
 SIGNED_IN_S = 7 * 24 * 3600
 MAX_SIGNED_IN = 10_000
 MAX_CLIENTS = 64
 
 
-class Visitors:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+class Logins:
+    def __init__(self, config: WebConfig) -> None:
+        self._config = config
         # Cookies are shared by all ports of a host, so it holds no token, and names its cluster.
-        self.cookie = f"gpuyard-{brief.server_key[:4].hex()}"
+        self.cookie = f"gpuyard-{config.server_key[:4].hex()}"
         self._signed_in: dict[str, tuple[str, float]] = {}
         self._client_for = functools.lru_cache(MAX_CLIENTS)(self._connect)
-        self._mirror, self._lock = Mirror(), threading.Lock()
+        self._cache, self._lock = ClusterCache(), threading.Lock()
 
     def client(self, request: Request) -> Client:
         scheme, _, text = request.headers.get("authorization", "").partition(" ")
@@ -52,10 +52,10 @@ class Visitors:
         if "authorization" in headers or self.cookie in request.cookies:
             return self.client(request)
         browser = "origin" in headers or headers.get("user-agent", "").startswith("Mozilla/")
-        if browser or self._brief.stock_token is None:
+        if browser or self._config.stock_token is None:
             hint = f"; {keys.WEB_STOCK_USER.name} lets in programs that cannot" * (not browser)
             raise Denied(f"this needs a token: send `Authorization: Bearer TOKEN`{hint}")
-        return self._client_for(self._brief.stock_token)
+        return self._client_for(self._config.stock_token)
 
     def sign_in(self, text: str) -> str:
         """The cookie's value."""
@@ -70,15 +70,15 @@ class Visitors:
         self._signed_in.pop(request.cookies.get(self.cookie, ""), None)
 
     @contextmanager
-    def mirror(self, client: Client) -> Iterator[Mirror]:
+    def cache(self, client: Client) -> Iterator[ClusterCache]:
         """All users may see the same, so they share a copy. Each must first bring it up to date."""
         client.info()  # outside the lock, where a bad token delays nobody
         with self._lock:
-            self._mirror.catch_up(client)
-            yield self._mirror
+            self._cache.catch_up(client)
+            yield self._cache
 
     def _connect(self, text: str) -> Client:
         token = Token.parse(text, "the request")
-        if token.server_key != self._brief.server_key:
+        if token.server_key != self._config.server_key:
             raise Denied("the token belongs to another cluster")
-        return Client(Contact(parse_url(self._brief.master), token))
+        return Client(Contact(parse_url(self._config.master), token))

@@ -8,11 +8,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from gpuyard.driver.monitoring.cluster_cache import Mirror, Use
+from gpuyard.driver.monitoring.cluster_cache import ClusterCache, Use
 from gpuyard.model.states import AppState
 from gpuyard.model.views import WORKER_CONDITIONS
 
-from .request import Visit
+from .request import WebRequest
 
 MIB = 1 << 20
 
@@ -28,16 +28,16 @@ def _gauge(name: str, text: str, labels: str, rows: Iterable[Row]) -> Metric:
 
 
 class _Cluster(Collector):
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
+    def __init__(self, cache: ClusterCache) -> None:
+        self._cache = cache
 
     def collect(self) -> Iterator[Metric]:
         yield from self._hardware()
         yield from self._work()
 
     def _hardware(self) -> Iterator[Metric]:
-        totals, workers = self._mirror.totals(), self._mirror.workers.values()
-        cards = self._mirror.all_cards()
+        totals, workers = self._cache.totals(), self._cache.workers.values()
+        cards = self._cache.all_cards()
         states = [(each.lower(), totals.workers[each]) for each in WORKER_CONDITIONS]
         yield _gauge("workers", "Workers, by state.", "state", states)
         yield _gauge("gpus", "GPUs, by use.", "use", [(use, totals.uses[use]) for use in Use])
@@ -65,12 +65,12 @@ class _Cluster(Collector):
             yield _gauge(f"gpu_{name}", text, "worker gpu", read)
 
     def _work(self) -> Iterator[Metric]:
-        mirror = self._mirror
-        queues, people, services = mirror.queues, mirror.people(), mirror.services.values()
-        waiting = [app for app in mirror.apps.values() if app.state is AppState.ACCEPTED]
+        cache = self._cache
+        queues, people, services = cache.queues, cache.people(), cache.services.values()
+        waiting = [app for app in cache.apps.values() if app.state is AppState.ACCEPTED]
         longest: Counter[str] = Counter()
         for app in (app for app in waiting if app.started_at is None):
-            longest[app.queue] = max(longest[app.queue], round(mirror.now() - app.submitted_at))
+            longest[app.queue] = max(longest[app.queue], round(cache.now() - app.submitted_at))
         counts = [(q.name, s, getattr(q, s)) for q in queues for s in ("running", "waiting")]
         yield _gauge("applications", "Live applications.", "queue state", counts)
         waits = [(queue.name, longest[queue.name]) for queue in queues]
@@ -88,13 +88,13 @@ class _Cluster(Collector):
             "gpuyard_applications_ended", "Since the master started.", labels=["state"]
         )
         for state in (state for state in AppState if state.ended):
-            ended.add_metric([state.lower()], mirror.ended_counts.get(state, 0))
+            ended.add_metric([state.lower()], cache.ended_counts.get(state, 0))
         yield ended
 
 
-def _metrics(visit: Visit) -> Response:
-    with visit.visitors.mirror(visit.client) as mirror:
-        return Response(generate_latest(_Cluster(mirror)), media_type="text/plain; version=0.0.4")
+def _metrics(web: WebRequest) -> Response:
+    with web.logins.cache(web.client) as cache:
+        return Response(generate_latest(_Cluster(cache)), media_type="text/plain; version=0.0.4")
 
 
 ROUTES = {"GET /metrics": _metrics}

@@ -13,8 +13,8 @@ from markupsafe import Markup
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from gpuyard.driver.host.notices import printable
-from gpuyard.driver.monitoring import cluster_cache as mirrors
-from gpuyard.driver.monitoring.log_lines import Transcript
+from gpuyard.driver.monitoring import cluster_cache
+from gpuyard.driver.monitoring.log_lines import LogLines
 from gpuyard.driver.monitoring.search import app_facts, matcher
 from gpuyard.model.errors import Denied, Forbidden, GpuyardError
 from gpuyard.model.states import parse_id
@@ -22,7 +22,7 @@ from gpuyard.model.units import format_duration, format_size, plural
 from gpuyard.wire.messages import requests as rq
 
 from .logins import SIGNED_IN_S
-from .request import Visit, status_of
+from .request import WebRequest, status_of
 
 MAX_ROWS = 200
 MAX_LOGS = 16
@@ -71,66 +71,66 @@ def _page(name: str, status: int = 200, **values: object) -> Response:
     return HTMLResponse(html, status, {"Content-Security-Policy": _POLICY})
 
 
-def error_page(visit: Visit, error: GpuyardError) -> Response:
-    request = visit.request
+def error_page(web: WebRequest, error: GpuyardError) -> Response:
+    request = web.request
     if isinstance(error, Denied) and "authorization" not in request.headers:
         here = request.url.path + f"?{request.url.query}" * bool(request.url.query)
         return RedirectResponse(f"/signin?next={quote(here)}", 303)
     return _page("error", status_of(error), problem=str(error))
 
 
-def _overview(visit: Visit) -> Response:
-    with visit.visitors.mirror(visit.client) as mirror:
-        workers = [w for w in mirror.workers_by_name() if visit["q"].lower() in w.name.lower()]
-        return _page(
-            "overview", mirror=mirror, totals=mirror.totals(), workers=workers, q=visit["q"]
-        )
+def _overview(web: WebRequest) -> Response:
+    with web.logins.cache(web.client) as cache:
+        workers = [w for w in cache.workers_by_name() if web["q"].lower() in w.name.lower()]
+        return _page("overview", cache=cache, totals=cache.totals(), workers=workers, q=web["q"])
 
 
-def _apps(visit: Visit) -> Response:
-    with visit.visitors.mirror(client := visit.client) as mirror:
-        matches = matcher(visit["q"])
-        found = [app for app in mirror.apps_in_order() if matches(app_facts(app))]
-        now = mirror.now()
+def _apps(web: WebRequest) -> Response:
+    with web.logins.cache(client := web.client) as cache:
+        matches = matcher(web["q"])
+        found = [app for app in cache.apps_in_order() if matches(app_facts(app))]
+        now = cache.now()
     shown = found[:MAX_ROWS]
-    reasons = mirrors.read_reasons(client, [int(app.id) for app in shown if not app.state.ended])
-    return _page("apps", apps=shown, count=len(found), reasons=reasons, now=now, q=visit["q"])
+    reasons = cluster_cache.read_reasons(
+        client, [int(app.id) for app in shown if not app.state.ended]
+    )
+    return _page("apps", apps=shown, count=len(found), reasons=reasons, now=now, q=web["q"])
 
 
-def _app(visit: Visit) -> Response:
-    client, details = visit.client, None
-    app = client.status(visit["id"])
+def _app(web: WebRequest) -> Response:
+    client, details = web.client, None
+    app = client.status(web["id"])
     with suppress(Forbidden):
         details = client.call(rq.GetDetails(parse_id(app.id)[0]), rq.Details).details
     return _page("app", app=app, details=details, now=time.time())
 
 
-def _logs(visit: Visit) -> Response:
-    app, transcript = visit.client.app(visit["id"]), Transcript()
+def _logs(web: WebRequest) -> Response:
+    app, log = web.client.app(web["id"]), LogLines()
     with_logs = [container for container in app.view.containers if container.has_logs]
-    chosen = visit["container"] or None
-    for event in app.events(False, chosen, Transcript.TAIL_BYTES, MAX_LOGS):
-        transcript.add(event)
-    values = {"containers": with_logs[-MAX_ROWS:], "chosen": chosen, "lines": transcript.lines()}
+    chosen = web["container"] or None
+    for event in app.events(False, chosen, LogLines.TAIL_BYTES, MAX_LOGS):
+        log.add(event)
+    values = {"containers": with_logs[-MAX_ROWS:], "chosen": chosen, "lines": log.lines()}
     return _page("logs", 200, app=app.view, **values)
 
 
-def _sign_in(visit: Visit) -> Response:
-    form = parse_qs(visit.body.decode(errors="replace"))
+def _sign_in(web: WebRequest) -> Response:
+    form = parse_qs(web.body.decode(errors="replace"))
     try:
-        value = visit.visitors.sign_in(form.get("token", [""])[0])
+        value = web.logins.sign_in(form.get("token", [""])[0])
     except Denied as error:
         return _page("signin", 401, problem=str(error))
-    within_this_site = "/" + quote(visit["next"], "/?=&%+").lstrip("/")
-    response, secure = RedirectResponse(within_this_site, 303), visit.request.url.is_secure
+    within_this_site = "/" + quote(web["next"], "/?=&%+").lstrip("/")
+    response, secure = RedirectResponse(within_this_site, 303), web.request.url.is_secure
     response.set_cookie(
-        visit.visitors.cookie, value, SIGNED_IN_S, secure=secure, httponly=True, samesite="lax"
+        web.logins.cookie, value, SIGNED_IN_S, secure=secure, httponly=True, samesite="lax"
     )
     return response
 
 
-def _sign_out(visit: Visit) -> Response:
-    visit.visitors.sign_out(visit.request)
+def _sign_out(web: WebRequest) -> Response:
+    web.logins.sign_out(web.request)
     return RedirectResponse("/signin", 303)
 
 

@@ -10,25 +10,25 @@ from starlette.responses import Response
 from gpuyard.driver.client.client import Client
 from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
 
-from .logins import Visitors
+from .logins import Logins
 
 T = TypeVar("T")
 _STATUS = {BadInput: 400, Denied: 401, Forbidden: 403, NotFound: 404, Unavailable: 503}
 
 
 @dataclass
-class Visit:
+class WebRequest:
     request: Request
-    visitors: Visitors
+    logins: Logins
     body: bytes = b""
 
     @property
     def client(self) -> Client:
-        return self.visitors.client(self.request)
+        return self.logins.client(self.request)
 
     @property
     def stock_client(self) -> Client:
-        return self.visitors.stock_client(self.request)
+        return self.logins.stock_client(self.request)
 
     def __getitem__(self, name: str) -> str:
         """A part of the path, or else of the query."""

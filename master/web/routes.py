@@ -11,22 +11,22 @@ from starlette.routing import Route
 from gpuyard.model.errors import BadInput, Forbidden, GpuyardError
 
 from . import metrics, pages, services, spark_rest, yarn_rest
-from .launcher import Brief
-from .logins import Visitors
-from .request import Visit, as_json, status_of
+from .launcher import WebConfig
+from .logins import Logins
+from .request import WebRequest, as_json, status_of
 
 MAX_BODY_BYTES = 1 << 20
 
-Handler = Callable[[Visit], Response]
-OnError = Callable[[Visit, GpuyardError], Response]
+Handler = Callable[[WebRequest], Response]
+OnError = Callable[[WebRequest, GpuyardError], Response]
 
 
-def _json_error(_: Visit, error: GpuyardError) -> Response:
+def _json_error(_: WebRequest, error: GpuyardError) -> Response:
     return as_json({"error": str(error)}, status_of(error))
 
 
-def build(brief: Brief) -> Starlette:
-    visitors = Visitors(brief)
+def build(config: WebConfig) -> Starlette:
+    logins = Logins(config)
     tables: list[tuple[Mapping[str, Handler], OnError]] = [
         ({"GET /healthz": lambda _: PlainTextResponse("ok\n")}, _json_error),
         ({**metrics.ROUTES, **services.ROUTES}, _json_error),
@@ -36,23 +36,23 @@ def build(brief: Brief) -> Starlette:
     ]
     return Starlette(
         routes=[
-            _route(visitors, where, handler, on_error)
+            _route(logins, where, handler, on_error)
             for table, on_error in tables
             for where, handler in table.items()
         ]
     )
 
 
-def _route(visitors: Visitors, where: str, handler: Handler, on_error: OnError) -> Route:
+def _route(logins: Logins, where: str, handler: Handler, on_error: OnError) -> Route:
     async def endpoint(request: Request) -> Response:
-        visit = Visit(request, visitors)
+        web = WebRequest(request, logins)
         try:
             if request.method not in ("GET", "HEAD"):
                 _refuse_other_origins(request)
-                visit.body = await _body(request)
-            response = await run_in_threadpool(handler, visit)
+                web.body = await _body(request)
+            response = await run_in_threadpool(handler, web)
         except GpuyardError as error:
-            response = on_error(visit, error)
+            response = on_error(web, error)
         if response.status_code == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         response.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})

@@ -3,28 +3,28 @@
 from msgspec import Struct
 from starlette.responses import Response
 
-from .request import Visit, as_json
+from .request import WebRequest, as_json
 
 
 class _Size(Struct, forbid_unknown_fields=True):
     replicas: str | int  # 3, "+1" or "-1"
 
 
-def _list(visit: Visit) -> Response:
-    return as_json(visit.client.services())
+def _list(web: WebRequest) -> Response:
+    return as_json(web.client.services())
 
 
-def _status(visit: Visit) -> Response:
-    return as_json(visit.client.service(visit["name"]).view)
+def _status(web: WebRequest) -> Response:
+    return as_json(web.client.service(web["name"]).view)
 
 
-def _resize(visit: Visit) -> Response:
-    service = visit.client.service(visit["name"])
-    return as_json(service.resize(visit.json(_Size).replicas))
+def _resize(web: WebRequest) -> Response:
+    service = web.client.service(web["name"])
+    return as_json(service.resize(web.json(_Size).replicas))
 
 
-def _stop(visit: Visit) -> Response:
-    return as_json(visit.client.service(visit["name"]).stop())
+def _stop(web: WebRequest) -> Response:
+    return as_json(web.client.service(web["name"]).stop())
 
 
 ROUTES = {

@@ -24,7 +24,7 @@ from gpuyard.model.states import AppState, parse_app_id
 from gpuyard.model.units import CORE, WHOLE, ratio
 from gpuyard.model.views import AppSummary, Outline, WorkerView
 
-from .request import Visit, status_of
+from .request import WebRequest, status_of
 
 RETAINED = 200  # as in Spark
 MAX_ACTIVE = 2000
@@ -49,22 +49,24 @@ def _reply(action: str, status: int = 200, **fields: object) -> Response:
     return Response(spark_reply(action, **fields), status, media_type="application/json")
 
 
-def error_reply(_: Visit, error: GpuyardError) -> Response:
+def error_reply(_: WebRequest, error: GpuyardError) -> Response:
     return _reply("ErrorResponse", status_of(error), message=str(error))
 
 
-def _unsuccessful(action: str) -> Callable[[Callable[[Visit], str]], Callable[[Visit], Response]]:
+def _unsuccessful(
+    action: str,
+) -> Callable[[Callable[[WebRequest], str]], Callable[[WebRequest], Response]]:
     """Spark answers a request that it understood, but did not carry out, with 200."""
 
-    def decorate(handler: Callable[[Visit], str]) -> Callable[[Visit], Response]:
-        def handle(visit: Visit) -> Response:
+    def decorate(handler: Callable[[WebRequest], str]) -> Callable[[WebRequest], Response]:
+        def handle(web: WebRequest) -> Response:
             try:
-                return Response(handler(visit), media_type="application/json")
+                return Response(handler(web), media_type="application/json")
             except (BadInput, Denied, Forbidden, Unavailable):
                 raise
             except GpuyardError as error:
                 return _reply(
-                    action, success=False, message=str(error), submissionId=visit["id"] or None
+                    action, success=False, message=str(error), submissionId=web["id"] or None
                 )
 
         return handle
@@ -78,8 +80,8 @@ def _on_a_worker(uri: str) -> str:
 
 
 @_unsuccessful("CreateSubmissionResponse")
-def _create(visit: Visit) -> str:
-    client, request = visit.stock_client, visit.json(_Create)
+def _create(web: WebRequest) -> str:
+    client, request = web.stock_client, web.json(_Create)
     python = request.main_class in _PYTHON_CLASSES
     program = [*filter(None, [request.app_resource]), *request.app_args]
     if (
@@ -106,33 +108,33 @@ def _create(visit: Visit) -> str:
         success=True,
         submissionId=spark_id(app),
         message=f"Driver successfully submitted as {spark_id(app)}",
-        unknownFields=sorted(visit.json(dict[str, Any]).keys() - known) or None,
+        unknownFields=sorted(web.json(dict[str, Any]).keys() - known) or None,
     )
 
 
-def _app_id(visit: Visit) -> int:
+def _app_id(web: WebRequest) -> int:
     try:
-        return parse_app_id(visit["id"])
+        return parse_app_id(web["id"])
     except BadInput as error:
         raise NotFound(str(error)) from None
 
 
 @_unsuccessful("SubmissionStatusResponse")
-def _status(visit: Visit) -> str:
-    return spark_formats.status_reply(visit["id"], visit.stock_client.status(_app_id(visit)))
+def _status(web: WebRequest) -> str:
+    return spark_formats.status_reply(web["id"], web.stock_client.status(_app_id(web)))
 
 
 @_unsuccessful("KillSubmissionResponse")
-def _kill(visit: Visit) -> str:
-    before = (app := visit.stock_client.app(_app_id(visit))).view
+def _kill(web: WebRequest) -> str:
+    before = (app := web.stock_client.app(_app_id(web))).view
     app.kill()
-    return spark_formats.kill_reply(visit["id"], before)
+    return spark_formats.kill_reply(web["id"], before)
 
 
 @_unsuccessful("KillAllSubmissionResponse")
-def _kill_all(visit: Visit) -> str:
+def _kill_all(web: WebRequest) -> str:
     """Only the caller's own cluster-mode drivers, even for an admin."""
-    user = (client := visit.stock_client).info().user
+    user = (client := web.stock_client).info().user
     for each in (app for app in client.apps() if app.user == user):
         if client.outline(each.id).command:
             client.app(each.id).kill()
@@ -141,21 +143,21 @@ def _kill_all(visit: Visit) -> str:
     )
 
 
-def _clear(visit: Visit) -> Response:
-    visit.stock_client.info()
+def _clear(web: WebRequest) -> Response:
+    web.stock_client.info()
     message = f"History is kept for {keys.KEEP_HISTORY.name}, and is not cleared on request"
     return _reply("ClearResponse", success=False, message=message)
 
 
-def _ready(visit: Visit) -> Response:
-    visit.stock_client.info()
+def _ready(web: WebRequest) -> Response:
+    web.stock_client.info()
     return _reply("ReadyzResponse", success=True, message="")
 
 
-def _unknown(visit: Visit) -> Response:
-    visit.stock_client.info()
-    if visit["version"] != "v1":
-        message = f"Unknown protocol version '{visit['version']}'."
+def _unknown(web: WebRequest) -> Response:
+    web.stock_client.info()
+    if web["version"] != "v1":
+        message = f"Unknown protocol version '{web['version']}'."
         return _reply("ErrorResponse", 468, message=message, highestProtocolVersion="v1")
     raise BadInput("use /v1/submissions/ with create, status/ID, kill/ID, killall, clear or readyz")
 
@@ -237,9 +239,9 @@ def outlines(client: Client, apps: list[AppSummary]) -> list[Outline]:
     return found
 
 
-def _master_json(visit: Visit) -> Response:
-    with visit.visitors.mirror(client := visit.stock_client) as mirror:
-        known = sorted(mirror.apps.values(), key=lambda app: app.id)
+def _master_json(web: WebRequest) -> Response:
+    with web.logins.cache(client := web.stock_client) as cache:
+        known = sorted(cache.apps.values(), key=lambda app: app.id)
     workers = list(map(_worker, client.workers()))
     alive = [worker for worker in workers if worker["state"] == "ALIVE"]
     active = outlines(client, [app for app in known if not app.state.ended][:MAX_ACTIVE])
@@ -258,7 +260,7 @@ def _master_json(visit: Visit) -> Response:
         "completeddrivers": [_driver(each) for each in ended if each.command],
         "status": "ALIVE",
     }
-    if (field := visit["field"].strip("/")) == "clusterutilization":
+    if (field := web["field"].strip("/")) == "clusterutilization":
         whole = {
             "waitingDrivers": sum(each["state"] == "SUBMITTED" for each in whole["activedrivers"])
         }

@@ -20,7 +20,7 @@ from gpuyard.model.spec import DRIVER, AppSpec, Program
 from gpuyard.model.states import AppState, parse_app_id
 from gpuyard.model.views import AppSummary, Outline, WorkerView
 
-from .request import Visit, as_json, status_of
+from .request import WebRequest, as_json, status_of
 from .spark_rest import outlines
 
 MAX_LISTED = 2000
@@ -75,7 +75,7 @@ class _Submission(Struct, rename="kebab"):
     resource: _Resource = field(default_factory=_Resource)
 
 
-def error_reply(_: Visit, error: GpuyardError) -> Response:
+def error_reply(_: WebRequest, error: GpuyardError) -> Response:
     status = {409: 400}.get(status_of(error), status_of(error))
     name = f"{_EXCEPTIONS.get(status, 'Yarn')}Exception"
     fields = {
@@ -99,8 +99,8 @@ def _ms(at: float | None) -> int:
     return round((at or 0) * 1000)
 
 
-def _new_application(visit: Visit) -> Response:
-    new = (client := visit.stock_client).new_application()
+def _new_application(web: WebRequest) -> Response:
+    new = (client := web.stock_client).new_application()
     largest = {"memory": new.capacity.largest.memory_mib, "vCores": int(new.capacity.largest.cores)}
     return as_json(
         {"application-id": _yarn_id(client, new.id), "maximum-resource-capability": largest}
@@ -120,8 +120,8 @@ def _script(spec: _ContainerSpec) -> str:
     return "\n".join([*lines, command.replace("<LOG_DIR>", ".").replace("<CPS>", ":")])
 
 
-def _submit(visit: Visit) -> Response:
-    client, asked = visit.stock_client, visit.json(_Submission)
+def _submit(web: WebRequest) -> Response:
+    client, asked = web.stock_client, web.json(_Submission)
     if asked.unmanaged:
         raise BadInput(
             "for an unmanaged application master, run gpuyard.ApplicationMaster() yourself"
@@ -151,7 +151,7 @@ def _submit(visit: Visit) -> Response:
         tags=tuple(asked.application_tags.tag),
     )
     client.submit_spec(whole, id=app_id)
-    location = visit.request.url.replace(
+    location = web.request.url.replace(
         path=f"/ws/v1/cluster/apps/{_yarn_id(client, app_id)}", query=""
     )
     return Response(status_code=202, headers={"Location": str(location)})
@@ -161,10 +161,10 @@ def _final_status(app: AppSummary) -> str:
     return {"FINISHED": "SUCCEEDED"}.get(app.state, app.state) if app.state.ended else "UNDEFINED"
 
 
-def _report(visit: Visit, outline: Outline) -> dict[str, Any]:
-    app, client, now = outline.app, visit.stock_client, time.time()
+def _report(web: WebRequest, outline: Outline) -> dict[str, Any]:
+    app, client, now = outline.app, web.stock_client, time.time()
     live = [c for c in app.containers if not c.state.ended]
-    page = str(visit.request.url.replace(path=f"/apps/{app.id}", query=""))
+    page = str(web.request.url.replace(path=f"/apps/{app.id}", query=""))
     ran = [(c, (c.ended_at or now) - c.started_at) for c in app.containers if c.started_at]
     return {
         "id": _yarn_id(client, app.id),
@@ -194,27 +194,27 @@ def _report(visit: Visit, outline: Outline) -> dict[str, Any]:
     }
 
 
-def _among(visit: Visit, *names: str) -> Callable[..., bool]:
-    given = (text for name in names for text in visit.request.query_params.getlist(name))
+def _among(web: WebRequest, *names: str) -> Callable[..., bool]:
+    given = (text for name in names for text in web.request.query_params.getlist(name))
     wanted = {each.lower() for each in keys.paths(",".join(given))}
     return lambda *values: not wanted or not wanted.isdisjoint(value.lower() for value in values)
 
 
-def _number(visit: Visit, name: str, default: float) -> float:
-    if not re.fullmatch("[0-9]{0,18}", visit[name]):
-        raise BadInput(f"{name}={visit[name]} is not a whole number")
-    return int(visit[name]) if visit[name] else default
+def _number(web: WebRequest, name: str, default: float) -> float:
+    if not re.fullmatch("[0-9]{0,18}", web[name]):
+        raise BadInput(f"{name}={web[name]} is not a whole number")
+    return int(web[name]) if web[name] else default
 
 
-def _apps(visit: Visit) -> Response:
-    with visit.visitors.mirror(client := visit.stock_client) as mirror:
-        apps = sorted(mirror.apps.values(), key=lambda app: app.id)
+def _apps(web: WebRequest) -> Response:
+    with web.logins.cache(client := web.stock_client) as cache:
+        apps = sorted(cache.apps.values(), key=lambda app: app.id)
     tests = [
-        _among(visit, "states", "state"),
-        *(_among(visit, n) for n in ("finalStatus", "user", "queue")),
+        _among(web, "states", "state"),
+        *(_among(web, n) for n in ("finalStatus", "user", "queue")),
     ]
     spans = [
-        (_number(visit, f"{name}TimeBegin", 0), _number(visit, f"{name}TimeEnd", 1e18))
+        (_number(web, f"{name}TimeBegin", 0), _number(web, f"{name}TimeEnd", 1e18))
         for name in ("started", "finished")
     ]
 
@@ -223,29 +223,29 @@ def _apps(visit: Visit) -> Response:
         times = zip(spans, (app.submitted_at, app.ended_at), strict=True)
         return all(test(v) for test, v in values) and all(a <= _ms(at) <= b for (a, b), at in times)
 
-    kind, tags = _among(visit, "applicationTypes"), _among(visit, "applicationTags")
+    kind, tags = _among(web, "applicationTypes"), _among(web, "applicationTags")
     found = outlines(client, list(filter(chosen, apps))[-MAX_LISTED:])
-    rows = [_report(visit, each) for each in found if kind(each.kind) and tags(*each.tags)]
-    return as_json({"apps": {"app": rows[: int(_number(visit, "limit", MAX_LISTED))]}})
+    rows = [_report(web, each) for each in found if kind(each.kind) and tags(*each.tags)]
+    return as_json({"apps": {"app": rows[: int(_number(web, "limit", MAX_LISTED))]}})
 
 
-def _app(visit: Visit) -> Response:
-    return as_json({"app": _report(visit, visit.stock_client.outline(visit["id"]))})
+def _app(web: WebRequest) -> Response:
+    return as_json({"app": _report(web, web.stock_client.outline(web["id"]))})
 
 
-def _state(visit: Visit) -> Response:
-    app = visit.stock_client.app(visit["id"])
-    if visit.request.method == "PUT":
-        if visit.json(dict[str, Any]).get("state") != "KILLED":
+def _state(web: WebRequest) -> Response:
+    app = web.stock_client.app(web["id"])
+    if web.request.method == "PUT":
+        if web.json(dict[str, Any]).get("state") != "KILLED":
             raise BadInput('the one state that can be set is {"state": "KILLED"}')
         app.kill()
-    stopping = visit.request.method == "PUT" and not app.view.state.ended
+    stopping = web.request.method == "PUT" and not app.view.state.ended
     return as_json({"state": app.view.state}, 202 if stopping else 200)
 
 
-def _attempts(visit: Visit) -> Response:
-    app = (client := visit.stock_client).status(visit["id"])
-    stem, page = _yarn_id(client, app.id).partition("_")[2], visit.request.url.replace(query="")
+def _attempts(web: WebRequest) -> Response:
+    app = (client := web.stock_client).status(web["id"])
+    stem, page = _yarn_id(client, app.id).partition("_")[2], web.request.url.replace(query="")
     rows = [
         {
             "id": c.attempt,
@@ -283,15 +283,15 @@ def _node(w: WorkerView) -> dict[str, Any]:
     }
 
 
-def _nodes(visit: Visit) -> Response:
-    wanted, nodes = _among(visit, "states"), map(_node, visit.stock_client.workers())
+def _nodes(web: WebRequest) -> Response:
+    wanted, nodes = _among(web, "states"), map(_node, web.stock_client.workers())
     return as_json({"nodes": {"node": [node for node in nodes if wanted(node["state"])]}})
 
 
-def _metrics(visit: Visit) -> Response:
-    with visit.visitors.mirror(visit.stock_client) as mirror:
-        apps, ended = mirror.totals().apps, Counter(mirror.ended_counts)
-        nodes = list(map(_node, mirror.workers.values()))
+def _metrics(web: WebRequest) -> Response:
+    with web.logins.cache(web.stock_client) as cache:
+        apps, ended = cache.totals().apps, Counter(cache.ended_counts)
+        nodes = list(map(_node, cache.workers.values()))
     active, states = (
         [n for n in nodes if n["state"] == "RUNNING"],
         Counter(n["state"] for n in nodes),
@@ -329,8 +329,8 @@ def _metrics(visit: Visit) -> Response:
     return as_json({"clusterMetrics": metrics})
 
 
-def _info(visit: Visit) -> Response:
-    (client := visit.stock_client).info()
+def _info(web: WebRequest) -> Response:
+    (client := web.stock_client).info()
     return as_json(
         {"clusterInfo": {"id": _cluster_id(client), "state": "STARTED", "haState": "ACTIVE"}}
     )

@@ -8,7 +8,7 @@ from gpuyard.cli import MODULES, load_command
 from gpuyard.cli.empty_values import MAY_BE_EMPTY
 from gpuyard.driver.client.client import Client
 from gpuyard.driver.submission.job_spec import JobOptions
-from gpuyard.driver.submission.upload import parcels
+from gpuyard.driver.submission.upload import uploads
 from gpuyard.model.errors import BadInput
 
 
@@ -75,7 +75,7 @@ def test_the_refusal_names_the_flag(bare):
 
 def test_a_path_or_its_new_name_is_not_empty():
     with pytest.raises(BadInput, match="PATH#NAME is empty"):
-        parcels([f"{__file__}#"])
+        uploads([f"{__file__}#"])
 
 
 def test_the_python_api_refuses_before_it_sends_anything():

@@ -8,7 +8,7 @@ import msgspec
 
 from gpuyard.wire.machine import Machine
 from gpuyard.worker import daemon
-from gpuyard.worker.containers.keeper_pool import News
+from gpuyard.worker.containers.keeper_pool import KeeperMessage
 from gpuyard.worker.files.background import Background
 from gpuyard.worker.keeper.container import RECORD_WITHIN_S
 from tests.faults.world import Life
@@ -82,7 +82,9 @@ class Keeper:
         return {"op": "state", "started": True, "pid": 1, "outcome": self.outcome}
 
     def _say(self, news):
-        self.daemon.later(0.001, lambda: self.on_news(news and msgspec.convert(news, News)))
+        self.daemon.later(
+            0.001, lambda: self.on_news(news and msgspec.convert(news, KeeperMessage))
+        )
 
     def die(self, with_its_processes):
         self.exists = False
@@ -108,7 +110,7 @@ class Host:
         self.cut_off_until, self.offset = 0.0, world.rng.uniform(0, 1e6)
         self.disk_hung_until = 0.0
         self.rate = world.rng.uniform(0.999, 1.001)
-        self.agent = None
+        self.daemon = None
         self.start()
 
     def now(self):
@@ -124,8 +126,8 @@ class Host:
             self.runs_old = self.old
             self._kept_at_start = [keeper for keeper in self.keepers if keeper.exists]
             options = daemon.Options(None, 8000, 8192, self.base, "h", {}, 4)
-            self.agent = daemon.Agent.__new__(daemon.Agent)
-            self.agent.__init__(self.life, self.world.worker_contact, options, self.world.settings)
+            self.daemon = daemon.WorkerDaemon.__new__(daemon.WorkerDaemon)
+            self.daemon.__init__(self.life, self.world.worker_contact, options, self.world.settings)
 
         self.life = Life(self.world, self, self.crash)
         self.life.soon(begin)
@@ -133,9 +135,9 @@ class Host:
     def crash(self, away_s=None):
         if self.life.alive:
             self.life.end()
-            if self.agent:
-                self.agent.folder.close()
-            self.agent = None
+            if self.daemon:
+                self.daemon.folder.close()
+            self.daemon = None
             for keeper in self.keepers:
                 keeper.exists &= bool(keeper.order) and not hasattr(keeper, "saved")
             self.world.at(self.world.downtime() if away_s is None else away_s, self.start)
@@ -161,7 +163,7 @@ class Host:
             mark.unlink()
         return copy
 
-    # What the daemon knows as its `Keepers`.
+    # What the daemon knows as its `KeeperPool`.
     log = "nowhere"
 
     def take(self, lane, then, within_s):

@@ -156,7 +156,7 @@ class Scenario(World):
                 self.wall_offset += rng.uniform(-1e5, 1e5)
                 if self.chance(0.5):
                     self.crash_master()
-            case "clone" if host.agent and len(self.hosts) < 5:
+            case "clone" if host.daemon and len(self.hosts) < 5:
                 self.clone(host)
             case "rename":
                 host.host_name = f"renamed{next(self.serials)}"
@@ -184,10 +184,10 @@ class Scenario(World):
 
     def clone(self, host):
         """A copy without a mark is recognised only while the original is there to answer."""
-        node = self.term.cluster.nodes.get(host.agent._outfitter.name)
-        is_there = self.master.alive and host.agent._welcomed and node and node.state == "ALIVE"
+        node = self.leader.cluster.workers.get(host.daemon._order_builder.name)
+        is_there = self.master.alive and host.daemon._welcomed and node and node.state == "ALIVE"
         calm = not self.harsh and max(host.cut_off_until, self.writes_refused_until) < self.now
-        marked = not (is_there and calm and not self.term.cluster.read_only and self.chance(0.5))
+        marked = not (is_there and calm and not self.leader.cluster.read_only and self.chance(0.5))
         self.hosts.append(host.clone(f"clone{len(self.hosts)}", marked))
         if not marked:
             crashes, self.crashes = self.crashes, 0
@@ -212,19 +212,19 @@ class Scenario(World):
             self.run(3)
             if self.settled():
                 return self.audit()
-        raise AssertionError(f"it never settles: {self.term.cluster.apps.keys()}, {self.live}")
+        raise AssertionError(f"it never settles: {self.leader.cluster.apps.keys()}, {self.live}")
 
     def settled(self):
-        if not (self.master.alive and all(host.agent for host in self.hosts)):
+        if not (self.master.alive and all(host.daemon for host in self.hosts)):
             return False
-        cluster = self.term.cluster
+        cluster = self.leader.cluster
         busy = (
             cluster.apps
             or self.live
             or self.asked
-            or any(h.agent.folder.records() for h in self.hosts)
+            or any(h.daemon.folder.records() for h in self.hosts)
         )
-        return not busy and not any(node.holdings for node in cluster.nodes.values())
+        return not busy and not any(node.holdings for node in cluster.workers.values())
 
     def audit(self):
         records = self.store.apps(True, 0, 1000)

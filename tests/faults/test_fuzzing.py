@@ -93,10 +93,10 @@ class Target(Scenario):
 
     def tell(self, role, frame):
         self.answers = []
-        self.term.receive(
+        self.leader.receive(
             Peer(role.encode(), self.tokens[role].holder.public_text), [memoryview(frame)]
         )
-        self.term.settle()
+        self.leader.settle()
         return self.answers
 
 
@@ -108,7 +108,7 @@ def target(tmp_path, caplog):
         for _ in range(3):
             world.submit()
         world.run(1)
-        world.tokens[Role.CONTAINER] = world.term._keyring.app_token(world.store.app(1))
+        world.tokens[Role.CONTAINER] = world.leader._keyring.app_token(world.store.app(1))
         yield world
     assert not [record.getMessage() for record in caplog.records if record.exc_info]
 

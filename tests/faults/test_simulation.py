@@ -37,21 +37,21 @@ def a_repeated_launch_is_obeyed(patch):
 
 
 def a_late_registration_is_believed(patch):
-    def register(self, peer, message, real=worker_connections.Fleet._register):
+    def register(self, peer, message, real=worker_connections.WorkerConnections._register):
         offer, known = message.offer, self._registered.get(message.offer.instance)
         if known and known[0] == offer.boot_id and message.sent_at <= known[1]:
             del self._registered[offer.instance]
             self._hang_up(self._cluster.names[offer.instance])
         real(self, peer, message)
 
-    patch(worker_connections.Fleet, "_register", register)
+    patch(worker_connections.WorkerConnections, "_register", register)
     patch(workers, "features", SimpleNamespace(RECOVER="none"))  # Asking again would save it.
 
 
 def gpus_are_freed_at_the_signal(patch):
     def stop(cluster, container, *rest, real=containers.stop):
         real(cluster, container, *rest)
-        cluster.nodes[container.worker].release(container.id)
+        cluster.workers[container.worker].release(container.id)
 
     patch(containers, "stop", stop)
     patch(runner.Runner, "clash", lambda *_: None)
@@ -59,7 +59,7 @@ def gpus_are_freed_at_the_signal(patch):
 
 def a_clone_is_believed(patch):
     patch(work_folder.WorkFolder, "_copied_from", lambda self: None)
-    patch(worker_connections.Fleet, "_is_there", lambda *_: False)
+    patch(worker_connections.WorkerConnections, "_is_there", lambda *_: False)
 
 
 def a_wiped_worker_is_taken_for_a_new_one(patch):
@@ -95,11 +95,11 @@ def features_are_ignored(patch):
 
 
 def answers_go_out_before_the_commit(patch):
-    def settle(self, real=leader.Term.settle):
+    def settle(self, real=leader.Leader.settle):
         self._outbox.flush(self._wire)
         real(self)
 
-    patch(leader.Term, "settle", settle)
+    patch(leader.Leader, "settle", settle)
 
 
 def a_missed_end_counts_as_success(patch):

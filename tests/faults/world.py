@@ -201,14 +201,14 @@ class World:
 
     def start_master(self):
         def tick():
-            self.term.tick()
-            self.term.settle()
+            self.leader.tick()
+            self.leader.settle()
             life.later(0.5, tick)
 
         life = self.master = Life(self, on_crash=self.crash_master)
         info = rq.ClusterInfo("", Role.ADMIN, None, True, False)
         keyring, self._settling = Keyring(self.store.secret()), False
-        self.term = leader.Term(
+        self.leader = leader.Leader(
             self.store, keyring, self, self.settings, lambda: self.settings, lambda: info
         )
         life.soon(tick)
@@ -228,9 +228,9 @@ class World:
     def hear(self, peer, frame):
         def settle():
             self._settling = False
-            self.term.settle()
+            self.leader.settle()
 
-        self.term.receive(peer, [frame])
+        self.leader.receive(peer, [frame])
         if not self._settling:  # messages that come meanwhile make one batch
             self._settling = True
             self.master.later(self.rng.uniform(0, 0.005), settle)
@@ -290,7 +290,7 @@ class World:
                 "_uptime_s": lambda: self.now,
             },
             runner: on_a_host,
-            orphans: {"time": clock, "processes": processes, "keepers": keepers},
+            orphans: {"time": clock, "processes": processes, "keeper_pool": keepers},
             machine: named,
             work_folder: named | {"log": quiet},
             daemon: on_a_host
@@ -298,7 +298,7 @@ class World:
                 "Link": lambda _, token, decode, wary: Connection(
                     self, self.current, token, decode
                 ),
-                "Keepers": lambda *_: host(),
+                "KeeperPool": lambda *_: host(),
                 "Background": SlowDisk,
                 "host_id": lambda: f"{host().host_name}/{booted['boot_id']()}",
                 "free_port": lambda: 20000,

@@ -39,13 +39,13 @@ def copy_workers(source, folder):
 
 def read_store(where):
     with closing(internals.open_store(where)) as store:
-        loaded, shelf = store.load(), store.db.shelf
+        loaded, blobs = store.load(), store.db.blobs
         live = {record.id: spec for record, spec in loaded.apps}
         apps = store.apps(True, 0, MANY)
         ids = [app.id for app in apps]
         runs = [run for app in ids for run in store.containers(app, 0, MANY, None)]
         arrays = sorted({(run.app, run.index) for run in runs if run.index is not None})
-        files = sorted(entry[:3] for entry in shelf.listing())
+        files = sorted(entry[:3] for entry in blobs.listing())
         found = {
             "secret": [store.secret()],
             "last id": [loaded.last_app_id],
@@ -67,7 +67,7 @@ def read_store(where):
             "usage": sorted((*who, round(used)) for *who, used in store.usage(0, 1e11)),
             # The store's own query ignores a reservation once it is a day old.
             "reserved": store.db.rows("SELECT id, owner, at FROM reserved ORDER BY id"),
-            "files": [(*file, shelf.read(*file[:2], 0)) for file in files],
+            "files": [(*file, blobs.read(*file[:2], 0)) for file in files],
         }
         return {name: plain(value) for name, value in found.items()}
 

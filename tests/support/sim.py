@@ -132,9 +132,9 @@ class Sim:
             self.cluster.wall += step
             seconds -= step
             for name, worker in self.workers.items():
-                node = self.cluster.nodes.get(name)
-                if worker.connected and node and node.state is WorkerState.ALIVE:
-                    workers.heartbeat(self.cluster, node)
+                known = self.cluster.workers.get(name)
+                if worker.connected and known and known.state is WorkerState.ALIVE:
+                    workers.heartbeat(self.cluster, known)
             self.settle()
 
     def restart_master(self):
@@ -211,7 +211,7 @@ class Sim:
     def _report(self, name, report):
         self.workers[name].reports[report.id] = report
         if self.workers[name].connected:
-            workers.report(self.cluster, self.cluster.nodes[name], report)
+            workers.report(self.cluster, self.cluster.workers[name], report)
 
     def check(self):
         """The invariants, after every batch."""
@@ -225,11 +225,11 @@ class Sim:
             assert max(shares.values(), default=0) <= WHOLE
             assert sum(a.millicores for a in running) <= worker.offer.millicores
             assert sum(a.memory_mib for a in running) <= worker.offer.memory_mib
-        for node in cluster.nodes.values():  # free plus held is the total
-            held = node.holdings.values()
-            assert node.free_millicores + sum(a.millicores for a in held) == node.offer.millicores
-            assert node.free_memory_mib + sum(a.memory_mib for a in held) == node.offer.memory_mib
-            assert node.containers.keys() <= node.holdings.keys()
+        for known in cluster.workers.values():  # free plus held is the total
+            held = known.holdings.values()
+            assert known.free_millicores + sum(a.millicores for a in held) == known.offer.millicores
+            assert known.free_memory_mib + sum(a.memory_mib for a in held) == known.offer.memory_mib
+            assert known.containers.keys() <= known.holdings.keys()
         live = {c.id: c for app in cluster.apps.values() for c in app.containers.values()}
         on_disk = self.store.load()
         assert live == {c.id: c for c in on_disk.containers}
@@ -242,16 +242,16 @@ class Sim:
             for group in app.groups.values()
             if pending.missing(group) and not pending.not_yet(cluster, group)
         }
-        assert wanting == {group for alike in cluster.lines.values() for group in alike}
-        for first, *_ in cluster.lines.values():  # nothing waits that could start
+        assert wanting == {group for alike in cluster.pending.values() for group in alike}
+        for first, *_ in cluster.pending.values():  # nothing waits that could start
             assert backfill.over_limit(cluster, first) or not scheduler.plan_for(cluster, first)
         charged = [c for c in live.values() if c.worker]
         assert cluster.held.by_user.total() == sum(c.allocation.gpus for c in charged)
-        for owner in cluster.claims:  # no claim is kept waiting for what it could have
+        for owner in cluster.reservations:  # no claim is kept waiting for what it could have
             assert backfill.over_limit(cluster, owner) or not scheduler.plan_for(cluster, owner)
-        claimed = [node for claim in cluster.claims.values() for node in set(claim.nodes)]
+        claimed = [known for claim in cluster.reservations.values() for known in set(claim.nodes)]
         assert sorted(claimed, key=id) == sorted(
-            (n for n in cluster.nodes.values() if n.held_back), key=id
+            (n for n in cluster.workers.values() if n.held_back), key=id
         )
         for app in cluster.apps.values():  # every wait has a reason
             if not (app.containers or app.spec.attachment or app.record.service):

@@ -20,7 +20,7 @@ from gpuyard.model.views import AppSummary
 from gpuyard.wire.messages import requests as rq
 
 from . import bars, views
-from .details import AppSheet, GpuSheet
+from .details import AppPage, GpuPage
 from .dialogs import Confirm, Help
 from .gpu_map import GpuMap
 from .grid import Grid
@@ -43,7 +43,7 @@ class AppTable(Table[AppSummary]):
 
         def got(reasons: dict[int, str | None] | GpuyardError) -> None:
             if not isinstance(reasons, GpuyardError):
-                shared.mirror.reasons = reasons
+                shared.cache.reasons = reasons
                 self.refresh()
                 self.post_message(self.Changed())
 
@@ -117,10 +117,10 @@ class Top(App[None]):
 
     def _follow(self) -> None:
         """More changes are asked for once these are drawn, so a slow terminal queues nothing."""
-        mirror, drawn = self.shared.mirror, threading.Semaphore(0)
+        cache, drawn = self.shared.cache, threading.Semaphore(0)
         while self.is_running:
             try:
-                pages = read_changes(self.shared.client, mirror.cursor, WAIT_S * mirror.loaded)
+                pages = read_changes(self.shared.client, cache.cursor, WAIT_S * cache.loaded)
             except GpuyardError as error:
                 self._trouble = str(error)
                 time.sleep(0.5)
@@ -130,9 +130,9 @@ class Top(App[None]):
 
     def _apply(self, pages: list[rq.Changes]) -> None:
         for changes in pages:
-            self.shared.mirror.apply(changes)
+            self.shared.cache.apply(changes)
         self._heard_at, self._trouble = time.monotonic(), ""
-        self._totals = self.shared.mirror.totals()
+        self._totals = self.shared.cache.totals()
         self.page.reload()
         self.on_page_changed()
 
@@ -181,7 +181,7 @@ class Top(App[None]):
         if len(self.screen_stack) > 1:
             return action in ("focus_next", "focus_previous", "quit")
         page, target = self.page, self.page.target()
-        inside = isinstance(page, AppSheet | Logs)
+        inside = isinstance(page, AppPage | Logs)
         return bool(
             {
                 "enter": not inside and (target.apps or target.gpu or target.query),
@@ -196,7 +196,7 @@ class Top(App[None]):
         )
 
     def _live(self, app_id: int) -> AppSummary | None:
-        app = self.shared.mirror.apps.get(app_id)
+        app = self.shared.cache.apps.get(app_id)
         return app if app and not app.state.ended else None
 
     def _show(self, stack: list[Page]) -> None:
@@ -229,12 +229,12 @@ class Top(App[None]):
             page = TABS[target.query[0]](self.shared)
             page.filter = target.query[1]
         elif target.worker and target.gpu:
-            page = GpuSheet(self.shared, target.worker, target.gpu)
+            page = GpuPage(self.shared, target.worker, target.gpu)
         elif target.apps[1:]:
             page = TABS["Apps"](self.shared)
             page.filter = "id:" + "|".join(f"{app}$" for app in target.apps)
         else:
-            page = AppSheet(self.shared, target.apps[0])
+            page = AppPage(self.shared, target.apps[0])
         self._show([*self._stack, page])
 
     def action_logs(self) -> None:
@@ -273,7 +273,7 @@ class Top(App[None]):
     def action_drain(self) -> None:
         client, worker = (
             self.shared.client,
-            self.shared.mirror.workers[self.page.target().worker or ""],
+            self.shared.cache.workers[self.page.target().worker or ""],
         )
         if worker.drained:
             question = Confirm("Resume", f"worker {worker.name}", "It takes new work again.")

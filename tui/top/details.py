@@ -27,7 +27,7 @@ MAX_CONTAINERS = 100
 MAX_WORKERS_CHARTED = 8
 
 
-class Sheet(Page):
+class DetailPage(Page):
     filterable = False
 
     def __init__(self, shared: Shared) -> None:
@@ -122,7 +122,7 @@ def _clock(at: float) -> str:
     )
 
 
-class AppSheet(Sheet):
+class AppPage(DetailPage):
     def __init__(self, shared: Shared, app_id: int) -> None:
         super().__init__(shared)
         self._app_id, self.title = app_id, f"application {app_id}"
@@ -134,7 +134,7 @@ class AppSheet(Sheet):
 
     def span_s(self) -> float:
         known = self._known
-        return min(HISTORY_S, max(1, known.app.elapsed_s(self.shared.mirror.now()) if known else 0))
+        return min(HISTORY_S, max(1, known.app.elapsed_s(self.shared.cache.now()) if known else 0))
 
     def tick(self) -> None:
         client, before = self.shared.client, self._known
@@ -169,18 +169,18 @@ class AppSheet(Sheet):
         live = [c for c in self._known.app.containers if not c.state.ended] if self._known else []
         held = {(c.worker, at) for c in live[:MAX_CONTAINERS] for at in c.resources.get(GPU, ())}
         workers = dict.fromkeys(c.worker or "" for c in live[:MAX_CONTAINERS])
-        cards = (card for worker in workers for card in self.shared.mirror.cards.get(worker, ()))
+        cards = (card for worker in workers for card in self.shared.cache.cards.get(worker, ()))
         return [card for card in cards if (card.gpu.worker, card.gpu.address) in held]
 
     def write(self) -> Iterator[Text]:
         if self._known is None:
             yield from self.fact("", (self._problem or "Loading…", "faint"))
             return
-        (app, why, details), mirror = self._known, self.shared.mirror
+        (app, why, details), cache = self._known, self.shared.cache
         code = f", exit code {app.exit_code}" if app.exit_code is not None else ""
         yield from self.fact("Application", f"{app.id}  {app.name}")
         yield from self.fact("User", f"{app.user}, in queue {app.queue}, priority {app.priority}")
-        elapsed = format_duration(app.elapsed_s(mirror.now()))
+        elapsed = format_duration(app.elapsed_s(cache.now()))
         yield from self.fact("State", state(app.state), f"{code}, {elapsed}")
         yield from self.fact("Reason", (app.reason or "", "plain" if app.state.ended else "warn"))
         yield from self.fact("Sharing", "; ".join(why.details) if why else None)
@@ -191,7 +191,7 @@ class AppSheet(Sheet):
                 "Progress", (bar(app.progress, 20), "busy"), f" {app.progress:.0%}  {counts}"
             )
         yield from self.fact("Tracking", app.tracking_url)
-        if service := mirror.services.get(self._app_id):
+        if service := cache.services.get(self._app_id):
             ready = f"{service.ready} of {plural(service.target, 'replica')} ready"
             yield from self.fact("Service", ready, *(f"  {each}" for each in service.endpoints))
         yield from self.fact("Command", shlex.join(details.command) if details else None)
@@ -216,14 +216,14 @@ def _container_row(c: ContainerView) -> list[Cell]:
     return [c.id, c.part, where, state(c.state), f"{c.cores:g}", c.devices, code, c.reason or ""]
 
 
-class GpuSheet(Sheet):
+class GpuPage(DetailPage):
     def __init__(self, shared: Shared, worker: str, address: str) -> None:
         super().__init__(shared)
         self._worker, self._address = worker, address
         self.title = f"{worker} GPU {address}"
 
     def _card(self) -> Card | None:
-        cards = self.shared.mirror.cards.get(self._worker, ())
+        cards = self.shared.cache.cards.get(self._worker, ())
         return next((card for card in cards if card.gpu.address == self._address), None)
 
     def target(self) -> Target:
@@ -240,7 +240,7 @@ class GpuSheet(Sheet):
         yield from self.fact("GPU", f"{gpu.address} of {gpu.worker}  ", (gpu.uuid or "", "faint"))
         yield from self.fact("Model", gpu.model)
         yield from self.fact("State", state(card.use), gpu.reason and f": {gpu.reason}")
-        for app in self.shared.mirror.owners(gpu):
+        for app in self.shared.cache.owners(gpu):
             yield from self.fact("Held by", f"{app.id}  {app.name} ({app.user})")
         yield from self.fact("Unallocated", f"{gpu.free:.0%}" if 0 < gpu.free < 1 else None)
         yield from self.fact(

@@ -38,17 +38,17 @@ class GpuMap(Grid[Tile]):
         return max(0, x - self._label) // self._cell
 
     def reload(self) -> None:
-        mirror, matches = self.shared.mirror, matcher(self.filter)
-        longest = max(map(len, mirror.workers), default=0)
+        cache, matches = self.shared.cache, matcher(self.filter)
+        longest = max(map(len, cache.workers), default=0)
         self._label = 2 + min(max(8, longest), 12 if self.width < 120 else 24)
         room = self.width - self._label
-        across = max(1, min(8, room // NARROWEST, max(map(len, mirror.cards.values()), default=1)))
+        across = max(1, min(8, room // NARROWEST, max(map(len, cache.cards.values()), default=1)))
         self._cell = max(2, min(WIDEST, room // across))
         self._label += min(room - across * self._cell, max(0, 18 - self._label))
         bands: list[list[Tile]] = []
         self._shown = self._total = 0
-        for worker in mirror.workers_by_name():
-            tiles: list[Tile] = [*(cards := mirror.cards[worker.name])]
+        for worker in cache.workers_by_name():
+            tiles: list[Tile] = [*(cards := cache.cards[worker.name])]
             if self.filter:
                 pairs = zip(cards, self._facts_of(worker.name), strict=True)
                 tiles = [card for card, facts in pairs if matches(facts)]
@@ -59,10 +59,10 @@ class GpuMap(Grid[Tile]):
         self.show(bands)
 
     def _facts_of(self, worker: str) -> list[str]:
-        mirror, known = self.shared.mirror, self._facts.get(worker)
-        if known is None or known[0] is not mirror.cards[worker]:
-            cards = mirror.cards[worker]
-            known = self._facts[worker] = cards, [card_facts(mirror, card) for card in cards]
+        cache, known = self.shared.cache, self._facts.get(worker)
+        if known is None or known[0] is not cache.cards[worker]:
+            cards = cache.cards[worker]
+            known = self._facts[worker] = cards, [card_facts(cache, card) for card in cards]
         return known[1]
 
     def count(self) -> str:
@@ -73,7 +73,7 @@ class GpuMap(Grid[Tile]):
         return self.shared.palette.text((words, "faint"))
 
     def _worker(self, tile: Tile) -> WorkerView:
-        return self.shared.mirror.workers[tile.gpu.worker] if isinstance(tile, Card) else tile
+        return self.shared.cache.workers[tile.gpu.worker] if isinstance(tile, Card) else tile
 
     def draw(self, band: int, line: int) -> Text:
         palette, tiles = self.shared.palette, self.bands[band]
@@ -82,7 +82,7 @@ class GpuMap(Grid[Tile]):
         worker = self._worker(tiles[0])
         label: Cell = ""
         if band == 0 or self._worker(self.bands[band - 1][0]) is not worker:
-            models = {card.gpu.short_model for card in self.shared.mirror.cards[worker.name]}
+            models = {card.gpu.short_model for card in self.shared.cache.cards[worker.name]}
             model = "mixed" if len(models) > 1 else "".join(models)
             well = worker.condition == "ALIVE"
             label = (worker.name, (model, "faint") if well else state(worker.condition))[line]
@@ -109,7 +109,7 @@ class GpuMap(Grid[Tile]):
         return text
 
     def _owner(self, card: Card) -> list[Cell]:
-        gpu, owners = card.gpu, self.shared.mirror.owners(card.gpu)
+        gpu, owners = card.gpu, self.shared.cache.owners(card.gpu)
         number: Cell = (f"{gpu.address} " if len(gpu.address) <= 3 else "", "faint")
         if owners:
             more = f"+{len(owners) - 1}" if owners[1:] else "!" * (card.use is Use.UNHEALTHY)
@@ -155,7 +155,7 @@ class GpuMap(Grid[Tile]):
         palette = self.shared.palette
         if not isinstance(tile := self.selected, Card):
             return palette.text(((tile and tile.problem) or "", "warn"))
-        gpu, owners = tile.gpu, self.shared.mirror.owners(tile.gpu)
+        gpu, owners = tile.gpu, self.shared.cache.owners(tile.gpu)
         problem = gpu.reason or self._worker(tile).problem
         return palette.text(
             f"{gpu.worker} GPU {gpu.short_address} ",

@@ -89,7 +89,7 @@ class Grid(Page, Generic[T]):
 
     def line(self, y: int) -> Text:
         if not self.bands:
-            loaded = self.shared.mirror.loaded
+            loaded = self.shared.cache.loaded
             why = "Nothing matches the filter." if self.filter else self.if_empty()
             return self.shared.palette.text(
                 (f"  {why if loaded else 'Loading…'}" * (y == 1), "faint")

@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.binding import Binding
 from textual.geometry import Size
 
-from gpuyard.driver.monitoring.log_lines import Line, Transcript
+from gpuyard.driver.monitoring.log_lines import Line, LogLines
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.views import AppView
 
@@ -36,7 +36,7 @@ class Logs(Page):
     def __init__(self, shared: Shared, app_id: int) -> None:
         super().__init__(shared)
         self._app_id, self.title = app_id, f"logs of {app_id}"
-        self._transcript, self._lock = Transcript(), threading.Lock()
+        self._log, self._lock = LogLines(), threading.Lock()
         self._news = self._left = self._several = False
         self._ending = ""
         self._rows: list[_Row] = []
@@ -62,11 +62,11 @@ class Logs(Page):
         try:
             app = self.shared.client.app(self._app_id)
             self._several = app.view.launched > 1
-            for event in app.events(True, tail=Transcript.TAIL_BYTES, last=MAX_ENDED_READ):
+            for event in app.events(True, tail=LogLines.TAIL_BYTES, last=MAX_ENDED_READ):
                 if self._left:
                     return
                 with self._lock:
-                    self._transcript.add(event)
+                    self._log.add(event)
                 self._several |= isinstance(event, AppView) and event.launched > 1
                 self._news = True
             self._ending = f"application {app.id} is {app.view.state}"
@@ -82,9 +82,9 @@ class Logs(Page):
             self._news = False
             with self._lock:
                 self._taken = (
-                    self._transcript.lines(),
-                    self._transcript.dropped,
-                    self._transcript.finished,
+                    self._log.lines(),
+                    self._log.dropped,
+                    self._log.finished,
                 )
         lines, first, finished = self._taken
         top = self._rows[min(self.scroll_offset.y, len(self._rows) - 1)] if self._rows else None

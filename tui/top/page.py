@@ -13,7 +13,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from gpuyard.driver.client.client import Client
-from gpuyard.driver.monitoring.cluster_cache import Mirror
+from gpuyard.driver.monitoring.cluster_cache import ClusterCache
 from gpuyard.model.errors import GpuyardError
 
 from .palette import Palette
@@ -24,7 +24,7 @@ T = TypeVar("T")
 @dataclass
 class Shared:
     client: Client
-    mirror: Mirror = field(default_factory=Mirror)
+    cache: ClusterCache = field(default_factory=ClusterCache)
     palette: Palette = field(default_factory=lambda: Palette(dark=True))
 
 

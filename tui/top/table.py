@@ -9,7 +9,7 @@ from rich.style import Style
 from rich.text import Text
 from textual.binding import Binding
 
-from gpuyard.driver.monitoring.cluster_cache import Mirror
+from gpuyard.driver.monitoring.cluster_cache import ClusterCache
 from gpuyard.driver.monitoring.search import matcher
 
 from .grid import Grid
@@ -24,7 +24,7 @@ LEAST_PROSE = 24
 @dataclass(frozen=True)
 class Column(Generic[T]):
     name: str
-    cell: Callable[[Mirror, T], Cell]
+    cell: Callable[[ClusterCache, T], Cell]
     order: Callable[[T], Any] | None = None  # None: by its text
     right: bool = False
     most: int = 24
@@ -36,9 +36,9 @@ class View(Generic[T]):
     """The last column takes what room is left, and the status line has it whole."""
 
     title: str
-    rows: Callable[[Mirror], Sequence[T]]
+    rows: Callable[[ClusterCache], Sequence[T]]
     key: Callable[[T], Hashable]
-    facts: Callable[[Mirror, T], str]
+    facts: Callable[[ClusterCache, T], str]
     target: Callable[[T], Target]
     if_empty: str
     columns: Sequence[Column[T]]
@@ -72,8 +72,8 @@ class Table(Grid[T]):
         return self.view.if_empty
 
     def reload(self) -> None:
-        mirror, by = self.shared.mirror, self._sorted_by
-        rows = self.view.rows(mirror)
+        cache, by = self.shared.cache, self._sorted_by
+        rows = self.view.rows(cache)
         self._total = len(rows)
         if self.filter:
             matches = matcher(self.filter)
@@ -81,7 +81,7 @@ class Table(Grid[T]):
         if len(self._facts) > 2 * self._total:
             self._facts.clear()
         if by:
-            order = by.order or (lambda row: _words(by.cell(mirror, row)).lower())
+            order = by.order or (lambda row: _words(by.cell(cache, row)).lower())
             rows = sorted(rows, key=order, reverse=self._reversed != by.right)
         elif self._reversed:
             rows = rows[::-1]
@@ -92,7 +92,7 @@ class Table(Grid[T]):
     def _facts_of(self, row: T) -> str:
         known = self._facts.get(key := self.view.key(row))
         if known is None or known[0] is not row:
-            known = self._facts[key] = row, self.view.facts(self.shared.mirror, row)
+            known = self._facts[key] = row, self.view.facts(self.shared.cache, row)
         return known[1]
 
     def tick(self) -> None:
@@ -102,7 +102,7 @@ class Table(Grid[T]):
         """Columns widen for what comes into sight, and never narrow, so that they hold still."""
         for band in self.in_sight():
             for column, width in self._needed.items():
-                words = _words(column.cell(self.shared.mirror, self.bands[band][0]))
+                words = _words(column.cell(self.shared.cache, self.bands[band][0]))
                 self._needed[column] = max(width, min(column.most, cell_len(words)))
         *fixed, last = self.view.columns
         widths = {column: self._needed[column] + (column is self._sorted_by) for column in fixed}
@@ -136,7 +136,7 @@ class Table(Grid[T]):
         return row
 
     def draw(self, band: int, line: int) -> Text:
-        cells = [column.cell(self.shared.mirror, self.bands[band][0]) for column in self._widths]
+        cells = [column.cell(self.shared.cache, self.bands[band][0]) for column in self._widths]
         row = self._row("▌" if band == self.band else " ", cells)
         if band == self.band:
             row.stylize(self.shared.palette.cursor)
@@ -147,7 +147,7 @@ class Table(Grid[T]):
 
     def status(self) -> Text:
         last = self.view.columns[-1]
-        cell = "" if self.selected is None else last.cell(self.shared.mirror, self.selected)
+        cell = "" if self.selected is None else last.cell(self.shared.cache, self.selected)
         cut = cell_len(_words(cell)) > self._widths.get(last, 0)
         return self.shared.palette.text(cell if cut else "")
 

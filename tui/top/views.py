@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from gpuyard.driver.monitoring.cluster_cache import Card, Mirror, Person, Use
+from gpuyard.driver.monitoring.cluster_cache import Card, ClusterCache, Person, Use
 from gpuyard.driver.monitoring.search import app_facts, facts
 from gpuyard.model.devices import GPU, natural
 from gpuyard.model.units import format_duration
@@ -20,15 +20,15 @@ def _number(value: float | None, unit: str = "") -> Cell:
 
 
 def _counted(name: str, field: str, tone: str = "plain", spare: int = 0) -> Column[Any]:
-    def cell(_: Mirror, row: object) -> Cell:
+    def cell(_: ClusterCache, row: object) -> Cell:
         value = getattr(row, field)
         return (f"{round(value, 2):g}", tone) if value else ("-", "faint")
 
     return Column(name, cell, lambda row: getattr(row, field) or 0, right=True, spare=spare)
 
 
-def _app_note(mirror: Mirror, app: AppSummary) -> Cell:
-    if reason := mirror.reason(app):
+def _app_note(cache: ClusterCache, app: AppSummary) -> Cell:
+    if reason := cache.reason(app):
         return reason, "faint" if app.state.ended else "warn"
     if app.progress is not None and not app.state.ended:
         return f"{bar(app.progress, 10)} {app.progress:.0%}", "busy"
@@ -37,7 +37,7 @@ def _app_note(mirror: Mirror, app: AppSummary) -> Cell:
 
 APPS = View[AppSummary](
     "Apps",
-    Mirror.apps_in_order,
+    ClusterCache.apps_in_order,
     lambda app: app.id,
     lambda _, app: app_facts(app),
     lambda app: Target(str(app.id), (int(app.id),)),
@@ -51,7 +51,7 @@ APPS = View[AppSummary](
         _counted("GPUS", "gpus"),
         Column(
             "TIME",
-            lambda mirror, app: format_duration(app.elapsed_s(mirror.now())),
+            lambda cache, app: format_duration(app.elapsed_s(cache.now())),
             lambda app: app.elapsed_s(time.time()),
             right=True,
             spare=1,
@@ -67,22 +67,22 @@ def _free_gpus(worker: WorkerView) -> int:
     )
 
 
-def _worker_note(mirror: Mirror, worker: WorkerView) -> Cell:
-    odd = [use for _, use in mirror.cards[worker.name] if use in (Use.UNHEALTHY, Use.FOREIGN)]
+def _worker_note(cache: ClusterCache, worker: WorkerView) -> Cell:
+    odd = [use for _, use in cache.cards[worker.name] if use in (Use.UNHEALTHY, Use.FOREIGN)]
     parts = [worker.problem, *(f"{odd.count(use)} {use}" for use in dict.fromkeys(odd))]
     if worker.drain_deadline and worker.containers:
-        parts.append(f"stops its work in {format_duration(worker.drain_deadline - mirror.now())}")
+        parts.append(f"stops its work in {format_duration(worker.drain_deadline - cache.now())}")
     labels = " ".join(f"{name}={value}" for name, value in worker.labels.items())
     return (note, "warn") if (note := "; ".join(filter(None, parts))) else (labels, "faint")
 
 
 WORKERS = View[WorkerView](
     "Workers",
-    Mirror.workers_by_name,
+    ClusterCache.workers_by_name,
     lambda worker: worker.name,
-    lambda mirror, w: facts(
-        user=[app.user for gpu, _ in mirror.cards[w.name] for app in mirror.owners(gpu)],
-        model=[gpu.model for gpu, _ in mirror.cards[w.name]],
+    lambda cache, w: facts(
+        user=[app.user for gpu, _ in cache.cards[w.name] for app in cache.owners(gpu)],
+        model=[gpu.model for gpu, _ in cache.cards[w.name]],
         worker=w.name,
         state=w.condition,
         host=w.host,
@@ -116,8 +116,8 @@ WORKERS = View[WorkerView](
 )
 
 
-def card_facts(mirror: Mirror, card: Card) -> str:
-    gpu, owners = card.gpu, mirror.owners(card.gpu)
+def card_facts(cache: ClusterCache, card: Card) -> str:
+    gpu, owners = card.gpu, cache.owners(card.gpu)
     return facts(
         worker=gpu.worker,
         gpu=gpu.address,
@@ -135,8 +135,8 @@ def card_target(card: Card) -> Target:
     return Target(gpu.uuid or gpu.address, tuple(gpu.apps), gpu.worker, gpu.address)
 
 
-def _card_note(mirror: Mirror, card: Card) -> Cell:
-    owners = ", ".join(f"{app.user} {app.id} {app.name}" for app in mirror.owners(card.gpu))
+def _card_note(cache: ClusterCache, card: Card) -> Cell:
+    owners = ", ".join(f"{app.user} {app.id} {app.name}" for app in cache.owners(card.gpu))
     note = ": ".join(filter(None, [owners, card.gpu.reason]))
     return (note, card.use) if card.gpu.reason else note
 
@@ -153,7 +153,7 @@ def _measured(name: str, field: str, unit: str, spare: int = 0) -> Column[Card]:
 
 GPUS = View[Card](
     "GPUs",
-    Mirror.all_cards,
+    ClusterCache.all_cards,
     lambda card: (card.gpu.worker, card.gpu.address),
     card_facts,
     card_target,
@@ -177,7 +177,7 @@ GPUS = View[Card](
 
 QUEUES = View[QueueView](
     "Queues",
-    lambda mirror: mirror.queues,
+    lambda cache: cache.queues,
     lambda queue: queue.name,
     lambda _, queue: facts(queue=queue.name),
     lambda queue: Target(queue.name, query=("Apps", f"queue:{queue.name}$")),
@@ -194,14 +194,14 @@ QUEUES = View[QueueView](
 )
 
 
-def _share(mirror: Mirror, person: Person) -> Cell:
-    part = person.gpus / max(1, sum(map(len, mirror.cards.values())))
+def _share(cache: ClusterCache, person: Person) -> Cell:
+    part = person.gpus / max(1, sum(map(len, cache.cards.values())))
     return f"{bar(part, 12)} {part:.0%}", "busy"
 
 
 USERS = View[Person](
     "Users",
-    Mirror.people,
+    ClusterCache.people,
     lambda person: person.name,
     lambda _, person: facts(user=person.name),
     lambda person: Target(person.name, query=("Apps", f"user:{person.name}$")),
@@ -219,7 +219,7 @@ USERS = View[Person](
 
 SERVICES = View[ServiceView](
     "Services",
-    lambda mirror: sorted(mirror.services.values(), key=lambda service: service.name),
+    lambda cache: sorted(cache.services.values(), key=lambda service: service.name),
     lambda service: service.id,
     lambda _, service: facts(name=service.name, user=service.user, id=service.id),
     lambda service: Target(" ".join(service.endpoints), (service.id,)),
@@ -240,11 +240,11 @@ SERVICES = View[ServiceView](
 
 EVENTS = View[Event](
     "Events",
-    lambda mirror: list(reversed(mirror.events)),
+    lambda cache: list(reversed(cache.events)),
     lambda event: event,
-    lambda mirror, event: (
+    lambda cache, event: (
         facts(text=event.text, state="warning" * event.warning)
-        + (app_facts(mirror.apps[event.app]) if event.app in mirror.apps else "")
+        + (app_facts(cache.apps[event.app]) if event.app in cache.apps else "")
     ),
     lambda event: Target(event.text, (event.app,) if event.app else ()),
     "Nothing has happened since the master started.",

@@ -25,13 +25,13 @@ ANSWER_TIMEOUT_S = 5
 RETRY_S = 0.002
 MAX_BEHIND_BYTES = 4 << 20
 IDLE_S = 30
-"""Keepers beyond one spare are let go after this long. Reuse saves each launch a Python start."""
+"""KeeperPool beyond one spare are let go after this long. Reuse saves each launch a Python start."""
 
 
 _Started = tuple[str, socket.socket, subprocess.Popen[bytes]]
 
 
-class News(Struct):
+class KeeperMessage(Struct):
     op: str
     started: bool = False
     pid: int | None = None
@@ -69,14 +69,14 @@ def any_alive(pids: set[int]) -> bool:
     return bool(pids and pids & running().keys())
 
 
-class Keeper:
+class KeeperConnection:
     """A connection to one. Reaching its socket proves who it is, as a reused pid could not."""
 
     def __init__(
         self, loop: Loop, name: str, connection: socket.socket, pid: int | None, adopted: bool
     ) -> None:
         self.name, self.adopted, self._pid = name, adopted, pid
-        self.on_news: Callable[[News | None], object] = lambda _: None  # None: it is gone
+        self.on_news: Callable[[KeeperMessage | None], object] = lambda _: None  # None: it is gone
         self.idle_since = time.monotonic()
         self._loop, self._connection, self._inbox = loop, connection, b""
         self._outbox = bytearray()
@@ -127,15 +127,15 @@ class Keeper:
             self.on_news(None)
         *lines, self._inbox = (self._inbox + data).split(b"\n")
         for line in lines:
-            self.on_news(decode(line, type=News))
+            self.on_news(decode(line, type=KeeperMessage))
 
 
-class Keepers:
+class KeeperPool:
     def __init__(self, loop: Loop, background: Background, folder: Path) -> None:
         self._loop, self._background, self._folder = loop, background, folder
         folder.mkdir(exist_ok=True)
         self.log = folder / "errors.log"
-        self._idle: list[Keeper] = []
+        self._idle: list[KeeperConnection] = []
         self._children: list[subprocess.Popen[bytes]] = []
         self._stray_tags: set[int] = set()
         self._earlier = {path.name: pid for pid, path in running().items() if self._is_ours(path)}
@@ -150,7 +150,9 @@ class Keepers:
         renamed = theirs.parts[-3].rpartition("@")[2] != socket.gethostname()
         return renamed and theirs.parts[:-3] == ours.parts[:-3] and not theirs.exists()
 
-    def take(self, lane: str, then: Callable[[Result[Keeper]], object], within_s: float) -> None:
+    def take(
+        self, lane: str, then: Callable[[Result[KeeperConnection]], object], within_s: float
+    ) -> None:
         """Gives an idle keeper at once, or else starts one."""
         while self._idle:
             if not (keeper := self._idle.pop()).closed:
@@ -175,19 +177,21 @@ class Keepers:
         self._stray_tags = set(found)
         return {tag: holding(left) or left for tag, left in found.items()}
 
-    def give_back(self, keeper: Keeper) -> None:
+    def give_back(self, keeper: KeeperConnection) -> None:
         keeper.idle_since = time.monotonic()
         if keeper.adopted:  # it may run an older release
             keeper.close()
         else:
             self._idle.append(keeper)
 
-    def adopt(self, name: str) -> Keeper | None:
+    def adopt(self, name: str) -> KeeperConnection | None:
         try:
             connection = self._connect(name)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
-        return Keeper(self._loop, name, connection, self._earlier.pop(name, None), adopted=True)
+        return KeeperConnection(
+            self._loop, name, connection, self._earlier.pop(name, None), adopted=True
+        )
 
     def others(self, known: set[str | None]) -> Iterator[bytes]:
         """The records that are held by busy keepers which no file names."""
@@ -197,7 +201,7 @@ class Keepers:
                 with self._connect(name) as connection, connection.makefile("rb") as lines:
                     connection.settimeout(ANSWER_TIMEOUT_S)
                     if line := lines.readline():
-                        yield bytes(decode(line, type=News).body)
+                        yield bytes(decode(line, type=KeeperMessage).body)
             except ConnectionRefusedError:
                 self.discard(name)
             except OSError:
@@ -267,6 +271,6 @@ class Keepers:
 
     def _welcome(
         self, name: str, connection: socket.socket, child: subprocess.Popen[bytes]
-    ) -> Keeper:
+    ) -> KeeperConnection:
         self._children.append(child)
-        return Keeper(self._loop, name, connection, child.pid, adopted=False)
+        return KeeperConnection(self._loop, name, connection, child.pid, adopted=False)

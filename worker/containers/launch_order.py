@@ -26,7 +26,7 @@ from .accounts import Account
 
 
 @dataclass
-class Outfitter:
+class LaunchOrderBuilder:
     folder: WorkFolder
     settings: Settings
     shared_env: dict[str, str]

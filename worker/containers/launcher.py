@@ -26,8 +26,8 @@ from ..keeper.protocol import SHORTAGES
 from . import readiness
 from .accounts import Account, account_for
 from .availability import DISK_PATIENCE_S, HUNG
-from .keeper_pool import Keeper, Keepers
-from .launch_order import Outfitter
+from .keeper_pool import KeeperConnection, KeeperPool
+from .launch_order import LaunchOrderBuilder
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class _WorkerFault(GpuyardError):
 
 
 class Ready(NamedTuple):
-    keeper: Keeper
+    keeper: KeeperConnection
     record: Record
     order: dict[str, Any]
     folder: str | None  # where it works, if that is a folder of its own
@@ -50,8 +50,8 @@ class Launcher:
     background: Background
     folder: WorkFolder
     cache: Cache
-    keepers: Keepers
-    outfitter: Outfitter
+    keepers: KeeperPool
+    order_builder: LaunchOrderBuilder
     launch: Launch
     program: Program
     offered: Devices
@@ -60,7 +60,7 @@ class Launcher:
     on_failed: Callable[[Outcome], object]
     on_worker_fault: Callable[[str], object]
     alone: bool = False  # as Cache.provide means it
-    keeper: Keeper | None = None
+    keeper: KeeperConnection | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     _account: Account | None = None
 
@@ -80,7 +80,7 @@ class Launcher:
                 return
             if not self.cancelled.is_set():
                 step(value)
-            elif isinstance(value, Keeper):
+            elif isinstance(value, KeeperConnection):
                 self.keepers.give_back(value)
 
         return proceed
@@ -93,13 +93,13 @@ class Launcher:
         elif isinstance(error, OSError) and error.errno in SHORTAGES:
             self.on_worker_fault(f"it cannot start more containers: {error.strerror}")
         else:
-            problem = f"cannot start on worker {self.outfitter.name}: {error}"
+            problem = f"cannot start on worker {self.order_builder.name}: {error}"
             text = problem[:MAX_REASON].encode(errors="replace").decode()
             self.on_failed(Outcome(ContainerState.FAILED, 125, text))
 
     def _make_folder(self) -> None:
         self.folder.make_way_for(self.launch.id)
-        self._account = account_for(self.launch, self.outfitter.settings)
+        self._account = account_for(self.launch, self.order_builder.settings)
         if self._account:
             self.folder.lend(self.launch.id)
 
@@ -128,16 +128,16 @@ class Launcher:
         else:
             self.keepers.take(self.launch.id, self._then(self._prepare), DISK_PATIENCE_S)
 
-    def _prepare(self, keeper: Keeper) -> None:
+    def _prepare(self, keeper: KeeperConnection) -> None:
         self.keeper, done = keeper, self._then(self.on_ready)
         self.background.run(self.launch.id, lambda: self._write(keeper), done, DISK_PATIENCE_S)
 
-    def _write(self, keeper: Keeper) -> Ready:
+    def _write(self, keeper: KeeperConnection) -> Ready:
         if not self.program.files:
             self._make_folder()
         account, launch = self._account, self.launch
         own = self.folder.container(launch.id, lent=bool(account))
-        order, built = self.outfitter.order(launch, self.program, self.offered, account, own)
+        order, built = self.order_builder.order(launch, self.program, self.offered, account, own)
         uid = account.entry.pw_uid if account else None
         record = replace(
             self.record, keeper=keeper.name, serving=launch.serving, port=built.port, uid=uid

@@ -25,7 +25,7 @@ from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages.control import Launch, Recover
 from gpuyard.wire.messages.requests import MAX_REASON, OpenChannel, Refusal, RelayedReply, Talk
 
-from ..devices.health import Tenant
+from ..devices.health import RecentContainer
 from ..files import logs
 from ..files.background import Background, Result
 from ..files.cache import Cache, is_alone
@@ -34,8 +34,8 @@ from ..files.work_folder import FORMAT, Record, WorkFolder
 from ..keeper.protocol import now
 from . import command, ports, readiness
 from .availability import DISK_PATIENCE_S, Availability, fault_from
-from .keeper_pool import Keeper, Keepers, News
-from .launch_order import Outfitter
+from .keeper_pool import KeeperConnection, KeeperMessage, KeeperPool
+from .launch_order import LaunchOrderBuilder
 from .launcher import Launcher, Ready
 from .orphans import Orphan
 
@@ -56,10 +56,10 @@ class _Run:
     record: Record
     report: Report
     launcher: Launcher | None = None
-    keeper: Keeper | None = None
+    keeper: KeeperConnection | None = None
     orphan: Orphan | None = None
     concluded: bool = False  # no process is left, though the report may not say so yet
-    spent: Keeper | None = None  # not reused while this run's record still names it
+    spent: KeeperConnection | None = None  # not reused while this run's record still names it
     ended_at: float | None = None
     overdue: list[Timer] = field(default_factory=list)  # one for each order to stop
     checking: threading.Event | None = None  # a replica; set to end that
@@ -72,8 +72,8 @@ class Runner:
     background: Background
     folder: WorkFolder
     cache: Cache
-    keepers: Keepers
-    outfitter: Outfitter
+    keepers: KeeperPool
+    order_builder: LaunchOrderBuilder
     availability: Availability
     max_containers: int
     on_report: Callable[[Report], object]
@@ -90,7 +90,7 @@ class Runner:
 
     @property
     def name(self) -> str:
-        return self.outfitter.name
+        return self.order_builder.name
 
     def known(self) -> set[str]:
         return set(self._runs)
@@ -120,11 +120,11 @@ class Runner:
     def _holding(self) -> list[_Run]:
         return [run for run in self._runs.values() if run.report.holding]
 
-    def tenants(self, within_s: float) -> list[Tenant]:
+    def recent(self, within_s: float) -> list[RecentContainer]:
         """Those that run, and those that did in the last so many seconds."""
         runs = self._holding() + [run for at, run in self._gone if at > now() - within_s]
         return [
-            Tenant(run.record.id, run.record.tag, run.report.pid, addresses.get(GPU, []))
+            RecentContainer(run.record.id, run.record.tag, run.report.pid, addresses.get(GPU, []))
             for run in runs
             for addresses in [run.record.allocation.addresses()]
         ]
@@ -152,7 +152,7 @@ class Runner:
             end, rebooted = self._saved_end(run), record.boot_id != self._boot_id
             if rebooted or (end and not end.lingering):
                 lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} was rebooted")
-                self._conclude(run, end or News("state", outcome=lost))
+                self._conclude(run, end or KeeperMessage("state", outcome=lost))
             elif record.keeper is None:
                 run.report = replace(run.report, started=True)
             elif keeper := self.keepers.adopt(record.keeper):
@@ -168,7 +168,7 @@ class Runner:
         make_folder = partial(self.folder.container(order.id).mkdir, parents=True, exist_ok=True)
         self.background.run(order.id, make_folder)
         lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} has no record of it")
-        untraced = partial(self._conclude, run, News("state", outcome=order.otherwise))
+        untraced = partial(self._conclude, run, KeeperMessage("state", outcome=order.otherwise))
         withdrawn = order.otherwise.state is ContainerState.WITHDRAWN
         self._follow_by_tag(run, lost if withdrawn else order.otherwise, untraced)
 
@@ -200,21 +200,23 @@ class Runner:
     def launch(self, launch: Launch, offered: Devices) -> None:
         holding = self._holding()
         taken = (cpu for other in holding for cpu in other.record.cpus)
-        cpus = self.outfitter.cpus(launch, launch.allocation.among(offered), taken)
+        cpus = self.order_builder.cpus(launch, launch.allocation.among(offered), taken)
         facts = launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
         record = Record(FORMAT, *facts, cpus=cpus)
         run = self._runs[launch.id] = _Run(record, Report(launch.id, launch.allocation))
         if launch.program is None:  # If this write fails, the master sends the launch again.
             self.background.run(launch.id, partial(self.folder.write, record))
-            self._update(run, News("state", started=True))
+            self._update(run, KeeperMessage("state", started=True))
         elif len(holding) >= self.max_containers:  # Release 0.1.0's master does not count them.
             self._withdraw(run, f"it holds its limit of {self.max_containers} containers")
         else:
             run.launcher = launcher = Launcher(
-                *(self.background, self.folder, self.cache, self.keepers, self.outfitter),
+                *(self.background, self.folder, self.cache, self.keepers, self.order_builder),
                 *(launch, launch.program, offered, record),
                 on_ready=partial(self._start, run),
-                on_failed=lambda outcome: self._conclude(run, News("state", outcome=outcome)),
+                on_failed=lambda outcome: self._conclude(
+                    run, KeeperMessage("state", outcome=outcome)
+                ),
                 on_worker_fault=partial(self._withdraw, run),
                 alone=is_alone(launch, (other.record.id for other in holding)),
             )
@@ -233,7 +235,7 @@ class Runner:
         )
 
     def _withdraw(self, run: _Run, fault: str) -> None:
-        self._conclude(run, News("state", outcome=self._refuse(fault)))
+        self._conclude(run, KeeperMessage("state", outcome=self._refuse(fault)))
 
     def _refuse(self, fault: str) -> Outcome:
         self.availability.refuse(fault)
@@ -281,11 +283,11 @@ class Runner:
         elif run.orphan:
             run.orphan.stop(grace_s, signal.SIGTERM, signal.SIGCONT)
         elif run.launcher:
-            self._conclude(run, News("state", outcome=Outcome(ContainerState.KILLED)))
+            self._conclude(run, KeeperMessage("state", outcome=Outcome(ContainerState.KILLED)))
         else:  # a client-mode driver: `submit` sends the SIGTERM, if it is still there
             self._follow_by_tag(run, Outcome(ContainerState.KILLED)).stop(grace_s)
 
-    def _kill_with_keeper(self, run: _Run, keeper: Keeper) -> None:
+    def _kill_with_keeper(self, run: _Run, keeper: KeeperConnection) -> None:
         if run.keeper is keeper and not run.report.outcome:
             log.warning("the keeper of container %s does not answer, and is killed", run.record.id)
             keeper.signal(signal.SIGKILL)
@@ -326,10 +328,10 @@ class Runner:
         if (run := self._runs.get(container_id)) and run.keeper:
             run.keeper.tell("watch")
 
-    # News of a container
+    # KeeperMessage of a container
 
-    def _attach(self, run: _Run, keeper: Keeper) -> None:
-        def on_news(news: News | None) -> None:
+    def _attach(self, run: _Run, keeper: KeeperConnection) -> None:
+        def on_news(news: KeeperMessage | None) -> None:
             if news is None:
                 self._keeper_gone(run, keeper.adopted)
             elif news.op == "output":
@@ -367,19 +369,19 @@ class Runner:
         `untraced` is called instead if there is no sign that the container ever started.
         """
 
-        def end() -> News:
+        def end() -> KeeperMessage:
             outcome = Outcome(ContainerState.KILLED) if orphan.stopped else presumed
-            return News("state", True, run.report.pid, run.report.outcome or outcome)
+            return KeeperMessage("state", True, run.report.pid, run.report.outcome or outcome)
 
         def unkillable(survivors: str) -> None:
             outcome = end().outcome or presumed
             outcome = replace(outcome, reason="; ".join(filter(None, [outcome.reason, survivors])))
             self._update(run, replace(end(), outcome=outcome, lingering=True))
 
-        def look() -> tuple[News | None, bool]:
+        def look() -> tuple[KeeperMessage | None, bool]:
             return self._saved_end(run), logs.exists(str(self.folder.container(run.record.id)))
 
-        def looked(result: Result[tuple[News | None, bool]]) -> None:
+        def looked(result: Result[tuple[KeeperMessage | None, bool]]) -> None:
             saved, has_log = None, True
             with suppress(OSError):
                 saved, has_log = result()
@@ -397,14 +399,14 @@ class Runner:
         run.orphan = orphan = Orphan(self.loop, run.record.tag, gone, unkillable)
         return orphan
 
-    def _saved_end(self, run: _Run) -> News | None:
+    def _saved_end(self, run: _Run) -> KeeperMessage | None:
         with suppress(OSError, msgspec.DecodeError):
             saved = logs.read_small(self.folder.container(run.record.id) / EXIT_FILE)
-            end = msgspec.json.decode(saved, type=News)
+            end = msgspec.json.decode(saved, type=KeeperMessage)
             return end if end.outcome else None
         return None
 
-    def _conclude(self, run: _Run, end: News) -> None:
+    def _conclude(self, run: _Run, end: KeeperMessage) -> None:
         """No process of the container is left."""
         run.spent = run.launcher.keeper if run.launcher else run.keeper
         if run.spent:
@@ -451,7 +453,7 @@ class Runner:
         text = logs.read_small(own / command.COMPLAINT_FILE, record.uid)
         return text[:MAX_REASON].decode(errors="replace")
 
-    def _update(self, run: _Run, news: News) -> None:
+    def _update(self, run: _Run, news: KeeperMessage) -> None:
         run.ended_at = news.at
         run.report = Report(
             run.record.id,
@@ -469,7 +471,7 @@ class Runner:
         elif not (run.checking or news.outcome) and run.record.serving and run.record.port:
             heard = lambda ready: self.loop.soon(partial(self._heard, run, ready))  # noqa: E731
             run.checking = readiness.watch(
-                run.record.serving, self.outfitter.host, run.record.port, heard
+                run.record.serving, self.order_builder.host, run.record.port, heard
             )
         if news.lingering and news.outcome:
             log.warning("container %s: %s", run.record.id, news.outcome.reason)

@@ -41,7 +41,7 @@ HIDDEN_PART = 0.1
 MAX_PROCESSES = 32
 
 
-class Tenant(NamedTuple):
+class RecentContainer(NamedTuple):
     """A container that ran at some time since the last sample."""
 
     id: str
@@ -57,7 +57,7 @@ class _Saved(Struct):
     excused_ecc: dict[str, int] = field(default_factory=dict)
 
 
-class Examiner:
+class HealthChecker:
     def __init__(self, path: Path | None) -> None:
         self._path, self._saved = path, _Saved(1, boot_id())
         with suppress(OSError, msgspec.DecodeError):
@@ -73,12 +73,14 @@ class Examiner:
             self._saved.excused_ecc[uuid] = self._last.get(uuid, Vitals()).ecc_errors
         self._save()
 
-    def examine(self, device: Device, vitals: Vitals, tenants: list[Tenant]) -> Reading:
+    def examine(self, device: Device, vitals: Vitals, recent: list[RecentContainer]) -> Reading:
         uuid = device.uuid or ""
-        holders = [tenant for tenant in tenants if device.address in tenant.gpus]
-        found = [self._identify(uuid, each, tenants, holders) for each in vitals.processes]
+        holders = [each_recent for each_recent in recent if device.address in each_recent.gpus]
+        found = [self._identify(uuid, each, recent, holders) for each in vitals.processes]
         found.sort(key=lambda process: -(process.memory_mib or 0))
-        outside = [p for p in found if all(p.container != tenant.id for tenant in holders)]
+        outside = [
+            p for p in found if all(p.container != each_recent.id for each_recent in holders)
+        ]
         self._outsiders[uuid] = {process.pid for process in outside}
         reading = replace(vitals.reading, processes=tuple(found[:MAX_PROCESSES]))
         if fault := self._fault(uuid, vitals):
@@ -111,7 +113,11 @@ class Examiner:
         return "; ".join(filter(None, [saved.xids.get(uuid), errors, now.fault])) or None
 
     def _identify(
-        self, uuid: str, process: GpuProcess, tenants: list[Tenant], holders: list[Tenant]
+        self,
+        uuid: str,
+        process: GpuProcess,
+        recent: list[RecentContainer],
+        holders: list[RecentContainer],
     ) -> GpuProcess:
         try:
             seen = psutil.Process(process.pid)
@@ -124,7 +130,11 @@ class Examiner:
             ours = holders and process.pid not in self._outsiders.get(uuid, ())
             return replace(process, container=holders[0].id) if ours else process
         tag = processes.tag_of(process.pid)
-        owners = (tenant.id for tenant in tenants if tenant.tag == tag or tenant.pid in lineage)
+        owners = (
+            each_recent.id
+            for each_recent in recent
+            if each_recent.tag == tag or each_recent.pid in lineage
+        )
         return replace(process, container=next(owners, None))
 
     def _save(self) -> None:

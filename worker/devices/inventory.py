@@ -17,7 +17,7 @@ from gpuyard.wire.loop import Loop
 from ..files.work_folder import WorkFolder
 from ..keeper import device_locks
 from . import discovery, isolation
-from .health import Examiner, Tenant
+from .health import HealthChecker, RecentContainer
 from .health_script import HealthScript
 from .history import Recorder
 from .probe import NvmlProbe
@@ -36,15 +36,15 @@ class Inventory:
         settings: Settings,
         simulate_gpus: int | None,
         folder: WorkFolder,
-        tenants: Callable[[float], list[Tenant]],
+        recent: Callable[[float], list[RecentContainer]],
     ) -> None:
         self.devices: Devices = {}
         self.on_offer: Callable[[], object] = lambda: None
         self.on_readings: Callable[[], object] = lambda: None
         self._settings, self.instance = settings, folder.instance
-        self._tenants = tenants
+        self._recent = recent
         self.history = Recorder()
-        self._examiner = Examiner(folder.path / "faults.json")
+        self._checker = HealthChecker(folder.path / "faults.json")
         self._script = HealthScript(loop, settings, lambda: self.on_offer())
         self._lost: set[str] = set()
         self._problems: dict[str, str] = {}
@@ -93,7 +93,7 @@ class Inventory:
 
     def pardon(self, addresses: tuple[str, ...]) -> None:
         gpus = self.devices.get(GPU, ())
-        self._examiner.pardon(d.uuid for d in gpus if d.uuid and d.address in addresses)
+        self._checker.pardon(d.uuid for d in gpus if d.uuid and d.address in addresses)
 
     def close(self) -> None:
         if self._probe:
@@ -162,7 +162,7 @@ class Inventory:
 
     def _examine(self, sampled: dict[str, Vitals]) -> None:
         # The sample was begun before the last one arrived, at the earliest.
-        tenants = self._tenants(time.monotonic() - self._read_at + 1)
+        recent = self._recent(time.monotonic() - self._read_at + 1)
         self._read_at, self._lost = time.monotonic(), set()
         for device in self.devices.get(GPU, ()):
             uuid = device.uuid or ""
@@ -171,7 +171,7 @@ class Inventory:
                     uuid, Vitals(fault="NVML does not list it any more", lost=True)
                 )
                 self._lost |= {uuid} if vitals.lost else set()
-                self._readings[uuid] = self._examiner.examine(device, vitals, tenants)
+                self._readings[uuid] = self._checker.examine(device, vitals, recent)
                 self.history.add(device.address, self._readings[uuid])
 
     def _offer(

@@ -104,7 +104,7 @@ class Cache:
             if not path.exists():
                 with _holding(self._fetches, cancelled), _making(path) as scratch:
                     self._download(file, app, scratch, cancelled)
-        os.utime(path)  # for the janitor
+        os.utime(path)  # for the cleaner
         return path
 
     def _download(self, file: Shipped, app: int, path: Path, cancelled: threading.Event) -> None:

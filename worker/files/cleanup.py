@@ -24,7 +24,7 @@ RECENT_S = 60  # a cached file this fresh may be in the middle of being copied
 SMALL_LOG_BYTES = 64 << 10  # such a log frees next to nothing, and may say why a job failed
 
 
-class Janitor:
+class Cleaner:
     def __init__(
         self, loop: Loop, folder: WorkFolder, settings: Settings, known: Callable[[], set[str]]
     ) -> None:

@@ -143,7 +143,7 @@ class WorkFolder:
         self.key = _key_of(self.top, name)
         self._writing = threading.Lock()
         self.cleaning = threading.Lock()
-        """Held while the janitor moves folders away. A launch waits for it."""
+        """Held while the cleaner moves folders away. A launch waits for it."""
         self._apps = self.path / "apps"
         self.instance = os.read(self._identity, 32).decode(errors="replace")
         if self.instance and (original := self._copied_from()):
@@ -210,7 +210,7 @@ class WorkFolder:
         own.mkdir(0o700)
 
     def set_aside(self, leftover: Path) -> None:
-        """Of a launch that a killed daemon had begun. The janitor deletes it."""
+        """Of a launch that a killed daemon had begun. The cleaner deletes it."""
         if os.path.lexists(leftover):
             top = self._lent if leftover.is_relative_to(self._lent) else self._apps
             leftover.rename(top / f"trash-{os.urandom(8).hex()}")
@@ -261,7 +261,7 @@ class WorkFolder:
     def forget(self, container_id: str) -> None:
         (self._records / container_id).unlink(missing_ok=True)
         with suppress(OSError):
-            os.utime(self.container(container_id))  # the janitor counts from now
+            os.utime(self.container(container_id))  # the cleaner counts from now
 
     def records(self) -> list[Record]:
         found = []

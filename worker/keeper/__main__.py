@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import spawn
-from .container import Job
+from .container import KeptContainer
 from .protocol import now
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -20,7 +20,7 @@ class Keeper:
         self._listener = listener
         self._daemon: socket.socket | None = listener.accept()[0]
         self._inbox = self._outbox = b""
-        self._job: Job | None = None
+        self._container: KeptContainer | None = None
         self._told: dict[str, Any] | None = None  # the state that this daemon has last been sent
         self._watched = self._terminated = self._reported = False
         self._signals, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -30,35 +30,35 @@ class Keeper:
         spawn.clean_signals()
 
     def run(self) -> None:
-        while self._job or (self._daemon and not self._terminated):
+        while self._container or (self._daemon and not self._terminated):
             self._wait()
-            if job := self._job:
-                job.advance()
-                self._report(job)
+            if container := self._container:
+                container.advance()
+                self._report(container)
 
     def _wake(self) -> None:
         """For other threads."""
         with suppress(BlockingIOError):
             os.write(self._waker, bytes([signal.SIGCHLD]))
 
-    def _report(self, job: Job) -> None:
-        for ref, body in job.channels.replies():
+    def _report(self, container: KeptContainer) -> None:
+        for ref, body in container.channels.replies():
             self._tell({"op": "reply", "ref": ref, "body": body})
-        state = job.state()
+        state = container.state()
         if state and state != self._told and (state["started"] or state["outcome"]):
             self._tell(state)
             self._told = state
-        if self._watched and job.recorder.unread:
-            self._watched = job.recorder.unread = False
+        if self._watched and container.recorder.unread:
+            self._watched = container.recorder.unread = False
             self._tell({"op": "output"})
         if not (state and state["outcome"] and not state["lingering"]):
             return
         # The outcome is kept until the disk or a daemon has it.
         self._reported |= self._daemon is not None
-        if not job.recorder.done:
+        if not container.recorder.done:
             self._hang_up()  # It must be given no other job while it is still writing.
-        elif job.recorder.saved or self._reported or self._terminated:
-            self._job = None
+        elif container.recorder.saved or self._reported or self._terminated:
+            self._container = None
 
     def _hang_up(self) -> None:
         if self._daemon and not self._outbox:
@@ -66,14 +66,14 @@ class Keeper:
             self._daemon = None
 
     def _wait(self) -> None:
-        job, peer = self._job, self._daemon or self._listener
-        sources = job.sources() if job else {}
+        container, peer = self._container, self._daemon or self._listener
+        sources = container.sources() if container else {}
         poll = select.poll()
         poll.register(self._signals, select.POLLIN)
         poll.register(peer, select.POLLIN | (select.POLLOUT if self._outbox else 0))
         for source, (events, _) in sources.items():
             poll.register(source, events)
-        deadline = job.deadline() if job else None
+        deadline = container.deadline() if container else None
         # Capped, because poll's own clock stops during a suspend.
         timeout_ms = None if deadline is None else min(max(0, deadline - now()), 1) * 1000
         ready = dict(poll.poll(timeout_ms))
@@ -88,16 +88,18 @@ class Keeper:
 
     def _adopted(self) -> None:
         self._daemon, self._inbox = self._listener.accept()[0], b""
-        if job := self._job:
-            job.recorder.unread, self._told = True, None
-            job.channels.forget_requests()
-            self._tell({"op": "record", "body": job.order["record"]})
+        if container := self._container:
+            container.recorder.unread, self._told = True, None
+            container.channels.forget_requests()
+            self._tell({"op": "record", "body": container.order["record"]})
 
     def _terminate(self) -> None:
         self._terminated = True
-        if job := self._job:
-            reason = f"was stopped because its keeper on {job.order['worker']} was told to exit"
-            job.stop(job.order["grace_s"], "LOST", reason)
+        if container := self._container:
+            reason = (
+                f"was stopped because its keeper on {container.order['worker']} was told to exit"
+            )
+            container.stop(container.order["grace_s"], "LOST", reason)
 
     def _listen(self, daemon: socket.socket) -> None:
         data = b""
@@ -111,18 +113,20 @@ class Keeper:
             self._obey(json.loads(line))
 
     def _obey(self, order: dict[str, Any]) -> None:
-        match order["op"], self._job:
+        match order["op"], self._container:
             case "start", None:
-                self._job, self._told = Job(order, self._wake), None
+                self._container, self._told = KeptContainer(order, self._wake), None
                 self._watched = self._reported = False
-            case "stop", Job() as job if job.outcome is None or job.lingering:
-                job.stop(order["grace_s"])
-            case "renew", Job() as job:
-                job.lease_until = order["until"]
-            case "watch", Job():
+            case "stop", KeptContainer() as container if (
+                container.outcome is None or container.lingering
+            ):
+                container.stop(order["grace_s"])
+            case "renew", KeptContainer() as container:
+                container.lease_until = order["until"]
+            case "watch", KeptContainer():
                 self._watched = True
-            case "talk", Job() as job:
-                job.channels.handle(order["ref"], order["request"])
+            case "talk", KeptContainer() as container:
+                container.channels.handle(order["ref"], order["request"])
 
     def _tell(self, news: dict[str, Any]) -> None:
         if self._daemon:

@@ -20,7 +20,7 @@ RECORD_WITHIN_S = 3.0
 """An end is reported after this long even if the disk has not taken the last of the output."""
 
 
-class Job:
+class KeptContainer:
     def __init__(self, order: dict[str, Any], wake: Callable[[], None]) -> None:
         self.order, self._wake = order, wake
         self.lease_until: float | None = order["lease_until"]

@@ -208,7 +208,7 @@ def worker(
     """
     if sys.platform != "linux":
         raise GpuyardError("a worker needs Linux; other systems can submit and watch")
-    from gpuyard.worker.daemon import Agent, Options
+    from gpuyard.worker.daemon import Options, WorkerDaemon
 
     loop, settings = _begin(name or "worker", log_level, conf, properties_file)
     if lifeline:
@@ -227,10 +227,10 @@ def worker(
         labels,
         simulate_gpus,
     )
-    with closing(Agent(loop, contact, chosen, settings)) as agent:
-        agent.on_registered = _announce
+    with closing(WorkerDaemon(loop, contact, chosen, settings)) as daemon:
+        daemon.on_registered = _announce
         if lifeline:
-            _hold_lifeline(loop, agent.end_containers_and_stop)
+            _hold_lifeline(loop, daemon.end_containers_and_stop)
         loop.run()
 
 

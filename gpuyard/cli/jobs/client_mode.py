@@ -16,7 +16,7 @@ from gpuyard.driver.host import processes
 from gpuyard.driver.host.notices import notify
 from gpuyard.driver.host.scratch import scratch_folder
 from gpuyard.driver.submission import environment, spark_spec
-from gpuyard.driver.submission.upload import Parcel
+from gpuyard.driver.submission.upload import Upload
 from gpuyard.worker.containers import command
 
 from ...model.errors import GpuyardError
@@ -31,7 +31,7 @@ HEAD_START_S = 1.0
 
 
 def run_client_mode(
-    client: Client, settings: Settings, todo: list[Parcel], app: str, args: Sequence[str]
+    client: Client, settings: Settings, todo: list[Upload], app: str, args: Sequence[str]
 ) -> int:
     attached = Attached(client, settings, os.path.basename(app), client.ship(todo))
     exit_code, reason = 125, None
@@ -56,7 +56,7 @@ def run_client_mode(
     return exit_code if exit_code and view.state is AppState.FAILED else exit_status(view)
 
 
-def _program(settings: Settings, todo: list[Parcel], argv: list[str]) -> Program:
+def _program(settings: Settings, todo: list[Upload], argv: list[str]) -> Program:
     env = {os.fsencode(name): os.fsencode(value) for name, value in os.environ.items()}
     env[b"PWD"] = os.fsencode(environment.logical_folder())
     importable = [p.path.parent if p.path.suffix == ".py" else p.path for p in todo if p.importable]

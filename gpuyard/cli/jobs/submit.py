@@ -143,7 +143,7 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
     if given["verbose"]:
         for name, value in sorted(settings.redacted().items()):
             notify(f"{name}={value}")
-    todo = spark_spec.parcels_of(spark_spec.checked(settings), app)
+    todo = spark_spec.uploads_of(spark_spec.checked(settings), app)
     with open_client(settings[keys.MASTER], given["token_file"], settings) as client:
         if settings[keys.DEPLOY_MODE] == "client":
             if settings[keys.SUPERVISE]:

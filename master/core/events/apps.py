@@ -18,7 +18,7 @@ from ..records import AppRecord, Elements, Progress, Rollout, Verdict
 from ..resources.fit import Shape
 from ..scheduling import client_driver
 from ..state import App, Cluster, Group
-from ..timers import Alarm
+from ..timers import TimerKind
 
 REATTACH_S = 3.0
 """How long a client-mode driver whose connection closed has to open another."""
@@ -149,7 +149,7 @@ def set_priority(cluster: Cluster, app: App, by: str, is_admin: bool, priority: 
         cluster.audit(by, "priority", app.id, str(priority))
         cluster.changed(app)
         for group in app.groups.values():
-            cluster.drop_claim(group)
+            cluster.drop_reservation(group)
         pending.reconsider(cluster, app)
 
 
@@ -172,21 +172,21 @@ def finish(cluster: Cluster, app: App, exit_code: int, reason: str | None = None
 
 
 def attached(cluster: Cluster, app: App) -> None:
-    cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
+    cluster.timers.cancel(TimerKind.DRIVER_GONE, app.id)
 
 
 def detached(cluster: Cluster, app: App, at_least_s: float = 0) -> None:
     """The connection of its client-mode driver, or of the client that attends it, is gone."""
     if app.needs_client and app.record.verdict is None:
         patience_s = REATTACH_S if app.spec.attachment else cluster.config.client_grace_s
-        cluster.timers.set(Alarm.DRIVER_GONE, app.id, cluster.now + max(patience_s, at_least_s))
+        cluster.timers.set(TimerKind.DRIVER_GONE, app.id, cluster.now + max(patience_s, at_least_s))
 
 
 def detach(cluster: Cluster, app: App) -> None:
     """An attended job has had all of its input, so it runs on whatever becomes of its client."""
     if app.spec.attended and not app.record.detached:
         app.record.detached = True
-        cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
+        cluster.timers.cancel(TimerKind.DRIVER_GONE, app.id)
         cluster.changed(app)
 
 
@@ -229,9 +229,9 @@ def define_group(cluster: Cluster, app: App, spec: GroupSpec) -> Group:
     on_a_worker = driver and all(container.worker for container in driver.live.values())
     _check_possible(cluster, app, [driver, group] if driver and on_a_worker else [group])
     if old:
-        pending.leave_line(cluster, old)
-        cluster.drop_claim(old)
-        cluster.timers.cancel(Alarm.BACKOFF_OVER, old.key)
+        pending.leave_list(cluster, old)
+        cluster.drop_reservation(old)
+        cluster.timers.cancel(TimerKind.BACKOFF_OVER, old.key)
         group = dataclasses.replace(old, spec=spec, shape=group.shape)
     _install(group)
     app.spec = replace(app.spec, groups=tuple(each.spec for each in app.groups.values()))

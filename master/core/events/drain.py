@@ -6,52 +6,56 @@ from gpuyard.model.states import WorkerState
 
 from ..lifecycle import completion
 from ..records import Drain
-from ..resources.worker import Node
+from ..resources.worker import Worker
 from ..state import Cluster, Pardon
-from ..timers import Alarm
+from ..timers import TimerKind
 
 
-def find(cluster: Cluster, name: str) -> Node:
-    if name not in cluster.nodes:
+def find(cluster: Cluster, name: str) -> Worker:
+    if name not in cluster.workers:
         raise NotFound(f"there is no worker {name}; see `gpuyard workers`")
-    return cluster.nodes[name]
+    return cluster.workers[name]
 
 
-def drain(cluster: Cluster, node: Node, by: str, reason: str, within_s: float | None) -> None:
+def drain(cluster: Cluster, worker: Worker, by: str, reason: str, within_s: float | None) -> None:
     order = Drain(by, reason, None)
     if within_s is not None:
         order = Drain(by, reason, cluster.wall + within_s, cluster.now + within_s)
-    set_drain(cluster, node, order)
-    cluster.effects.workers[node.name] = node
-    cluster.audit(by, "drain", None, f"{node.name}: {reason}" if reason else node.name)
+    set_drain(cluster, worker, order)
+    cluster.effects.workers[worker.name] = worker
+    cluster.audit(by, "drain", None, f"{worker.name}: {reason}" if reason else worker.name)
 
 
-def set_drain(cluster: Cluster, node: Node, order: Drain | None) -> None:
-    node.set_drain(order)
+def set_drain(cluster: Cluster, worker: Worker, order: Drain | None) -> None:
+    worker.set_drain(order)
     cluster.worth_scheduling = True
-    cluster.timers.cancel(Alarm.DRAIN_DUE, node.name)
+    cluster.timers.cancel(TimerKind.DRAIN_DUE, worker.name)
     if order and order.deadline_steady is not None:
-        cluster.timers.set(Alarm.DRAIN_DUE, node.name, order.deadline_steady)
+        cluster.timers.set(TimerKind.DRAIN_DUE, worker.name, order.deadline_steady)
     elif order and order.deadline is not None:  # Release 0.1.0 kept only the date.
-        cluster.timers.set(Alarm.DRAIN_DUE, node.name, cluster.now + order.deadline - cluster.wall)
+        cluster.timers.set(
+            TimerKind.DRAIN_DUE, worker.name, cluster.now + order.deadline - cluster.wall
+        )
 
 
-def resume(cluster: Cluster, node: Node, by: str, gpus: tuple[str, ...]) -> None:
+def resume(cluster: Cluster, worker: Worker, by: str, gpus: tuple[str, ...]) -> None:
     """Ends a drain and lifts the GPUs' faults; or, given some GPUs, only lifts theirs."""
-    offered = tuple(device.address for device in node.devices.get(GPU, ()))
+    offered = tuple(device.address for device in worker.devices.get(GPU, ()))
     if unknown := set(gpus) - set(offered):
-        raise GpuyardError(f"worker {node.name} has no GPU {min(unknown)}; see `gpuyard gpus`")
-    if gpus and node.state is not WorkerState.ALIVE:
-        raise GpuyardError(f"worker {node.name} is not connected, and it keeps its GPUs' faults")
+        raise GpuyardError(f"worker {worker.name} has no GPU {min(unknown)}; see `gpuyard gpus`")
+    if gpus and worker.state is not WorkerState.ALIVE:
+        raise GpuyardError(f"worker {worker.name} is not connected, and it keeps its GPUs' faults")
     if not gpus:
-        set_drain(cluster, node, None)
-        cluster.effects.workers[node.name] = node
-    cluster.effects.orders.append(Pardon(node.name, gpus or offered))
-    cluster.audit(by, "resume", None, f"{node.name}, GPU {','.join(gpus)}" if gpus else node.name)
+        set_drain(cluster, worker, None)
+        cluster.effects.workers[worker.name] = worker
+    cluster.effects.orders.append(Pardon(worker.name, gpus or offered))
+    cluster.audit(
+        by, "resume", None, f"{worker.name}, GPU {','.join(gpus)}" if gpus else worker.name
+    )
 
 
-def deadline_reached(cluster: Cluster, node: Node) -> None:
-    assert node.drain
-    for container in list(node.containers.values()):
+def deadline_reached(cluster: Cluster, worker: Worker) -> None:
+    assert worker.drain
+    for container in list(worker.containers.values()):
         if container.outcome is None and not container.stopping:
-            completion.evict(cluster, container, f"worker {node.name} was {node.drain}")
+            completion.evict(cluster, container, f"worker {worker.name} was {worker.drain}")

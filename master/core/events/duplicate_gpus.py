@@ -7,61 +7,66 @@ namespaces, or two with the same discovery script, cannot see each other's locks
 from gpuyard.model.devices import GPU
 from gpuyard.model.states import WorkerState
 
-from ..resources.worker import Node
+from ..resources.worker import Worker
 from ..state import Cluster
 
 
-def _addresses(node: Node) -> dict[str, str]:
-    return {device.uuid: device.address for device in node.devices.get(GPU, ()) if device.uuid}
+def _addresses(worker: Worker) -> dict[str, str]:
+    return {device.uuid: device.address for device in worker.devices.get(GPU, ()) if device.uuid}
 
 
-def add(cluster: Cluster, node: Node) -> None:
-    for uuid in _addresses(node):
+def add(cluster: Cluster, worker: Worker) -> None:
+    for uuid in _addresses(worker):
         offering = cluster.offered_by.setdefault(uuid, [])
-        if node not in offering:
-            offering.append(node)
+        if worker not in offering:
+            offering.append(worker)
         if len(offering) > 1:
             cluster.offered_twice.add(uuid)
 
 
-def remove(cluster: Cluster, node: Node, keeping: frozenset[str | None] = frozenset()) -> None:
+def remove(cluster: Cluster, worker: Worker, keeping: frozenset[str | None] = frozenset()) -> None:
     """A worker keeps its turn for the cards in `keeping`, which it offers again."""
-    for uuid in _addresses(node).keys() - keeping:
-        cluster.offered_by[uuid].remove(node)
+    for uuid in _addresses(worker).keys() - keeping:
+        cluster.offered_by[uuid].remove(worker)
         if not cluster.offered_by[uuid]:
             del cluster.offered_by[uuid]
 
 
 def review(cluster: Cluster) -> None:
     """Gives each such card to the worker whose jobs use it, or else to the first that lives."""
-    barred: dict[Node, dict[str, str]] = {}
+    barred: dict[Worker, dict[str, str]] = {}
     for uuid in sorted(cluster.offered_twice):
         offering = cluster.offered_by.get(uuid, [])
-        using = [node for node in offering if _uses(node, uuid)]
-        offering.sort(key=lambda node: (node not in using, node.state is WorkerState.DEAD))
-        for node in offering:
-            own = barred.setdefault(node, {})
-            rivals = (*offering[: offering.index(node)], *using)
-            if rival := next((each for each in rivals if not _keeps_off(node, each)), None):
-                own[_addresses(node)[uuid]] = f"worker {rival.name} offers the same GPU, {uuid}"
+        using = [worker for worker in offering if _uses(worker, uuid)]
+        offering.sort(key=lambda worker: (worker not in using, worker.state is WorkerState.DEAD))
+        for worker in offering:
+            own = barred.setdefault(worker, {})
+            rivals = (*offering[: offering.index(worker)], *using)
+            if rival := next((each for each in rivals if not _keeps_off(worker, each)), None):
+                own[_addresses(worker)[uuid]] = f"worker {rival.name} offers the same GPU, {uuid}"
         if len(offering) < 2:
             cluster.offered_twice.remove(uuid)
-    for node, reasons in barred.items():
-        if reasons != node.duplicates:
-            for address in sorted(reasons.keys() - node.duplicates.keys()):
-                cluster.note(f"GPU {address} of {node.name} is not used: {reasons[address]}", True)
-            node.duplicates = reasons
-            cluster.worth_scheduling |= node.set_readings(node.reported)
-            cluster.effects.touched.add(node.name)
+    for worker, reasons in barred.items():
+        if reasons != worker.duplicates:
+            for address in sorted(reasons.keys() - worker.duplicates.keys()):
+                cluster.note(
+                    f"GPU {address} of {worker.name} is not used: {reasons[address]}", True
+                )
+            worker.duplicates = reasons
+            cluster.worth_scheduling |= worker.set_readings(worker.reported)
+            cluster.effects.touched.add(worker.name)
 
 
-def _keeps_off(node: Node, other: Node) -> bool:
+def _keeps_off(worker: Worker, other: Worker) -> bool:
     """Whether this worker sees the other's locks, and so leaves its cards alone by itself."""
-    scope = node.offer.lock_scope
-    return node is other or (scope is not None and scope == other.offer.lock_scope)
+    scope = worker.offer.lock_scope
+    return worker is other or (scope is not None and scope == other.offer.lock_scope)
 
 
-def _uses(node: Node, uuid: str) -> bool:
-    address = _addresses(node)[uuid]
-    in_use = (*node.holdings.values(), *node.given_up.values())  # The latter may well be running.
+def _uses(worker: Worker, uuid: str) -> bool:
+    address = _addresses(worker)[uuid]
+    in_use = (
+        *worker.holdings.values(),
+        *worker.given_up.values(),
+    )  # The latter may well be running.
     return any(address in held.addresses().get(GPU, ()) for held in in_use)

@@ -28,18 +28,18 @@ def recover(cluster: Cluster, stored: Stored) -> None:
     """Nobody is blamed for the time that the master was away. Only time limits count it."""
     cluster.last_app_id, cluster.accounts = stored.last_app_id, stored.accounts
     dead = []
-    for worker in stored.workers:
-        node = workers.enrol(cluster, worker.offer)
-        node.given_up = worker.given_up
-        workers.heartbeat(cluster, node)
-        drain.set_drain(cluster, node, worker.drain)
-        if worker.state is WorkerState.DEAD:
-            dead.append(node)
+    for saved in stored.workers:
+        worker = workers.enrol(cluster, saved.offer)
+        worker.given_up = saved.given_up
+        workers.heartbeat(cluster, worker)
+        drain.set_drain(cluster, worker, saved.drain)
+        if saved.state is WorkerState.DEAD:
+            dead.append(worker)
     for record, spec in stored.apps:
         cluster.admit(app := App(record, spec))
         for each in spec.groups:
             progress = record.groups[each.name]
-            host_id = spec.attachment.host_id if spec.attachment and each.reservation else None
+            host_id = spec.attachment.host_id if spec.attachment and each.is_client_driver else None
             shape = Shape(each.ask, progress.unfit, host_id, progress.among)
             app.groups[each.name] = Group(app, each, progress, shape)
             cluster.index.learn(each.ask)
@@ -51,6 +51,6 @@ def recover(cluster: Cluster, stored: Stored) -> None:
         containers.index(cluster, cluster.group_of(container), container)
     for app in cluster.apps.values():
         pending.reconsider(cluster, app)
-    for node in dead:
-        workers.declare_dead(cluster, node)
+    for worker in dead:
+        workers.declare_dead(cluster, worker)
     duplicate_gpus.review(cluster)

@@ -12,7 +12,7 @@ from ..lifecycle import completion, replicas
 from ..queues import admission, pending
 from ..records import Container, Verdict
 from ..state import App, Cluster, Group
-from ..timers import Alarm
+from ..timers import TimerKind
 from . import apps
 
 ASK_AGAIN_S = 2.0
@@ -70,19 +70,19 @@ def heard(cluster: Cluster, container: Container, ready: bool) -> None:
     if ready:
         if container.ready_at is None:
             container.ready_at, container.ready_steady = cluster.wall, cluster.now
-        cluster.timers.cancel(Alarm.NOT_READY, container.id)
+        cluster.timers.cancel(TimerKind.NOT_READY, container.id)
         group.rollout.skipped.pop(container.worker or "", None)
     else:
         due = cluster.now + group.spec.serving.unready_timeout_s
-        cluster.timers.set(Alarm.NOT_READY, container.id, due)
+        cluster.timers.set(TimerKind.NOT_READY, container.id, due)
     cluster.changed(group.app, container)
     pending.reconsider(cluster, group.app)
 
 
 def not_ready(cluster: Cluster, container: Container) -> None:
     group = cluster.group_of(container)
-    if cluster.nodes[container.worker or ""].state is not WorkerState.ALIVE:  # so nobody knows
-        cluster.timers.set(Alarm.NOT_READY, container.id, cluster.now + ASK_AGAIN_S)
+    if cluster.workers[container.worker or ""].state is not WorkerState.ALIVE:  # so nobody knows
+        cluster.timers.set(TimerKind.NOT_READY, container.id, cluster.now + ASK_AGAIN_S)
     elif not container.stopping:
         how = "stopped answering" if container.ready_at else "was not ready in time"
         replicas.failed(cluster, group, container, f"{how} on {container.worker}")

@@ -6,38 +6,38 @@ from ..lifecycle import completion
 from ..queues import pending
 from ..records import Container
 from ..state import Cluster
-from ..timers import Alarm
+from ..timers import TimerKind
 from . import app_masters, apps, drain, services, workers
 
 
 def advance(cluster: Cluster) -> None:
     """Acts on every deadline that `cluster.now` has reached."""
     while due := cluster.timers.pop(cluster.now):
-        alarm, subject = due
-        match alarm:
-            case Alarm.WORKER_SILENT:
-                workers.declare_dead(cluster, cluster.nodes[subject])
-            case Alarm.WORKER_FORGOTTEN:
-                workers.forget(cluster, cluster.nodes[subject])
-            case Alarm.CONTAINER_LOST:
+        kind, subject = due
+        match kind:
+            case TimerKind.WORKER_SILENT:
+                workers.declare_dead(cluster, cluster.workers[subject])
+            case TimerKind.WORKER_FORGOTTEN:
+                workers.forget(cluster, cluster.workers[subject])
+            case TimerKind.CONTAINER_LOST:
                 workers.give_up(cluster, _live(cluster, subject))
-            case Alarm.CONTAINER_TIME_UP:
+            case TimerKind.CONTAINER_TIME_UP:
                 container = _live(cluster, subject)
                 completion.time_up(cluster, cluster.apps[container.app], container)
-            case Alarm.APP_TIME_UP:
+            case TimerKind.APP_TIME_UP:
                 completion.time_up(cluster, cluster.apps[int(subject)])
-            case Alarm.DRIVER_GONE:
+            case TimerKind.DRIVER_GONE:
                 apps.driver_gone(cluster, cluster.apps[int(subject)])
-            case Alarm.BACKOFF_OVER | Alarm.SERVICE_DUE:
+            case TimerKind.BACKOFF_OVER | TimerKind.SERVICE_DUE:
                 pending.reconsider(cluster, cluster.apps[int(subject.partition("/")[0])])
-            case Alarm.DRAIN_DUE:
-                drain.deadline_reached(cluster, cluster.nodes[subject])
-            case Alarm.GRANT_UNUSED:
+            case TimerKind.DRAIN_DUE:
+                drain.deadline_reached(cluster, cluster.workers[subject])
+            case TimerKind.GRANT_UNUSED:
                 app_masters.expire(cluster, _live(cluster, subject))
-            case Alarm.NOT_READY:
+            case TimerKind.NOT_READY:
                 services.not_ready(cluster, _live(cluster, subject))
             case _:
-                assert_never(alarm)
+                assert_never(kind)
 
 
 def _live(cluster: Cluster, container_id: str) -> Container:

@@ -40,16 +40,16 @@ def name_for(cluster: Cluster, offer: Offer) -> str:
     if offer.instance in cluster.names:
         return cluster.names[offer.instance]
     before = predecessor(cluster, offer)
-    if before and cluster.nodes[before].state is not WorkerState.ALIVE:
+    if before and cluster.workers[before].state is not WorkerState.ALIVE:
         return before
     for number in itertools.count(1):
         name = offer.name if number == 1 else f"{offer.name[:120]}-{number}"
-        other = cluster.nodes.get(name)
+        other = cluster.workers.get(name)
         if other is None or (other.state is not WorkerState.ALIVE and not other.containers):
             return name
         if not offer.name_is_default:
             break
     raise GpuyardError(
-        f"a worker named {offer.name} is registered already, at {cluster.nodes[name].offer.host}. "
+        f"a worker named {offer.name} is registered already, at {cluster.workers[name].offer.host}. "
         "Give this one another --name, or first stop that one and kill its applications"
     )

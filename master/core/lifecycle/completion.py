@@ -14,7 +14,7 @@ from gpuyard.model.units import format_duration, plural
 from ..queues import admission, pending
 from ..records import AppRecord, Container, Elements, Rerun, Verdict
 from ..state import App, Cluster, Group
-from ..timers import Alarm
+from ..timers import TimerKind
 from . import arrays, containers, replicas
 
 STEADY_RUN_S = 5  # as in Spark: a run this long resets the back-off
@@ -33,11 +33,11 @@ def conclude(
     if app.record.verdict is None:
         app.record.verdict = verdict
         cluster.changed(app)
-        cluster.timers.cancel(Alarm.DRIVER_GONE, app.id)
-        cluster.timers.cancel(Alarm.APP_TIME_UP, app.id)
-        cluster.timers.cancel(Alarm.SERVICE_DUE, app.id)
+        cluster.timers.cancel(TimerKind.DRIVER_GONE, app.id)
+        cluster.timers.cancel(TimerKind.APP_TIME_UP, app.id)
+        cluster.timers.cancel(TimerKind.SERVICE_DUE, app.id)
         for group in app.groups.values():
-            cluster.timers.cancel(Alarm.BACKOFF_OVER, group.key)
+            cluster.timers.cancel(TimerKind.BACKOFF_OVER, group.key)
     spared = app.groups[DRIVER].active if spare_driver else {}
     for driver in spared.values():
         containers.set_deadlines(cluster, app.groups[DRIVER], driver)
@@ -65,8 +65,8 @@ def stop(
 
 
 def _within_reach(cluster: Cluster, container: Container) -> bool:
-    node = cluster.nodes.get(container.worker or "")
-    return node is not None and node.state is not WorkerState.DEAD
+    worker = cluster.workers.get(container.worker or "")
+    return worker is not None and worker.state is not WorkerState.DEAD
 
 
 def awaits_lease(cluster: Cluster, container: Container) -> bool:
@@ -76,9 +76,9 @@ def awaits_lease(cluster: Cluster, container: Container) -> bool:
 
 
 def time_up(cluster: Cluster, app: App, container: Container | None = None) -> None:
-    node = cluster.nodes.get(container.worker or "") if container else None
-    if container and node and node.state is WorkerState.UNKNOWN:  # it may have ended long since
-        cluster.timers.set(Alarm.CONTAINER_TIME_UP, container.id, cluster.now + 1)
+    worker = cluster.workers.get(container.worker or "") if container else None
+    if container and worker and worker.state is WorkerState.UNKNOWN:  # it may have ended long since
+        cluster.timers.set(TimerKind.CONTAINER_TIME_UP, container.id, cluster.now + 1)
         return
     limit = format_duration(app.spec.time_limit_s or 0)
     verdict = Verdict(AppState.FAILED, reason=f"reached its time limit of {limit}")
@@ -132,7 +132,7 @@ def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool
         state = ContainerState.KILLED if container.stopping else ContainerState.LOST
         outcome = replace(outcome, state=state)  # its application master must hear of it
     containers.end(
-        cluster, container, _as_told(app, outcome) if group.spec.reservation else outcome
+        cluster, container, _as_told(app, outcome) if group.spec.is_client_driver else outcome
     )
     if elements := group.progress.elements:
         _element_ended(group, elements, container, outcome)

@@ -12,38 +12,40 @@ from gpuyard.model.states import Allocation, AppState, Cause, ContainerState, Ou
 
 from ..queues import fair_share, pending
 from ..records import Container
-from ..resources.worker import Node
+from ..resources.worker import Worker
 from ..state import App, Cluster, Group, Stop
-from ..timers import Alarm
+from ..timers import TimerKind
 
 FAREWELL_S = 30.0
 """How long an application master that has said it is finished has to exit."""
 
 
-def create(cluster: Cluster, group: Group, node: Node | None, allocation: Allocation) -> Container:
+def create(
+    cluster: Cluster, group: Group, worker: Worker | None, allocation: Allocation
+) -> Container:
     app = group.app
-    if node:
-        node.check_free(allocation)
+    if worker:
+        worker.check_free(allocation)
     app.record.launched += 1
     attachment = app.spec.attachment
-    devices = node.devices if node else attachment.found if attachment else {}
+    devices = worker.devices if worker else attachment.found if attachment else {}
     leased = group.may_rerun and not group.spec.pool
     container = Container(
         app.id,
         app.record.launched,
         group.spec.name,
-        node.name if node else None,
+        worker.name if worker else None,
         allocation,
         cluster.wall,
-        cluster.turns + 1,
+        cluster.placements + 1,
         attempt=group.progress.attempt,
         simulated=any_simulated(allocation.among(devices)),
-        has_logs=not group.spec.reservation,
+        has_logs=not group.spec.is_client_driver,
         preemptible=group.preemptible,
         lease_s=cluster.config.lease_s if leased else None,
     )
-    if node and (group.spec.policy is Policy.GRANT or group.spec.serving):
-        container.host = node.offer.host
+    if worker and (group.spec.policy is Policy.GRANT or group.spec.serving):
+        container.host = worker.offer.host
         if group.spec.serving:
             container.version = group.rollout.version
         else:
@@ -63,17 +65,17 @@ def index(cluster: Cluster, group: Group, container: Container) -> None:
     if not container.stopping:
         group.activate(container)
     if container.worker is not None:
-        cluster.nodes[container.worker].containers[container.id] = container
+        cluster.workers[container.worker].containers[container.id] = container
         if group.is_driver:
             cluster.drivers[container.id] = container
     elif app.spec.attachment:
         cluster.unmanaged.setdefault(app.spec.attachment.host_id, {})[container.id] = container
-    for node in _charged(cluster, container):
-        node.hold(container.id, container.allocation)
+    for worker in _charged(cluster, container):
+        worker.hold(container.id, container.allocation)
     fair_share.charge(cluster, app, container, 1)
     cluster.time_limited += app.spec.time_limit_s is not None
     cluster.preemptible += container.preemptible
-    cluster.turns = max(cluster.turns, container.turn)
+    cluster.placements = max(cluster.placements, container.turn)
     set_deadlines(cluster, group, container)
 
 
@@ -81,23 +83,23 @@ def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
     limit_s, since = group.app.spec.time_limit_s, container.started_at
     deadlines = {}
     if container.unused:
-        deadlines[Alarm.GRANT_UNUSED] = cluster.config.grant_timeout_s
+        deadlines[TimerKind.GRANT_UNUSED] = cluster.config.grant_timeout_s
     elif group.spec.serving and since is not None and not container.ready:
-        deadlines[Alarm.NOT_READY] = group.spec.serving.ready_timeout_s
+        deadlines[TimerKind.NOT_READY] = group.spec.serving.ready_timeout_s
     elif group.app.record.verdict and not container.stopping:
-        deadlines[Alarm.CONTAINER_TIME_UP] = FAREWELL_S
+        deadlines[TimerKind.CONTAINER_TIME_UP] = FAREWELL_S
     elif limit_s is not None and since is not None and group.spec.program and not group.spec.pool:
         if container.started_steady is None:  # Release 0.1.0 started it, so it counts from now.
             container.started_steady = cluster.now
             cluster.changed(group.app, container)
-        deadlines[Alarm.CONTAINER_TIME_UP] = container.started_steady + limit_s - cluster.now
-    for alarm, within_s in deadlines.items():
-        cluster.timers.set(alarm, container.id, cluster.now + within_s)
+        deadlines[TimerKind.CONTAINER_TIME_UP] = container.started_steady + limit_s - cluster.now
+    for kind, within_s in deadlines.items():
+        cluster.timers.set(kind, container.id, cluster.now + within_s)
 
 
 def give_program(cluster: Cluster, container: Container, program: Program) -> None:
     container.unused, container.program = False, program
-    cluster.timers.cancel(Alarm.GRANT_UNUSED, container.id)
+    cluster.timers.cancel(TimerKind.GRANT_UNUSED, container.id)
     cluster.changed(cluster.apps[container.app], container)
 
 
@@ -134,7 +136,7 @@ def set_whole_time_limit(cluster: Cluster, app: App) -> None:
         if record.running_steady is None:
             record.running_steady = cluster.now
             cluster.changed(app)
-        cluster.timers.set(Alarm.APP_TIME_UP, app.id, record.running_steady + limit_s)
+        cluster.timers.set(TimerKind.APP_TIME_UP, app.id, record.running_steady + limit_s)
 
 
 def stop(
@@ -146,7 +148,7 @@ def stop(
     container.stop_grace_s, container.stop_reason = grace_s, container.stop_reason or reason
     container.stop_cause = container.stop_cause or cause
     cluster.group_of(container).deactivate(container)
-    cluster.worth_scheduling |= bool(cluster.claims)  # which may now know when they can start
+    cluster.worth_scheduling |= bool(cluster.reservations)  # which may now know when they can start
     cluster.changed(cluster.apps[container.app], container)
     if container.worker is not None:
         cluster.effects.orders.append(Stop(container.worker, container.id, grace_s))
@@ -162,11 +164,11 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     fair_share.charge(cluster, app, container, -1)
     cluster.time_limited -= app.spec.time_limit_s is not None
     cluster.preemptible -= container.preemptible
-    for node in _charged(cluster, container):
-        node.release(container.id)
-        if node.containers.pop(container.id, None) and node.state is WorkerState.DEAD:
-            node.given_up[container.id] = container.allocation
-            cluster.effects.workers[node.name] = node
+    for worker in _charged(cluster, container):
+        worker.release(container.id)
+        if worker.containers.pop(container.id, None) and worker.state is WorkerState.DEAD:
+            worker.given_up[container.id] = container.allocation
+            cluster.effects.workers[worker.name] = worker
     if container.worker is None and app.spec.attachment:
         on_host = cluster.unmanaged[app.spec.attachment.host_id]
         del on_host[container.id]
@@ -177,20 +179,20 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     group.deactivate(container)
     app.warned.pop(container.id, None)
     cluster.drivers.pop(container.id, None)
-    for alarm in (
-        Alarm.CONTAINER_LOST,
-        Alarm.CONTAINER_TIME_UP,
-        Alarm.GRANT_UNUSED,
-        Alarm.NOT_READY,
+    for kind in (
+        TimerKind.CONTAINER_LOST,
+        TimerKind.CONTAINER_TIME_UP,
+        TimerKind.GRANT_UNUSED,
+        TimerKind.NOT_READY,
     ):
-        cluster.timers.cancel(alarm, container.id)
+        cluster.timers.cancel(kind, container.id)
     cluster.worth_scheduling = True
     cluster.changed(app, container)
 
 
-def _charged(cluster: Cluster, container: Container) -> list[Node]:
+def _charged(cluster: Cluster, container: Container) -> list[Worker]:
     """An unmanaged driver's addresses are kept from every worker on its host."""
     if container.worker is not None:
-        return [cluster.nodes[container.worker]]
+        return [cluster.workers[container.worker]]
     attachment = cluster.apps[container.app].spec.attachment
-    return cluster.nodes_on(attachment.host_id) if attachment else []
+    return cluster.workers_on(attachment.host_id) if attachment else []

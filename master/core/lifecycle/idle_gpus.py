@@ -7,18 +7,18 @@ from gpuyard.model.states import AppState
 from gpuyard.model.units import format_duration
 
 from ..records import Container, Verdict
-from ..resources.worker import Node
+from ..resources.worker import Worker
 from ..state import Cluster
 from . import completion
 
 BUSY_PERCENT = 2
 
 
-def review(cluster: Cluster, node: Node) -> None:
-    before = node.quiet_since
-    node.quiet_since = {
+def review(cluster: Cluster, worker: Worker) -> None:
+    before = worker.quiet_since
+    worker.quiet_since = {
         address: before.get(address, cluster.now)
-        for address, reading in node.readings.items()
+        for address, reading in worker.readings.items()
         if reading.health is Health.OK
         and reading.utilization is not None
         and reading.utilization < BUSY_PERCENT
@@ -28,25 +28,29 @@ def review(cluster: Cluster, node: Node) -> None:
         *(q.max_idle_s / 2 for q in cluster.queues.values() if q.max_idle_s),
         math.inf,
     )
-    longest_s = cluster.now - min([*node.quiet_since.values(), *before.values()], default=math.inf)
+    longest_s = cluster.now - min(
+        [*worker.quiet_since.values(), *before.values()], default=math.inf
+    )
     if longest_s < soonest_s:
         return
     idle = set()
-    for container in list(node.containers.values()):
+    for container in list(worker.containers.values()):
         if container.outcome is None:
             quiet = _quiet_s(cluster, container)
             idle |= {at for at, seconds in quiet.items() if seconds >= cluster.config.idle_after_s}
             _enforce(cluster, container)
-    if idle != node.idle:
-        if new := idle - node.idle:
-            cluster.note(f"GPU {','.join(sorted(new))} of {node.name}: held but idle", warning=True)
-        node.idle = idle
-        cluster.effects.touched.add(node.name)
+    if idle != worker.idle:
+        if new := idle - worker.idle:
+            cluster.note(
+                f"GPU {','.join(sorted(new))} of {worker.name}: held but idle", warning=True
+            )
+        worker.idle = idle
+        cluster.effects.touched.add(worker.name)
 
 
 def _quiet_s(cluster: Cluster, container: Container) -> dict[str, float]:
-    node = cluster.nodes.get(container.worker or "")
-    since = node.quiet_since if node else {}
+    worker = cluster.workers.get(container.worker or "")
+    since = worker.quiet_since if worker else {}
     running_s = 0 if container.started_at is None else cluster.now - (container.started_steady or 0)
     return {
         hold.address: min(running_s, cluster.now - since.get(hold.address, cluster.now))

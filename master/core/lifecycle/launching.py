@@ -17,22 +17,22 @@ from . import arrays, completion, containers
 def launch(cluster: Cluster, group: Group, plan: Plan) -> None:
     group.prepared.clear()
     group.overtaken = 0
-    for rank, (node, allocation) in enumerate(plan):
-        container = containers.create(cluster, group, node, allocation)
+    for rank, (worker, allocation) in enumerate(plan):
+        container = containers.create(cluster, group, worker, allocation)
         if group.progress.elements and group.spec.array:
             arrays.assign(group.progress.elements, group.spec.array, container)
         if group.spec.gang:
             container.rank = rank
-            cluster.effects.orders.append(Prepare(node.name, container))
+            cluster.effects.orders.append(Prepare(worker.name, container))
         elif not container.unused:
             start(cluster, container)
-    group.waiting_from = cluster.turns
+    group.waiting_from = cluster.placements
     pending.reconsider(cluster, group.app)
 
 
 def start(cluster: Cluster, container: Container) -> None:
     assert container.worker
-    group, offer = cluster.group_of(container), cluster.nodes[container.worker].offer
+    group, offer = cluster.group_of(container), cluster.workers[container.worker].offer
     cluster.effects.orders.append(Start(container.worker, container, group))
     program, record = container.program or group.spec.program, group.app.record
     if program and program.inherited and features.INHERIT not in offer.features:
@@ -49,7 +49,7 @@ def prepared(cluster: Cluster, container: Container, port: int) -> None:
     if group.progress.rendezvous or len(ranks) < group.width:
         return
     if all(rank.id in group.prepared for rank in ranks):
-        host = cluster.nodes[ranks[0].worker or ""].offer.host
+        host = cluster.workers[ranks[0].worker or ""].offer.host
         group.progress.rendezvous = host, group.prepared[ranks[0].id]
         cluster.changed(group.app)
         for rank in ranks:
@@ -60,14 +60,14 @@ def withdraw(cluster: Cluster, container: Container) -> None:
     """The container is certain not to have started, so it is placed again."""
     if container.outcome:
         return
-    group, node = cluster.group_of(container), cluster.nodes[container.worker or ""]
+    group, worker = cluster.group_of(container), cluster.workers[container.worker or ""]
     if group.gathering:
         for rank in list(group.live.values()):
             completion.ended(cluster, rank, Outcome(ContainerState.WITHDRAWN))
     elif container.stopping or not (group.spec.gang or container.program):
         completion.ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
-    elif len(node.picks_of(container.allocation.holds)) < len(container.allocation.holds):
-        reason = f"worker {node.name} does not offer its devices any more"
+    elif len(worker.picks_of(container.allocation.holds)) < len(container.allocation.holds):
+        reason = f"worker {worker.name} does not offer its devices any more"
         completion.ended(cluster, container, Outcome(ContainerState.LOST, reason=reason))
-    elif node.state is WorkerState.ALIVE:
+    elif worker.state is WorkerState.ALIVE:
         start(cluster, container)  # the other ranks, or its application master, expect it here

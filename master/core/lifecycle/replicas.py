@@ -42,10 +42,12 @@ def failed(cluster: Cluster, group: Group, container: Container, how: str) -> No
     if progress.failures == FAILURES_TO_AVOID:
         cluster.note(f"service {app.record.name} keeps failing: {progress.last_failure}", True)
 
-    worker, serving = container.worker or "", group.spec.serving
-    count = rollout.failures_on[worker] = rollout.failures_on.get(worker, 0) + 1
+    worker_name, serving = container.worker or "", group.spec.serving
+    count = rollout.failures_on[worker_name] = rollout.failures_on.get(worker_name, 0) + 1
     if serving and serving.avoid_failing and count >= FAILURES_TO_AVOID:
-        elsewhere = replace(group.shape, unfit=frozenset({*pending.barred(cluster, group), worker}))
+        elsewhere = replace(
+            group.shape, unfit=frozenset({*pending.barred(cluster, group), worker_name})
+        )
         if admission.could_hold(cluster, elsewhere, alive=True):
             _skip(cluster, group, container, f"{count} replicas in a row failed there", AVOID_S)
 
@@ -57,7 +59,7 @@ def end_update(cluster: Cluster, group: Group, halted: str | None = None) -> Non
     if halted:
         rollout.version, group.spec = rollout.previous, app.spec.fallback
         group.shape = replace(group.shape, ask=group.spec.ask)
-        cluster.drop_claim(group)
+        cluster.drop_reservation(group)
         cluster.note(f"the update of service {app.record.name} halted: {halted}", warning=True)
     app.spec = replace(app.spec, groups=(group.spec,), fallback=None)
     cluster.effects.specs.add(app.id)
@@ -75,12 +77,14 @@ def _skip(cluster: Cluster, group: Group, container: Container, why: str, for_s:
 def next_retry(cluster: Cluster, group: Group) -> float:
     """When a skipped worker may next be tried. It stays in view for a while after that."""
     skipped = group.rollout.skipped
-    for worker in [name for name, skip in skipped.items() if skip.until + AVOID_S <= cluster.wall]:
-        del skipped[worker]
+    for worker_name in [
+        name for name, skip in skipped.items() if skip.until + AVOID_S <= cluster.wall
+    ]:
+        del skipped[worker_name]
         cluster.changed(group.app)
-    for worker, skip in skipped.items():
+    for worker_name, skip in skipped.items():
         if skip.until > cluster.wall + AVOID_S:  # The wall clock has been set back.
-            skipped[worker] = Skip(skip.why, cluster.wall + AVOID_S)
+            skipped[worker_name] = Skip(skip.why, cluster.wall + AVOID_S)
             cluster.changed(group.app)
     waits = (skip.until - cluster.wall for skip in skipped.values())
     return cluster.now + min((s if s > 0 else s + AVOID_S for s in waits), default=math.inf) + 0.001

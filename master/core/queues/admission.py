@@ -11,8 +11,8 @@ from gpuyard.model.units import WHOLE, format_duration, format_size, plural
 
 from ..config import DEFAULT_QUEUE
 from ..resources.fit import Shape
-from ..resources.worker import Node
-from ..state import App, Cluster, Group, Held
+from ..resources.worker import Worker
+from ..state import App, Cluster, GpusInUse, Group
 from . import fair_share
 
 MAX_NODES = 100_000
@@ -40,7 +40,7 @@ def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
 def _malformed(group: GroupSpec) -> str | None:
     decides, limit = group.policy is Policy.DECIDE, group.max_millicores
     granted = group.policy is Policy.GRANT
-    if not group.reservation and not group.ask.millicores:
+    if not group.is_client_driver and not group.ask.millicores:
         return "runs a program, so it needs some part of a core"
     if granted and (group.program or group.count is None or group.retries != 0):
         return "is granted, so it has a count, and neither a program nor retries"
@@ -103,9 +103,9 @@ def check_priority(cluster: Cluster, queue: str, priority: int, is_admin: bool) 
 
 def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
     """Some limits are parts of the cluster, so they are judged only once it has workers."""
-    if cluster.nodes and not app.spec.wait_for_workers:
+    if cluster.workers and not app.spec.wait_for_workers:
         gpus = sum(fair_share.least_gpus(cluster, group) for group in groups)
-        if why := fair_share.over_limit(cluster, Held(), app, gpus, app.spec.preemptible):
+        if why := fair_share.over_limit(cluster, GpusInUse(), app, gpus, app.spec.preemptible):
             raise GpuyardError(f"it could never start: {why}. See `gpuyard queues`")
 
 
@@ -116,10 +116,14 @@ def could_hold(cluster: Cluster, shape: Shape, width: int = 1, alive: bool = Fal
 
 def _holders(cluster: Cluster, shape: Shape, alive: bool = False) -> int:
     if shape == Shape(shape.ask) and not alive:
-        kinds = cluster.index.kinds.items()
-        return sum(count for kind, count in kinds if not isinstance(kind.wants(shape.ask), str))
-    nodes = (n for n in cluster.nodes.values() if not alive or n.state is not WorkerState.DEAD)
-    return sum(node.pick(node.hardware.empty, shape) is not None for node in nodes)
+        hardware_counts = cluster.index.hardware_counts.items()
+        return sum(
+            count
+            for hardware, count in hardware_counts
+            if not isinstance(hardware.wants(shape.ask), str)
+        )
+    workers = (n for n in cluster.workers.values() if not alive or n.state is not WorkerState.DEAD)
+    return sum(worker.pick(worker.hardware.empty, shape) is not None for worker in workers)
 
 
 def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
@@ -127,7 +131,7 @@ def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
 
     A worker that is only too old counts, since the application can wait for its upgrade.
     """
-    if not cluster.nodes:
+    if not cluster.workers:
         return
     shapes = [replace(g.shape, ask=replace(g.shape.ask, features=frozenset())) for g in groups]
     for group, shape in zip(groups, shapes, strict=True):
@@ -144,51 +148,54 @@ def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
 
 
 def _fit_together(cluster: Cluster, first: Shape, second: Shape) -> bool:
-    for node in cluster.nodes.values():
-        if (picks := node.pick(node.hardware.empty, first)) is not None:
-            left = node.hardware.empty.less(first.ask.millicores, first.ask.memory_mib, picks)
-            for other in cluster.nodes.values():
-                if other.pick(left if other is node else other.hardware.empty, second) is not None:
+    for worker in cluster.workers.values():
+        if (picks := worker.pick(worker.hardware.empty, first)) is not None:
+            left = worker.hardware.empty.less(first.ask.millicores, first.ask.memory_mib, picks)
+            for other in cluster.workers.values():
+                if (
+                    other.pick(left if other is worker else other.hardware.empty, second)
+                    is not None
+                ):
                     return True
     return False
 
 
 def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
     ask = shape.ask
-    nodes = cluster.nodes_on(shape.host_id) if shape.host_id else list(cluster.nodes.values())
-    if not nodes:
+    workers = cluster.workers_on(shape.host_id) if shape.host_id else list(cluster.workers.values())
+    if not workers:
         return (
             f"the {name} asks for {ask} on its own host, which has none to give: it runs no "
             "worker, and no device was found there. Use --deploy-mode cluster, or set "
             "spark.driver.resource.NAME.discoveryScript"
         )
-    nodes = list({node.hardware: node for node in reversed(nodes)}.values())
+    workers = list({worker.hardware: worker for worker in reversed(workers)}.values())
 
-    def size(node: Node) -> Ask:
-        amounts = [(r, len(node.devices.get(r, ())) * WHOLE) for r, _ in ask.resources]
-        return Ask(node.offer.millicores, node.offer.memory_mib, tuple(amounts))
+    def size(worker: Worker) -> Ask:
+        amounts = [(r, len(worker.devices.get(r, ())) * WHOLE) for r, _ in ask.resources]
+        return Ask(worker.offer.millicores, worker.offer.memory_mib, tuple(amounts))
 
-    def likeness(node: Node) -> tuple[int, list[int], int, int]:
-        has = size(node)
+    def likeness(worker: Worker) -> tuple[int, list[int], int, int]:
+        has = size(worker)
         wanted = [ask.millicores, ask.memory_mib, *dict(ask.resources).values()]
         there = [has.millicores, has.memory_mib, *dict(has.resources).values()]
         lacking = [have for have, want in zip(there, wanted, strict=True) if have < want]
         return -len(lacking), lacking, has.millicores, has.memory_mib
 
-    largest = max(nodes, key=likeness)
+    largest = max(workers, key=likeness)
     where = " on the driver's host" if shape.host_id else ""
     if shape.unfit and _holders(cluster, Shape(ask)):
         return f"the {name} ({ask}) fits only on workers that it is to avoid"
-    remarks = "".join(f". {remark}" for remark in _remarks(ask, nodes, largest))
+    remarks = "".join(f". {remark}" for remark in _remarks(ask, workers, largest))
     return (
         f"the {name} ({ask}) fits on no worker{where}: the largest, {largest.name}, has "
         f"{size(largest)}{remarks}. {_WAY_FORWARD}"
     )
 
 
-def _remarks(ask: Ask, nodes: list[Node], largest: Node) -> list[str]:
+def _remarks(ask: Ask, workers: list[Worker], largest: Worker) -> list[str]:
     """What the cluster does have, of each thing that was asked for by name."""
-    gpus = [device for node in nodes for device in node.devices.get(GPU, ())]
+    gpus = [device for worker in workers for device in worker.devices.get(GPU, ())]
     remarks = [f"It says: {largest.offer.problem}"] if largest.offer.problem else []
     if ask.gpus > WHOLE and any(gpu.solo for gpu in gpus):
         remarks.append("A MIG slice cannot be combined with another GPU")
@@ -203,6 +210,8 @@ def _remarks(ask: Ask, nodes: list[Node], largest: Node) -> list[str]:
             which = plural(sizeless, "GPU")
             remarks.append(f"No size is known for {which}{shared}; ask for those with --gpus alone")
     for label, _ in ask.labels:
-        values = sorted({node.offer.labels[label] for node in nodes if label in node.offer.labels})
+        values = sorted(
+            {worker.offer.labels[label] for worker in workers if label in worker.offer.labels}
+        )
         remarks.append(f"The values of {label} here: {', '.join(values[:20]) or 'none'}")
     return remarks

@@ -9,7 +9,7 @@ from gpuyard.model.spec import describe_amount
 from gpuyard.model.units import WHOLE
 
 from ..records import Account, Container
-from ..state import App, Cluster, Group, Held, Line, Usage
+from ..state import App, Cluster, GpusInUse, Group, PendingList, Usage
 
 TURN_S = 600.0
 """A GPU that is held counts as this much use in advance, so users alternate as GPUs come free."""
@@ -47,75 +47,87 @@ def guarantee(cluster: Cluster, queue: str) -> int:
     return cluster.queue(queue).guarantee.of(cluster.capacity, up=False)
 
 
-def within_guarantee(cluster: Cluster, held: Held, queue: str, more: int) -> bool:
+def within_guarantee(cluster: Cluster, held: GpusInUse, queue: str, more: int) -> bool:
     return more > 0 and held.by_queue[queue] + more <= guarantee(cluster, queue)
 
 
-class Turns:
+class FairShareOrder:
     """Queues furthest below their guarantee first; then users by their recent use; then age.
 
     Priority decides which of a queue's lines comes forward, and counts for nothing between queues.
     Starting work only ever moves lines back, so each is put in its new place as it comes up.
     """
 
-    def __init__(self, cluster: Cluster, lines: Iterable[Line]) -> None:
+    def __init__(self, cluster: Cluster, lines: Iterable[PendingList]) -> None:
         self._cluster = cluster
         self._used_s: dict[str, float] = {}
-        self._queues: dict[str, list[tuple[_Place, Line]]] = {}
-        for line in lines:
-            self._queues.setdefault(line.kind.queue, []).append((self._place(line), line))
+        self._queues: dict[str, list[tuple[_Place, PendingList]]] = {}
+        for pending_list in lines:
+            self._queues.setdefault(pending_list.scheduling_class.queue, []).append(
+                (self._place(pending_list), pending_list)
+            )
         for heap in self._queues.values():
             heapq.heapify(heap)
 
-    def _place(self, line: Line) -> _Place:
-        cluster, user = self._cluster, line.user
+    def _place(self, pending_list: PendingList) -> _Place:
+        cluster, user = self._cluster, pending_list.user
         if user not in self._used_s:
             self._used_s[user] = decayed_use_s(cluster, user)
-        head, held_s = cluster.lines[line][0], cluster.held.by_user[user] * (TURN_S / WHOLE)
-        return -line.kind.priority, self._used_s[user] + held_s, head.app.id, head.spec.name
+        head, held_s = (
+            cluster.pending[pending_list][0],
+            cluster.held.by_user[user] * (TURN_S / WHOLE),
+        )
+        return (
+            -pending_list.scheduling_class.priority,
+            self._used_s[user] + held_s,
+            head.app.id,
+            head.spec.name,
+        )
 
-    def _front(self, queue: str) -> tuple[float, tuple[float, int, str], Line] | None:
+    def _front(self, queue: str) -> tuple[float, tuple[float, int, str], PendingList] | None:
         heap, cluster = self._queues[queue], self._cluster
         while heap:
-            place, line = heap[0]
-            if line not in cluster.lines:
+            place, pending_list = heap[0]
+            if pending_list not in cluster.pending:
                 heapq.heappop(heap)
-            elif (now := self._place(line)) != place:
-                heapq.heapreplace(heap, (now, line))
+            elif (now := self._place(pending_list)) != place:
+                heapq.heapreplace(heap, (now, pending_list))
             else:
                 promised = guarantee(cluster, queue) if len(self._queues) > 1 else 0
                 return (
                     min(1, cluster.held.by_queue[queue] / promised) if promised else 1,
                     place[1:],
-                    line,
+                    pending_list,
                 )
         return None
 
-    def first(self) -> Line | None:
+    def first(self) -> PendingList | None:
         front = min(filter(None, map(self._front, self._queues)), default=None)
         return front[2] if front else None
 
-    def drop(self, first: Line) -> None:
-        heapq.heappop(self._queues[first.kind.queue])
+    def drop(self, first: PendingList) -> None:
+        heapq.heappop(self._queues[first.scheduling_class.queue])
 
-    def __iter__(self) -> Iterator[Line]:
-        while line := self.first():
-            self.drop(line)
-            yield line
+    def __iter__(self) -> Iterator[PendingList]:
+        while pending_list := self.first():
+            self.drop(pending_list)
+            yield pending_list
 
 
-def most_firmly(cluster: Cluster, held: Held, queue: str) -> int | None:
+def non_preemptible_limit(cluster: Cluster, held: GpusInUse, queue: str) -> int | None:
     """What a queue may hold that cannot be taken back: all but the other queues' guarantees."""
     if not any(guarantee(cluster, name) for name in cluster.queues if name != queue):
         return None
     spoken_for = sum(
-        max(guarantee(cluster, name), held.firmly[name])
-        for name in (cluster.queues.keys() | held.firmly.keys()) - {queue}
+        max(guarantee(cluster, name), held.non_preemptible[name])
+        for name in (cluster.queues.keys() | held.non_preemptible.keys()) - {queue}
     )
     return max(guarantee(cluster, queue), cluster.capacity - spoken_for)
 
 
-def over_limit(cluster: Cluster, held: Held, app: App, more: int, preemptible: bool) -> str | None:
+def over_limit(
+    cluster: Cluster, held: GpusInUse, app: App, more: int, preemptible: bool
+) -> str | None:
     """Why the application's queue does not allow `more` GPU shares on top of `held`."""
     if not (more and cluster.queues):
         return None
@@ -131,12 +143,12 @@ def over_limit(cluster: Cluster, held: Held, app: App, more: int, preemptible: b
 
     ceiling = queue.ceiling and queue.ceiling.of(cluster.capacity)
     user_limit = queue.user_limit and queue.user_limit.of(cluster.capacity)
-    firm_limit = None if preemptible else most_firmly(cluster, held, name)
+    firm_limit = None if preemptible else non_preemptible_limit(cluster, held, name)
     others = "only --preemptible work may borrow other queues' guarantees, which leave"
     return (
         over(held.by_queue[name], ceiling, f"queue {name} has a ceiling of")
         or over(held.by_queue_and_user[name, user], user_limit, f"queue {name} allows {user}")
-        or over(held.firmly[name], firm_limit, f"{others} queue {name}")
+        or over(held.non_preemptible[name], firm_limit, f"{others} queue {name}")
     )
 
 
@@ -147,8 +159,8 @@ def least_gpus(cluster: Cluster, group: Group) -> int:
         return group.width * ask.gpus
     sizes = (
         sum(sorted(share for _, share in want.options)[: want.needed])
-        for kind in cluster.index.kinds
-        if not isinstance(wants := kind.wants(ask), str)
+        for hardware in cluster.index.hardware_counts
+        if not isinstance(wants := hardware.wants(ask), str)
         for want in wants
         if want.resource == GPU
     )

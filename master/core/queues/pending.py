@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from gpuyard.model.spec import DRIVER, Policy
 
 from ..records import Container
-from ..state import App, Cluster, Group, Kind, Line
-from ..timers import Alarm
+from ..state import App, Cluster, Group, PendingList, SchedulingClass
+from ..timers import TimerKind
 
 UNLIMITED = sys.maxsize
 MAX_BACKOFF_S = 60
@@ -40,7 +40,7 @@ def not_yet(cluster: Cluster, group: Group) -> str | None:
     if before := group.app.record.waits_for:
         listed = ", ".join(map(str, sorted(before)[:5])) + ", ..." * (len(before) > 5)
         return f"starts after application{'s' * (len(before) > 1)} {listed}"
-    if (until := cluster.timers.get(Alarm.BACKOFF_OVER, group.key)) is not None:
+    if (until := cluster.timers.get(TimerKind.BACKOFF_OVER, group.key)) is not None:
         return f"starts again in {until - cluster.now:.0f} s; {group.progress.last_failure}"
     driver = group.app.groups.get(DRIVER)
     if group.spec.pool and driver and not driver.active:
@@ -50,7 +50,7 @@ def not_yet(cluster: Cluster, group: Group) -> str | None:
 
 def back_off(cluster: Cluster, group: Group, doublings: int) -> None:
     delay_s = min(MAX_BACKOFF_S, 2 ** min(doublings, 10))
-    cluster.timers.set(Alarm.BACKOFF_OVER, group.key, cluster.now + delay_s)
+    cluster.timers.set(TimerKind.BACKOFF_OVER, group.key, cluster.now + delay_s)
 
 
 def barred(cluster: Cluster, group: Group, without: Container | None = None) -> dict[str, str]:
@@ -64,46 +64,55 @@ def barred(cluster: Cluster, group: Group, without: Container | None = None) -> 
             ):
                 found[each.worker or ""] = "it has a replica there"
         skipped = group.rollout.skipped.items()
-        found |= {worker: skip.why for worker, skip in skipped if skip.until > cluster.wall}
+        found |= {
+            worker_name: skip.why for worker_name, skip in skipped if skip.until > cluster.wall
+        }
     return found
 
 
 def reconsider(cluster: Cluster, app: App) -> None:
     """Call after anything that may change what an application wants."""
     if app.record.service:
-        cluster.unsteered[app], cluster.worth_scheduling = None, True
+        cluster.unreconciled[app], cluster.worth_scheduling = None, True
     for group in app.groups.values():
         if group.spec.pool and group.shape.unfit != (unfit := barred(cluster, group).keys()):
             group.shape = replace(group.shape, unfit=frozenset(unfit))
-        line = _line(group) if missing(group) and not not_yet(cluster, group) else None
-        if line != group.line:
-            leave_line(cluster, group)
-            if line:
-                group.line, group.waiting_from = line, cluster.turns
-                bisect.insort(waiting := cluster.lines.setdefault(line, []), group, key=age)
+        pending_list = _line(group) if missing(group) and not not_yet(cluster, group) else None
+        if pending_list != group.pending_list:
+            leave_list(cluster, group)
+            if pending_list:
+                group.pending_list, group.waiting_from = pending_list, cluster.placements
+                bisect.insort(
+                    waiting := cluster.pending.setdefault(pending_list, []), group, key=age
+                )
                 if waiting[0] is group:  # behind another, it can start no sooner than that one
-                    cluster.kinds.setdefault(line.kind, {})[line] = None
+                    cluster.classes.setdefault(pending_list.scheduling_class, {})[pending_list] = (
+                        None
+                    )
                     cluster.worth_scheduling = True
 
 
-def leave_line(cluster: Cluster, group: Group) -> None:
-    if group.line:
-        waiting = cluster.lines[group.line]
+def leave_list(cluster: Cluster, group: Group) -> None:
+    if group.pending_list:
+        waiting = cluster.pending[group.pending_list]
         del waiting[0 if waiting[0] is group else bisect.bisect_left(waiting, age(group), key=age)]
         if not waiting:
-            del cluster.lines[group.line], cluster.kinds[group.line.kind][group.line]
-            if not cluster.kinds[group.line.kind]:
-                del cluster.kinds[group.line.kind]
-        group.line = None
-        cluster.worth_scheduling |= group in cluster.claims
+            del (
+                cluster.pending[group.pending_list],
+                cluster.classes[group.pending_list.scheduling_class][group.pending_list],
+            )
+            if not cluster.classes[group.pending_list.scheduling_class]:
+                del cluster.classes[group.pending_list.scheduling_class]
+        group.pending_list = None
+        cluster.worth_scheduling |= group in cluster.reservations
 
 
 def age(group: Group) -> tuple[int, str]:
     return group.app.id, group.spec.name
 
 
-def _line(group: Group) -> Line:
+def _line(group: Group) -> PendingList:
     record, limit_s = group.app.record, group.app.spec.time_limit_s
     apart = record.id if group.is_driver or group.spec.pool else record.parent
     terms = record.queue, record.priority, group.preemptible, limit_s
-    return Line(Kind(group.shape, group.width, *terms, apart), record.user)
+    return PendingList(SchedulingClass(group.shape, group.width, *terms, apart), record.user)

@@ -1,6 +1,6 @@
 """Whether a container fits in what a worker has free, and which devices it would get.
 
-These are pure functions of a `Room`, a value that says nothing of which worker it is. So workers
+These are pure functions of a `FreeResources`, a value that says nothing of which worker it is. So workers
 that are alike, and alike in use, are judged once; and "what if" is a room that no worker has.
 """
 
@@ -30,7 +30,7 @@ class Shape(Struct, frozen=True, cache_hash=True):
     among: frozenset[tuple[str, str]] = frozenset()  # for these resources, only these addresses
 
 
-class Want(NamedTuple):
+class DeviceNeed(NamedTuple):
     resource: str
     needed: int
     options: Picks  # the devices that would do
@@ -50,10 +50,10 @@ class Hardware:
         self.labels, self.slots, self.features = labels, slots, features
         self.gpus = sum(resource == GPU for resource, _ in slots)
         self.topology = Topology([device for _, device in slots[: self.gpus]])
-        self.empty = Room(self, millicores, memory_mib, (WHOLE,) * len(slots))
-        self._wants: dict[Ask, tuple[Want, ...] | str] = {}
+        self.empty = FreeResources(self, millicores, memory_mib, (WHOLE,) * len(slots))
+        self._wants: dict[Ask, tuple[DeviceNeed, ...] | str] = {}
 
-    def wants(self, ask: Ask) -> tuple[Want, ...] | str:
+    def wants(self, ask: Ask) -> tuple[DeviceNeed, ...] | str:
         """The devices that could serve an ask, or why even an idle worker could not."""
         if (known := self._wants.get(ask)) is None:
             if len(self._wants) > 10_000:
@@ -61,7 +61,7 @@ class Hardware:
             known = self._wants[ask] = self._match(ask)
         return known
 
-    def _match(self, ask: Ask) -> tuple[Want, ...] | str:
+    def _match(self, ask: Ask) -> tuple[DeviceNeed, ...] | str:
         for name, value in ask.labels:
             if self.labels.get(name) != value:
                 return f"not labelled {name}={value}"
@@ -73,7 +73,7 @@ class Hardware:
                 for at, (kind, device) in enumerate(self.slots)
                 if kind == resource and not (device.solo and needed > 1)
             )
-            wants.append(Want(resource, needed, tuple((at, n) for at, n in shares if n)))
+            wants.append(DeviceNeed(resource, needed, tuple((at, n) for at, n in shares if n)))
             if len(wants[-1].options) < needed:
                 return f"does not have {ask.describe(resource)}"
         if self.empty.millicores < ask.millicores:
@@ -98,80 +98,82 @@ def _share_of(device: Device, ask: Ask, amount: int, is_gpu: bool) -> int:
     return WHOLE if device.exclusive else share
 
 
-class Room(NamedTuple):
+class FreeResources(NamedTuple):
     hardware: Hardware
     millicores: int
     memory_mib: int
-    free: tuple[int, ...]  # each device's share; 0 for one that is not usable
+    shares: tuple[int, ...]  # each device's share; 0 for one that is not usable
 
     @property
     def free_gpus(self) -> int:
-        return sum(self.free[: self.hardware.gpus])
+        return sum(self.shares[: self.hardware.gpus])
 
     @property
-    def used_up(self) -> "Room":
-        return Room(self.hardware, 0, 0, (0,) * len(self.free))
+    def used_up(self) -> "FreeResources":
+        return FreeResources(self.hardware, 0, 0, (0,) * len(self.shares))
 
-    def less(self, millicores: int, memory_mib: int, picks: Iterable[tuple[int, int]]) -> "Room":
-        free = list(self.free)
+    def less(
+        self, millicores: int, memory_mib: int, picks: Iterable[tuple[int, int]]
+    ) -> "FreeResources":
+        shares = list(self.shares)
         for at, share in picks:
-            free[at] = max(0, free[at] - share)
+            shares[at] = max(0, shares[at] - share)
         left = max(0, self.millicores - millicores), max(0, self.memory_mib - memory_mib)
-        return Room(self.hardware, *left, tuple(free))
+        return FreeResources(self.hardware, *left, tuple(shares))
 
 
-def pick(room: Room, ask: Ask) -> Picks | None:
+def pick(free: FreeResources, ask: Ask) -> Picks | None:
     """The devices that a container would get here, or None if it does not fit."""
-    if room.millicores < ask.millicores or room.memory_mib < ask.memory_mib:
+    if free.millicores < ask.millicores or free.memory_mib < ask.memory_mib:
         return None
-    wants = room.hardware.wants(ask)
+    wants = free.hardware.wants(ask)
     if isinstance(wants, str):
         return None
     picks: Picks = ()
     for want in wants:
-        if (chosen := _choose(room, want)) is None:
+        if (chosen := _choose(free, want)) is None:
             return None
         picks += chosen
     return picks
 
 
-def obstacle(room: Room, ask: Ask) -> str | None:
+def obstacle(free: FreeResources, ask: Ask) -> str | None:
     """Why `pick` gives None."""
-    wants = room.hardware.wants(ask)
+    wants = free.hardware.wants(ask)
     if isinstance(wants, str):
         return wants
     for want in wants:
-        if _choose(room, want) is None:
+        if _choose(free, want) is None:
             return f"less than {ask.describe(want.resource)} free"
-    if room.millicores < ask.millicores:
+    if free.millicores < ask.millicores:
         return f"less than {plural(ratio(ask.millicores, CORE), 'core')} free"
-    if room.memory_mib < ask.memory_mib:
+    if free.memory_mib < ask.memory_mib:
         return f"less than {format_size(ask.memory_mib)} of memory free"
     return None
 
 
-def hole(free: int) -> float:
+def hole(shares: int) -> float:
     """What a part-used card costs. Being concave, it prefers one large hole to two small ones."""
-    return math.sqrt(free / WHOLE) if free < WHOLE else 0.0
+    return math.sqrt(shares / WHOLE) if shares < WHOLE else 0.0
 
 
-def _choose(room: Room, want: Want) -> Picks | None:
-    free, needed = room.free, want.needed
-    usable = [option for option in want.options if free[option[0]] >= option[1]]
+def _choose(free: FreeResources, want: DeviceNeed) -> Picks | None:
+    shares, needed = free.shares, want.needed
+    usable = [option for option in want.options if shares[option[0]] >= option[1]]
     if len(usable) <= needed and (len(usable) < needed or needed == 1):
         return tuple(usable) if len(usable) == needed else None
-    hardware = room.hardware
+    hardware = free.hardware
     if needed == 1 and usable[0][1] < WHOLE:
-        begun = [option for option in usable if free[option[0]] < WHOLE]
+        begun = [option for option in usable if shares[option[0]] < WHOLE]
         if begun:
-            return (min(begun, key=lambda o: hole(free[o[0]] - o[1]) - hole(free[o[0]])),)
+            return (min(begun, key=lambda o: hole(shares[o[0]] - o[1]) - hole(shares[o[0]])),)
     if hardware.slots[usable[0][0]][1].contiguous:
         runs = (tuple(usable[i : i + needed]) for i in range(len(usable) - needed + 1))
         return next((run for run in runs if _consecutive(hardware, run)), None)
     if want.resource != GPU or hardware.topology.uniform:
         return tuple(usable[:needed])
-    shares = dict(usable)
-    return tuple((at, shares[at]) for at in hardware.topology.best(tuple(shares), needed))
+    taken = dict(usable)
+    return tuple((at, taken[at]) for at in hardware.topology.best(tuple(taken), needed))
 
 
 def _consecutive(hardware: Hardware, run: Picks) -> bool:
@@ -180,23 +182,23 @@ def _consecutive(hardware: Hardware, run: Picks) -> bool:
     return len(run) == 1 or addresses == [str(first + n) for n in range(len(run))]
 
 
-def spare(room: Room, ask: Ask) -> Room:
+def spare(free: FreeResources, ask: Ask) -> FreeResources:
     """What is left for others when all that `ask` needs, and no more, is held back for it."""
-    return room.less(ask.millicores, ask.memory_mib, _nearest_to_free(room, ask))
+    return free.less(ask.millicores, ask.memory_mib, _nearest_to_free(free, ask))
 
 
-def shortfall(room: Room, ask: Ask) -> float:
+def shortfall(free: FreeResources, ask: Ask) -> float:
     """How far a room that could one day hold `ask` is from holding it, roughly in devices."""
-    devices = sum(max(0, share - room.free[at]) for at, share in _nearest_to_free(room, ask))
-    cores = max(0, ask.millicores - room.millicores) / max(1, ask.millicores)
-    memory = max(0, ask.memory_mib - room.memory_mib) / max(1, ask.memory_mib)
+    devices = sum(max(0, share - free.shares[at]) for at, share in _nearest_to_free(free, ask))
+    cores = max(0, ask.millicores - free.millicores) / max(1, ask.millicores)
+    memory = max(0, ask.memory_mib - free.memory_mib) / max(1, ask.memory_mib)
     return devices / WHOLE + (cores + memory) / 10
 
 
-def _nearest_to_free(room: Room, ask: Ask) -> list[tuple[int, int]]:
-    wants = room.hardware.wants(ask)
+def _nearest_to_free(free: FreeResources, ask: Ask) -> list[tuple[int, int]]:
+    wants = free.hardware.wants(ask)
     return [
         option
         for want in (() if isinstance(wants, str) else wants)
-        for option in sorted(want.options, key=lambda o: o[1] - room.free[o[0]])[: want.needed]
+        for option in sorted(want.options, key=lambda o: o[1] - free.shares[o[0]])[: want.needed]
     ]

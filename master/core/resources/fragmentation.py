@@ -12,7 +12,7 @@ from gpuyard.model.devices import GPU
 from gpuyard.model.spec import Ask
 from gpuyard.model.units import WHOLE
 
-from .fit import Hardware, Picks, Room, hole
+from .fit import FreeResources, Hardware, Picks, hole
 
 STARVED_WEIGHT = 0.1
 LEAN, HEAVY = 1.4, 0.7
@@ -26,7 +26,7 @@ MEMORY_SPAN = 10_000
 Cost = tuple[float, ...]
 
 
-class Appetite:
+class RequestProfile:
     """The cores and memory that go with one GPU, and the kinds of GPU that are asked for."""
 
     def __init__(self, millicores_per_gpu: int, memory_mib_per_gpu: int) -> None:
@@ -36,7 +36,7 @@ class Appetite:
         self._seen, self._review_at = 0, 1
         self._review(Counter())
 
-    def learn(self, ask: Ask, kinds: Counter[Hardware]) -> bool:
+    def learn(self, ask: Ask, hardware_counts: Counter[Hardware]) -> bool:
         """True if costs have changed. They do so at intervals, so that they can be remembered."""
         if not (gpus := ask.gpus):
             return False
@@ -52,7 +52,7 @@ class Appetite:
         self._seen += 1
         if self._seen < self._review_at:
             return False
-        self._review(kinds)
+        self._review(hardware_counts)
         self._review_at = min(2 * self._seen, self._seen + MEMORY_SPAN)
         if self._seen >= MEMORY_SPAN:
             self._sums = [total / 2 for total in self._sums]
@@ -60,23 +60,27 @@ class Appetite:
             self._choosy = {ask: n / 2 for ask, n in self._choosy.items() if n > WHOLE}
         return True
 
-    def _review(self, kinds: Counter[Hardware]) -> None:
+    def _review(self, hardware_counts: Counter[Hardware]) -> None:
         shares, millicores, memory_mib = self._sums
         self._shares_per_millicore = shares / max(millicores, 1e-3)
         self._shares_per_mib = shares / memory_mib if memory_mib >= 1 else None
         self._odd = [  # of so many whole cards, how many the average request could not use
             sum(cards % size * wanted / shares for size, wanted in self._several.items())
-            for cards in range(1 + max((kind.gpus for kind in kinds), default=0))
+            for cards in range(1 + max((hardware.gpus for hardware in hardware_counts), default=0))
         ]
         # A kind's scarcity is 1 if requests for it alone would fill it just as the cluster fills.
         self._scarcity: dict[Hardware, float] = {}
-        all_gpus = sum(kind.gpus * count for kind, count in kinds.items())
+        all_gpus = sum(hardware.gpus * count for hardware, count in hardware_counts.items())
         for choice, wanted in self._choosy.items():
-            suitable = [kind for kind in kinds if not isinstance(kind.wants(choice), str)]
-            supply = sum(kind.gpus * kinds[kind] for kind in suitable)
-            for kind in suitable:
+            suitable = [
+                hardware
+                for hardware in hardware_counts
+                if not isinstance(hardware.wants(choice), str)
+            ]
+            supply = sum(hardware.gpus * hardware_counts[hardware] for hardware in suitable)
+            for hardware in suitable:
                 pressure = (wanted / shares) / (supply / all_gpus)
-                self._scarcity[kind] = self._scarcity.get(kind, 0) + pressure
+                self._scarcity[hardware] = self._scarcity.get(hardware, 0) + pressure
 
     def _starved(self, idle: int, millicores: int, memory_mib: int) -> float:
         served = millicores * self._shares_per_millicore
@@ -86,18 +90,18 @@ class Appetite:
             return 0.0
         return idle - served * HEAVY + max(0, idle - served) + max(0, idle - served * LEAN)
 
-    def cost(self, room: Room, ask: Ask, picks: Picks) -> Cost:
+    def cost(self, free: FreeResources, ask: Ask, picks: Picks) -> Cost:
         """Lower is better. Ties go to a worker that is in use, and then to the fullest."""
-        hardware, millicores, memory_mib, free = room
-        idle = left = sum(free[: hardware.gpus])
-        whole = whole_left = free[: hardware.gpus].count(WHOLE)
+        hardware, millicores, memory_mib, shares = free
+        idle = left = sum(shares[: hardware.gpus])
+        whole = whole_left = shares[: hardware.gpus].count(WHOLE)
         holes = 0.0
         for at, share in picks:
             if at < hardware.gpus:
                 left -= share
-                whole_left -= free[at] == WHOLE
+                whole_left -= shares[at] == WHOLE
                 if share < WHOLE:
-                    holes += hole(free[at] - share) - hole(free[at])
+                    holes += hole(shares[at] - share) - hole(shares[at])
         starved = self._starved(left, millicores - ask.millicores, memory_mib - ask.memory_mib)
         starved -= self._starved(idle, millicores, memory_mib)
         scarce = (idle - left) * min(1, self._scarcity.get(hardware, 0))
@@ -109,5 +113,5 @@ class Appetite:
             unlinked = hardware.topology.unlinked_pairs(
                 [at for at, _ in picks if at < hardware.gpus]
             )
-        opens_a_worker = bool(idle) and (not picks or room == hardware.empty)
+        opens_a_worker = bool(idle) and (not picks or free == hardware.empty)
         return unlinked, round(stranded, 6), opens_a_worker, left, -millicores

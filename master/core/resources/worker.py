@@ -10,8 +10,8 @@ from gpuyard.model.states import Allocation, Hold, Offer, WorkerState
 from gpuyard.model.units import WHOLE
 
 from ..records import Container, Drain
-from . import fit as rooms
-from .fit import Hardware, Picks, Room, Shape
+from . import fit
+from .fit import FreeResources, Hardware, Picks, Shape
 
 
 def slots_of(offer: Offer) -> list[tuple[str, Device]]:
@@ -24,9 +24,9 @@ class Overbooked(AssertionError):
     """A placement would give a device two owners. That is a bug, so its batch is not saved."""
 
 
-class Node:
+class Worker:
     def __init__(
-        self, offer: Offer, hardware: Hardware, on_change: Callable[["Node"], None]
+        self, offer: Offer, hardware: Hardware, on_change: Callable[["Worker"], None]
     ) -> None:
         self.name = offer.name
         self.sort_key = natural(offer.name), offer.name
@@ -46,7 +46,7 @@ class Node:
         self.state = WorkerState.UNKNOWN
         self.held_back: tuple[Ask, ...] = ()  # for a waiting application; see claims.py
         self._on_change = on_change
-        self._room: Room | None = None
+        self._free: FreeResources | None = None
         self.set_offer(offer, hardware)
 
     def set_offer(self, offer: Offer, hardware: Hardware) -> None:
@@ -131,7 +131,7 @@ class Node:
         self._changed()
 
     def _changed(self) -> None:
-        self._room = None
+        self._free = None
         self._on_change(self)
 
     def picks_of(self, holds: Iterable[Hold]) -> list[tuple[int, int]]:
@@ -151,36 +151,36 @@ class Node:
         return max(0, WHOLE - self._used[self._positions[resource, address]])
 
     @property
-    def room(self) -> Room:
-        if self._room is None and self.full:
-            self._room = self.hardware.empty.used_up
-        elif self._room is None:
-            hardware, millicores, memory_mib, free = self.room_beside(())
-            self._room = Room(
+    def free(self) -> FreeResources:
+        if self._free is None and self.full:
+            self._free = self.hardware.empty.used_up
+        elif self._free is None:
+            hardware, millicores, memory_mib, shares = self.free_beside(())
+            self._free = FreeResources(
                 hardware,
                 max(0, millicores - self._used_millicores),
                 max(0, memory_mib - self._used_memory_mib),
-                tuple([f - u if f > u else 0 for f, u in zip(free, self._used, strict=True)]),
+                tuple([f - u if f > u else 0 for f, u in zip(shares, self._used, strict=True)]),
             )
-        return self._room
+        return self._free
 
     @property
-    def open_room(self) -> Room:
+    def unreserved(self) -> FreeResources:
         """What anyone may have."""
-        return functools.reduce(rooms.spare, self.held_back, self.room)
+        return functools.reduce(fit.spare, self.held_back, self.free)
 
-    def room_beside(self, allocations: Iterable[Allocation]) -> Room:
+    def free_beside(self, allocations: Iterable[Allocation]) -> FreeResources:
         """What would be free if only these were here."""
-        room = self.hardware.empty
+        free = self.hardware.empty
         if self.refusing:
-            room = room.used_up
+            free = free.used_up
         elif self._unusable:
-            room = room.less(0, 0, self._unusable)
+            free = free.less(0, 0, self._unusable)
         for count, each in enumerate(allocations, 1):
             if count >= self.max_containers:
-                return room.used_up
-            room = room.less(each.millicores, each.memory_mib, self.picks_of(each.holds))
-        return room
+                return free.used_up
+            free = free.less(each.millicores, each.memory_mib, self.picks_of(each.holds))
+        return free
 
     def bars(self, shape: Shape) -> str | None:
         """Why a shape may not run on this worker in particular, whatever is free."""
@@ -188,20 +188,20 @@ class Node:
             return "not the driver's host"
         return "its program cannot start there" if self.name in shape.unfit else None
 
-    def narrowed(self, room: Room, shape: Shape) -> Room:
+    def narrowed(self, free: FreeResources, shape: Shape) -> FreeResources:
         if not shape.among:
-            return room
+            return free
         limited = {resource for resource, _ in shape.among}
         others = (
             at
             for key, at in self._positions.items()
             if key[0] in limited and key not in shape.among
         )
-        return room.less(0, 0, ((at, WHOLE) for at in others))
+        return free.less(0, 0, ((at, WHOLE) for at in others))
 
-    def pick(self, room: Room, shape: Shape) -> Picks | None:
+    def pick(self, free: FreeResources, shape: Shape) -> Picks | None:
         """`room` is this worker's, now or under some supposition."""
-        return None if self.bars(shape) else rooms.pick(self.narrowed(room, shape), shape.ask)
+        return None if self.bars(shape) else fit.pick(self.narrowed(free, shape), shape.ask)
 
     def allocation(self, ask: Ask, picks: Picks) -> Allocation:
         holds = (Hold(self._slots[at][0], self._slots[at][1].address, share) for at, share in picks)

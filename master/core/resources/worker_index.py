@@ -17,19 +17,19 @@ from gpuyard.model.spec import Ask
 from gpuyard.model.states import Offer, WorkerState
 from gpuyard.model.units import WHOLE
 
-from .fit import Hardware, Picks, Room, pick
-from .fragmentation import Appetite, Cost
-from .worker import Node, slots_of
+from .fit import FreeResources, Hardware, Picks, pick
+from .fragmentation import Cost, RequestProfile
+from .worker import Worker, slots_of
 
 MAX_RANKINGS = 5000
 
 
 @dataclass(eq=False, slots=True)
 class Bucket:
-    room: Room
+    free: FreeResources
     serial: int
     largest_gpu: int  # its free share; a quick way to pass over the full
-    nodes: dict[Node, None] = field(default_factory=dict)  # once empty, it stays so
+    workers: dict[Worker, None] = field(default_factory=dict)  # once empty, it stays so
 
 
 @dataclass(slots=True)
@@ -38,15 +38,15 @@ class _Ranking:
     heap: list[tuple[Cost, int, Bucket, Picks]] = field(default_factory=list)
 
 
-class Index:
-    def __init__(self, appetite: Appetite) -> None:
-        self.appetite = appetite
-        self.kinds: Counter[Hardware] = Counter()  # of all known workers, live or not
-        self.unusual: set[Node] = set()  # those of which more is to be said than their room
+class WorkerIndex:
+    def __init__(self, profile: RequestProfile) -> None:
+        self.profile = profile
+        self.hardware_counts: Counter[Hardware] = Counter()  # of all known workers, live or not
+        self.unusual: set[Worker] = set()  # those of which more is to be said than their room
         self._interned: dict[bytes, Hardware] = {}
-        self._buckets: dict[Room, Bucket] = {}  # in the order of their serials
-        self._homes: dict[Node, Bucket] = {}
-        self._stale: dict[Node, None] = {}
+        self._buckets: dict[FreeResources, Bucket] = {}  # in the order of their serials
+        self._homes: dict[Worker, Bucket] = {}
+        self._stale: dict[Worker, None] = {}
         self._rankings: dict[Ask, _Ranking] = {}
         self._serial = 0
 
@@ -60,15 +60,15 @@ class Index:
             self._interned[key] = Hardware(*facts)
         return self._interned[key]
 
-    def changed(self, node: Node) -> None:
-        self._stale[node] = None
+    def changed(self, worker: Worker) -> None:
+        self._stale[worker] = None
 
-    def forget(self, node: Node) -> None:
+    def forget(self, worker: Worker) -> None:
         self._refile()
-        self.unusual.discard(node)
+        self.unusual.discard(worker)
 
     def learn(self, ask: Ask) -> None:
-        if self.appetite.learn(ask, self.kinds):
+        if self.profile.learn(ask, self.hardware_counts):
             self._rankings.clear()
 
     def buckets(self) -> list[Bucket]:
@@ -76,35 +76,39 @@ class Index:
         return list(self._buckets.values())
 
     def _refile(self) -> None:
-        for node in self._stale:
-            room = node.open_room if node.state is WorkerState.ALIVE else None
+        for worker in self._stale:
+            free = worker.unreserved if worker.state is WorkerState.ALIVE else None
             unusual = (
-                room is None or node.held_back or node.has_unusable or node.refusing or node.full
+                free is None
+                or worker.held_back
+                or worker.has_unusable
+                or worker.refusing
+                or worker.full
             )
-            self.unusual.add(node) if unusual else self.unusual.discard(node)
-            if old := self._homes.get(node):
-                if old.room == room:
+            self.unusual.add(worker) if unusual else self.unusual.discard(worker)
+            if old := self._homes.get(worker):
+                if old.free == free:
                     continue
-                del self._homes[node], old.nodes[node]
-                if not old.nodes:
-                    del self._buckets[old.room]
-            if room:
-                if room not in self._buckets:
+                del self._homes[worker], old.workers[worker]
+                if not old.workers:
+                    del self._buckets[old.free]
+            if free:
+                if free not in self._buckets:
                     self._serial += 1
-                    largest = max(room.free[: room.hardware.gpus], default=0)
-                    self._buckets[room] = Bucket(room, self._serial, largest)
-                self._homes[node] = self._buckets[room]
-                self._homes[node].nodes[node] = None
+                    largest = max(free.shares[: free.hardware.gpus], default=0)
+                    self._buckets[free] = Bucket(free, self._serial, largest)
+                self._homes[worker] = self._buckets[free]
+                self._homes[worker].workers[worker] = None
         self._stale.clear()
 
-    def fitting(self, ask: Ask) -> Iterator[tuple[Cost, Node, Picks]]:
+    def fitting(self, ask: Ask) -> Iterator[tuple[Cost, Worker, Picks]]:
         """The workers that have room for anyone's `ask`, best first. Change none while reading."""
         heap = self._ranked(ask)
         if heap:
             cost, _, bucket, picks = heap[0]
-            yield from ((cost, node, picks) for node in bucket.nodes)
+            yield from ((cost, worker, picks) for worker in bucket.workers)
             for cost, _, bucket, picks in sorted(heap)[1:]:
-                yield from ((cost, node, picks) for node in bucket.nodes)
+                yield from ((cost, worker, picks) for worker in bucket.workers)
 
     def _ranked(self, ask: Ask) -> list[tuple[Cost, int, Bucket, Picks]]:
         self._refile()
@@ -112,16 +116,16 @@ class Index:
             if len(self._rankings) >= MAX_RANKINGS:
                 self._rankings.clear()
             ranking = self._rankings[ask] = _Ranking()
-        heap, cost = ranking.heap, self.appetite.cost
+        heap, cost = ranking.heap, self.profile.cost
         least_gpu = 0 if ask.gpu_memory_mib else min(ask.gpus, WHOLE)
         for bucket in reversed(self._buckets.values()):
             if bucket.serial <= ranking.seen:
                 break
-            if bucket.largest_gpu >= least_gpu and (picks := pick(bucket.room, ask)) is not None:
-                heapq.heappush(heap, (cost(bucket.room, ask, picks), bucket.serial, bucket, picks))
+            if bucket.largest_gpu >= least_gpu and (picks := pick(bucket.free, ask)) is not None:
+                heapq.heappush(heap, (cost(bucket.free, ask, picks), bucket.serial, bucket, picks))
         ranking.seen = self._serial
         if len(heap) > 2 * len(self._buckets):
-            heap[:] = sorted(entry for entry in heap if entry[2].nodes)
-        while heap and not heap[0][2].nodes:
+            heap[:] = sorted(entry for entry in heap if entry[2].workers)
+        while heap and not heap[0][2].workers:
             heapq.heappop(heap)
         return heap

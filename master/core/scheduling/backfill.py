@@ -19,8 +19,8 @@ from collections import Counter
 from gpuyard.model.states import WorkerState
 
 from ..queues import fair_share
-from ..resources.worker import Node
-from ..state import Claim, Cluster, Group, Held
+from ..resources.worker import Worker
+from ..state import BackfillReservation, Cluster, GpusInUse, Group
 from . import driver_limits, start_estimates
 
 OVERTAKEN_LIMIT = 2
@@ -31,16 +31,16 @@ RECHOOSE_S = 10.0
 WORKERS_PER_LOOK = 4
 
 
-def promised(cluster: Cluster, group: Group) -> Held:
+def promised(cluster: Cluster, group: Group) -> GpusInUse:
     """What is in use, and what earlier claims have been promised and do not lend to this group."""
     held = cluster.held
-    for claim in cluster.claims.values():
-        if claim.group is group:
+    for reservation in cluster.reservations.values():
+        if reservation.group is group:
             break
-        if not _yields(cluster, claim, group):
+        if not _yields(cluster, reservation, group):
             held = held.bearing_on(group.app.record) if held is cluster.held else held
-            gpus = claim.count * fair_share.least_gpus(cluster, claim.group)
-            held.add(claim.group.app.record, gpus, claim.group.preemptible)
+            gpus = reservation.count * fair_share.least_gpus(cluster, reservation.group)
+            held.add(reservation.group.app.record, gpus, reservation.group.preemptible)
     return held
 
 
@@ -55,45 +55,45 @@ def over_limit(cluster: Cluster, group: Group, gpus: int | None = None) -> str |
     return driver_limits.over_limit(cluster, group) if group.is_driver else None
 
 
-def note_overtaking(overtaken: list[Group], starter: Group, nodes: list[Node]) -> None:
+def note_overtaking(overtaken: list[Group], starter: Group, workers: list[Worker]) -> None:
     theirs = starter.spec.ask
     for waiting in overtaken:
         mine = waiting.spec.ask
         each = theirs.gpus / mine.gpus if mine.gpus and theirs.gpus else 0
         each = each or theirs.millicores / max(1, mine.millicores)
-        useful = sum(not isinstance(node.hardware.wants(mine), str) for node in nodes)
+        useful = sum(not isinstance(worker.hardware.wants(mine), str) for worker in workers)
         waiting.overtaken += min(1, min(1, each) * useful / waiting.width)
 
 
 def consider(cluster: Cluster, group: Group, next_in_turn: bool) -> bool:
     """Other work is about to start while this group cannot. True if it has claimed."""
-    if len(cluster.claims) >= MAX_CLAIMS or group in cluster.claims:
+    if len(cluster.reservations) >= MAX_CLAIMS or group in cluster.reservations:
         return False
     overtaken = group.overtaken >= OVERTAKEN_LIMIT
-    if cluster.turns < group.consider_from or not (
+    if cluster.placements < group.consider_from or not (
         overtaken or (next_in_turn and cluster.time_limited)
     ):
         return False
     # Looking is slow, and one start changes little in a large cluster.
-    group.consider_from = cluster.turns + len(cluster.nodes) // WORKERS_PER_LOOK
+    group.consider_from = cluster.placements + len(cluster.workers) // WORKERS_PER_LOOK
     group.overtaken = min(group.overtaken, OVERTAKEN_LIMIT - 0.5) if overtaken else group.overtaken
     if over_limit(cluster, group):
         if overtaken and _limited_by_smaller_work(cluster, group):
-            stake(cluster, group, [])
+            reserve(cluster, group, [])
     else:
-        when, nodes = start_estimates.soonest(cluster, group)
+        when, workers = start_estimates.soonest(cluster, group)
         starving = overtaken and not any(
-            start_estimates.blocked_by_older(node, group) for node in nodes
+            start_estimates.blocked_by_older(worker, group) for worker in workers
         )
-        if nodes and (starving or when < math.inf):
-            stake(cluster, group, nodes)
-    return group in cluster.claims
+        if workers and (starving or when < math.inf):
+            reserve(cluster, group, workers)
+    return group in cluster.reservations
 
 
 def _limited_by_smaller_work(cluster: Cluster, group: Group) -> bool:
     """Whether its queue would let it start, but for smaller work that came later."""
-    needed, rest = fair_share.least_gpus(cluster, group), Held()
-    for container in (c for node in cluster.nodes.values() for c in node.containers.values()):
+    needed, rest = fair_share.least_gpus(cluster, group), GpusInUse()
+    for container in (c for worker in cluster.workers.values() for c in worker.containers.values()):
         other = cluster.group_of(container)
         smaller = container.allocation.gpus * other.width < needed
         if not (smaller and start_estimates.came_later(container, group)):
@@ -102,66 +102,82 @@ def _limited_by_smaller_work(cluster: Cluster, group: Group) -> bool:
     return not (limited or (group.is_driver and driver_limits.over_limit(cluster, group)))
 
 
-def stake(cluster: Cluster, group: Group, nodes: list[Node], by_right: bool = False) -> None:
+def reserve(
+    cluster: Cluster, group: Group, workers: list[Worker], for_preemption: bool = False
+) -> None:
     """A worker is listed once for each container that is to go there."""
-    for other in list(cluster.claims.values()):
-        if other.group is group or not set(other.nodes).isdisjoint(nodes):
-            for node in other.nodes:
-                node.hold_back(())
-            other.nodes = []  # it keeps its place, and `review` finds it others
-    count = max(1, len(nodes) // group.width)
-    cluster.claims[group] = Claim(group, nodes, by_right, count, cluster.now)
-    for node, times in Counter(nodes).items():
-        node.hold_back((group.spec.ask,) * times)
+    for other in list(cluster.reservations.values()):
+        if other.group is group or not set(other.workers).isdisjoint(workers):
+            for worker in other.workers:
+                worker.hold_back(())
+            other.workers = []  # it keeps its place, and `review` finds it others
+    count = max(1, len(workers) // group.width)
+    cluster.reservations[group] = BackfillReservation(
+        group, workers, for_preemption, count, cluster.now
+    )
+    for worker, times in Counter(workers).items():
+        worker.hold_back((group.spec.ask,) * times)
     cluster.worth_scheduling = True
 
 
 def review(cluster: Cluster) -> None:
     """Drops claims that are moot, and now and then moves the rest to workers that are nearer."""
-    for claim in cluster.claims.values():
-        claim.due = None
-    for group, claim in list(cluster.claims.items()):
-        if group.line is None or (claim.by_right and not _still_clearing(cluster, claim)):
-            cluster.drop_claim(group)
-        elif claim.by_right:
+    for reservation in cluster.reservations.values():
+        reservation.due = None
+    for group, reservation in list(cluster.reservations.items()):
+        if group.pending_list is None or (
+            reservation.for_preemption and not _still_clearing(cluster, reservation)
+        ):
+            cluster.drop_reservation(group)
+        elif reservation.for_preemption:
             continue
         elif over_limit(cluster, group):
             if not _limited_by_smaller_work(cluster, group):
-                cluster.drop_claim(group)
-            elif claim.nodes:
-                stake(cluster, group, [])
-        elif _needs_choosing(cluster, claim):
-            claim.chosen_at = cluster.now
-            if not (nodes := start_estimates.soonest(cluster, group)[1]):
-                cluster.drop_claim(group)
+                cluster.drop_reservation(group)
+            elif reservation.workers:
+                reserve(cluster, group, [])
+        elif _needs_choosing(cluster, reservation):
+            reservation.chosen_at = cluster.now
+            if not (workers := start_estimates.soonest(cluster, group)[1]):
+                cluster.drop_reservation(group)
                 group.overtaken = OVERTAKEN_LIMIT
-            elif set(nodes) != set(claim.nodes):
-                stake(cluster, group, nodes)
+            elif set(workers) != set(reservation.workers):
+                reserve(cluster, group, workers)
 
 
-def _needs_choosing(cluster: Cluster, claim: Claim) -> bool:
-    sound = all(start_estimates.could_ever_hold(cluster, node, claim.group) for node in claim.nodes)
-    return not (claim.nodes and sound and cluster.now < claim.chosen_at + RECHOOSE_S)
+def _needs_choosing(cluster: Cluster, reservation: BackfillReservation) -> bool:
+    sound = all(
+        start_estimates.could_ever_hold(cluster, worker, reservation.group)
+        for worker in reservation.workers
+    )
+    return not (reservation.workers and sound and cluster.now < reservation.chosen_at + RECHOOSE_S)
 
 
-def _still_clearing(cluster: Cluster, claim: Claim) -> bool:
+def _still_clearing(cluster: Cluster, reservation: BackfillReservation) -> bool:
     """If not, it is asked afresh what must make way."""
-    group = claim.group
+    group = reservation.group
 
-    def will_fit(node: Node) -> bool:
-        leaving = {container.id for container in node.containers.values() if container.stopping}
-        room = node.room_beside(v for holder, v in node.holdings.items() if holder not in leaving)
-        fits = node.state is WorkerState.ALIVE and node.pick(room, group.shape) is not None
-        return fits and driver_limits.could_go(cluster, group, node)
+    def will_fit(worker: Worker) -> bool:
+        leaving = {container.id for container in worker.containers.values() if container.stopping}
+        free = worker.free_beside(
+            v for holder, v in worker.holdings.items() if holder not in leaving
+        )
+        fits = worker.state is WorkerState.ALIVE and worker.pick(free, group.shape) is not None
+        return fits and driver_limits.could_go(cluster, group, worker)
 
-    first = group.line is not None and cluster.lines[group.line][0] is group
-    return first and not over_limit(cluster, group) and all(map(will_fit, set(claim.nodes)))
+    first = group.pending_list is not None and cluster.pending[group.pending_list][0] is group
+    return first and not over_limit(cluster, group) and all(map(will_fit, set(reservation.workers)))
 
 
-def let_in(cluster: Cluster, group: Group) -> set[Node]:
+def let_in(cluster: Cluster, group: Group) -> set[Worker]:
     """The claimed workers on which this group may use what is held back."""
-    claims = cluster.claims.values()
-    return {node for claim in claims if _yields(cluster, claim, group) for node in claim.nodes}
+    claims = cluster.reservations.values()
+    return {
+        worker
+        for reservation in claims
+        if _yields(cluster, reservation, group)
+        for worker in reservation.workers
+    }
 
 
 def outranks(cluster: Cluster, group: Group, other: Group) -> bool:
@@ -174,22 +190,26 @@ def outranks(cluster: Cluster, group: Group, other: Group) -> bool:
     )
 
 
-def _yields(cluster: Cluster, claim: Claim, group: Group) -> bool:
-    owner, record = claim.group, group.app.record
-    if group.line == owner.line:  # an older one may have come back to the front
+def _yields(cluster: Cluster, reservation: BackfillReservation, group: Group) -> bool:
+    owner, record = reservation.group, group.app.record
+    if group.pending_list == owner.pending_list:  # an older one may have come back to the front
         return True
-    if claim.by_right:  # whatever came in would only have to be preempted in its turn
+    if reservation.for_preemption:  # whatever came in would only have to be preempted in its turn
         return False
     if outranks(cluster, group, owner):
         return True
     # Something that is in the claim's way may be waiting for this very group.
     first_executor = group.spec.pool and not group.active
     awaiting = {record.parent, record.id if first_executor else None} & cluster.apps.keys()
-    in_the_way = (container.app for node in claim.nodes for container in node.containers.values())
-    if awaiting and not (claim.nodes and awaiting.isdisjoint(in_the_way)):
+    in_the_way = (
+        container.app for worker in reservation.workers for container in worker.containers.values()
+    )
+    if awaiting and not (reservation.workers and awaiting.isdisjoint(in_the_way)):
         return True
-    if (limit_s := group.app.spec.time_limit_s) is None or not claim.nodes:
+    if (limit_s := group.app.spec.time_limit_s) is None or not reservation.workers:
         return False
-    if claim.due is None:
-        claim.due = max(start_estimates.free_by(cluster, node, owner) for node in claim.nodes)
-    return cluster.now + limit_s + group.app.spec.stopping.grace_s <= claim.due < math.inf
+    if reservation.due is None:
+        reservation.due = max(
+            start_estimates.free_by(cluster, worker, owner) for worker in reservation.workers
+        )
+    return cluster.now + limit_s + group.app.spec.stopping.grace_s <= reservation.due < math.inf

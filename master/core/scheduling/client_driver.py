@@ -20,12 +20,12 @@ def locate_driver(
     They are reserved wherever a worker on its host offers them. Its own script narrows the
     choice, and takes it outside the workers only if it lists devices that none of them offers.
     """
-    nodes = [n for n in cluster.nodes_on(attachment.host_id) if n.state is not WorkerState.DEAD]
-    offered = {(r, d.address) for n in nodes for r, found in n.devices.items() for d in found}
+    workers = [n for n in cluster.workers_on(attachment.host_id) if n.state is not WorkerState.DEAD]
+    offered = {(r, d.address) for n in workers for r, found in n.devices.items() for d in found}
     found = {(r, d.address) for r, listed in attachment.found.items() for d in listed}
     anywhere = Shape(ask, host_id=attachment.host_id)
     narrowed = replace(anywhere, among=frozenset(k for k in found if k[0] in attachment.chosen))
-    if any(node.pick(node.hardware.empty, narrowed) is not None for node in nodes):
+    if any(worker.pick(worker.hardware.empty, narrowed) is not None for worker in workers):
         return narrowed, None, []
 
     own = found - offered
@@ -40,7 +40,7 @@ def locate_driver(
         if len(mine) < amount // WHOLE:
             if narrowed.among:
                 return anywhere, None, [_SCRIPT_IGNORED]
-            if mine and not nodes:
+            if mine and not workers:
                 raise GpuyardError(
                     f"the driver asks for {describe_amount(resource, amount)}, but its host has "
                     f"{len(mine)}. Ask for fewer, or use --deploy-mode cluster"

@@ -11,9 +11,9 @@ from gpuyard.model.states import WorkerState
 from gpuyard.model.units import CORE, WHOLE
 
 from ..queues import fair_share
-from ..resources.fit import Picks, Room, pick
-from ..resources.worker import Node
-from ..state import App, Cluster, Group, Held
+from ..resources.fit import FreeResources, Picks, pick
+from ..resources.worker import Worker
+from ..state import App, Cluster, GpusInUse, Group
 
 NO_ROOM_LEFT = "a driver there would leave no room for an executor"
 
@@ -26,34 +26,34 @@ def _executor_of(app: App) -> Ask:
     return Ask(CORE, keys.EXECUTOR_MEMORY.default, gpus)
 
 
-def _beside_drivers(node: Node) -> Room:
-    return node.room_beside(c.allocation for c in node.containers.values() if c.group == DRIVER)
+def _beside_drivers(worker: Worker) -> FreeResources:
+    return worker.free_beside(c.allocation for c in worker.containers.values() if c.group == DRIVER)
 
 
-def could_go(cluster: Cluster, group: Group, node: Node) -> bool:
+def could_go(cluster: Cluster, group: Group, worker: Worker) -> bool:
     """False for a driver that clearing this worker of all but drivers would not help."""
     if not group.is_driver:
         return True
-    picks = node.pick(_beside_drivers(node), group.shape)
-    return picks is not None and leaves_room(cluster, group, node, picks)
+    picks = worker.pick(_beside_drivers(worker), group.shape)
+    return picks is not None and leaves_room(cluster, group, worker, picks)
 
 
-def leaves_room(cluster: Cluster, group: Group, chosen: Node, picks: Picks) -> bool:
+def leaves_room(cluster: Cluster, group: Group, chosen: Worker, picks: Picks) -> bool:
     others = [cluster.apps[driver.app] for driver in cluster.drivers.values()]
     if not others and EXECUTOR not in group.app.groups:
         return True
 
-    def room_of(node: Node) -> Room:
-        room, ask = _beside_drivers(node), group.spec.ask
-        return room.less(ask.millicores, ask.memory_mib, picks) if node is chosen else room
+    def room_of(worker: Worker) -> FreeResources:
+        free, ask = _beside_drivers(worker), group.spec.ask
+        return free.less(ask.millicores, ask.memory_mib, picks) if worker is chosen else free
 
-    alive = [node for node in cluster.nodes.values() if node.state is not WorkerState.DEAD]
+    alive = [worker for worker in cluster.workers.values() if worker.state is not WorkerState.DEAD]
     return all(
-        any(pick(room_of(node), ask) is not None for node in alive)
+        any(pick(room_of(worker), ask) is not None for worker in alive)
         # Another application's executor that fits nowhere in any case is not this driver's doing.
         or (
             ask != _executor_of(group.app)
-            and all(pick(k.empty, ask) is None for k in cluster.index.kinds)
+            and all(pick(k.empty, ask) is None for k in cluster.index.hardware_counts)
         )
         for ask in {_executor_of(app) for app in (*others, group.app)}
     )
@@ -68,7 +68,7 @@ def over_limit(cluster: Cluster, group: Group) -> str | None:
             return f"{keys.MAX_DRIVERS.name} ({limit}) drivers are running"
     if not (cluster.queues and group.spec.ask.gpus):
         return None
-    held, executor_gpus = Held(), _executor_of(app).gpus
+    held, executor_gpus = GpusInUse(), _executor_of(app).gpus
     for driver in cluster.drivers.values():
         other = cluster.apps[driver.app]
         held.add(other.record, driver.allocation.gpus, driver.preemptible)

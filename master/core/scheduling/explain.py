@@ -12,10 +12,10 @@ from gpuyard.model.units import WHOLE, format_duration, plural
 
 from ..lifecycle import idle_gpus
 from ..queues import fair_share, pending
-from ..resources.fit import Room, obstacle
-from ..resources.worker import Node
-from ..state import App, Cluster, Group, Line
-from ..timers import Alarm
+from ..resources.fit import FreeResources, obstacle
+from ..resources.worker import Worker
+from ..state import App, Cluster, Group, PendingList
+from ..timers import TimerKind
 from . import backfill, driver_limits, scheduler, start_estimates
 
 SLOW_START_S = 2.0
@@ -35,9 +35,9 @@ class Explainer:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._order: list[Line] | None = None
-        self._lacks: dict[tuple[Room, Ask], str | None] = {}
-        self._obstacles: dict[Line, Counter[str]] = {}
+        self._order: list[PendingList] | None = None
+        self._lacks: dict[tuple[FreeResources, Ask], str | None] = {}
+        self._obstacles: dict[PendingList, Counter[str]] = {}
 
     def __call__(self, app: App) -> Wait:
         if reason := self._cluster.read_only or self._trouble(app):
@@ -58,13 +58,13 @@ class Explainer:
             else []
         )
         for container in app.containers.values():
-            node = cluster.nodes.get(container.worker or "")
-            if node and node.state is not WorkerState.ALIVE:
-                until = cluster.timers.get(Alarm.CONTAINER_LOST, container.id)
+            worker = cluster.workers.get(container.worker or "")
+            if worker and worker.state is not WorkerState.ALIVE:
+                until = cluster.timers.get(TimerKind.CONTAINER_LOST, container.id)
                 left = f" for up to {format_duration(until - cluster.now)}" if until else ""
-                parts.append(f"worker {node.name} is out of reach; waiting for it{left}")
+                parts.append(f"worker {worker.name} is out of reach; waiting for it{left}")
                 break
-        if not parts and cluster.timers.get(Alarm.DRIVER_GONE, app.id) is not None:
+        if not parts and cluster.timers.get(TimerKind.DRIVER_GONE, app.id) is not None:
             who = "client-mode driver" if app.spec.attachment else "client"
             parts.append(f"waiting for its {who} to connect again")
         for group in () if parts else app.groups.values():
@@ -79,9 +79,9 @@ class Explainer:
         cluster, name = self._cluster, group.spec.name
         if why := pending.not_yet(cluster, group):
             return Wait(f"the {name} {why}")
-        if not cluster.nodes:
+        if not cluster.workers:
             return Wait("waiting for workers: none has registered yet")
-        assert group.line
+        assert group.pending_list
         before = group.progress.last_failure if group.progress.attempt > 1 else None
         ahead = sum(count for _, count in self.ahead(group))
         if why := backfill.over_limit(cluster, group):
@@ -90,9 +90,9 @@ class Explainer:
             why = backfill.over_limit(cluster, group, sum(held.gpus for _, held in plan))
             return Wait(why or "waiting for its turn", group, ahead=ahead)
 
-        if group.line not in self._obstacles:
-            self._obstacles[group.line] = self._count_obstacles(group)
-        counts, total = self._obstacles[group.line], plural(len(cluster.nodes), "worker")
+        if group.pending_list not in self._obstacles:
+            self._obstacles[group.pending_list] = self._count_obstacles(group)
+        counts, total = self._obstacles[group.pending_list], plural(len(cluster.workers), "worker")
         which = f"another {name}" if group.active else f"its {name}"
         if group.progress.elements:
             which = "its next element"
@@ -100,7 +100,9 @@ class Explainer:
         ruled_out = "; ".join(f"{count} of {total}: {why}" for why, count in counts.most_common(4))
         sentences = [f"no room for {which} ({width}{group.spec.ask})", ruled_out]
         sentences.append(self._too_old(group))
-        starts_in_s = self._starts_in_s(group) if not ahead or group in cluster.claims else None
+        starts_in_s = (
+            self._starts_in_s(group) if not ahead or group in cluster.reservations else None
+        )
         sentences += [self._fragmentation(group, counts) or "", self._standing(group, ahead)]
         if starts_in_s is not None:
             sentences.append(f"It should start within {format_duration(starts_in_s)}")
@@ -115,40 +117,40 @@ class Explainer:
             Counter[str](),
         )
         buckets = cluster.index.buckets()
-        apart = {*cluster.index.unusual, *filter(None, map(cluster.nodes.get, group.shape.unfit))}
+        apart = {*cluster.index.unusual, *filter(None, map(cluster.workers.get, group.shape.unfit))}
         if group.shape.host_id:
-            apart = set(cluster.nodes.values())
-        counts.update(self._obstacle(node, group, node in let_in) for node in apart)
+            apart = set(cluster.workers.values())
+        counts.update(self._obstacle(worker, group, worker in let_in) for worker in apart)
         for bucket in buckets:
-            if alike := len(bucket.nodes) - len(bucket.nodes.keys() & apart):
-                typical = next(node for node in bucket.nodes if node not in apart)
+            if alike := len(bucket.workers) - len(bucket.workers.keys() & apart):
+                typical = next(worker for worker in bucket.workers if worker not in apart)
                 counts[self._obstacle(typical, group, False)] += alike
         return Counter(dict(sorted(counts.items())))
 
-    def _obstacle(self, node: Node, group: Group, let_in: bool) -> str:
+    def _obstacle(self, worker: Worker, group: Group, let_in: bool) -> str:
         shape = group.shape
-        if node.state is not WorkerState.ALIVE:
-            return "dead" if node.state is WorkerState.DEAD else "not connected"
-        if why := node.refusing or node.bars(shape):
-            return node.refusing or pending.barred(self._cluster, group).get(node.name, why)
-        if node.full:
-            return f"holds its limit of {plural(node.max_containers, 'container')}"
-        room = node.narrowed(node.room, shape)
-        if (room, shape.ask) not in self._lacks:
-            self._lacks[room, shape.ask] = obstacle(room, shape.ask)
-        if why := self._lacks[room, shape.ask]:
+        if worker.state is not WorkerState.ALIVE:
+            return "dead" if worker.state is WorkerState.DEAD else "not connected"
+        if why := worker.refusing or worker.bars(shape):
+            return worker.refusing or pending.barred(self._cluster, group).get(worker.name, why)
+        if worker.full:
+            return f"holds its limit of {plural(worker.max_containers, 'container')}"
+        free = worker.narrowed(worker.free, shape)
+        if (free, shape.ask) not in self._lacks:
+            self._lacks[free, shape.ask] = obstacle(free, shape.ask)
+        if why := self._lacks[free, shape.ask]:
             return (
-                f"{why}, with some out of service" if node.has_unusable and "free" in why else why
+                f"{why}, with some out of service" if worker.has_unusable and "free" in why else why
             )
-        if (picks := node.pick(node.room if let_in else node.open_room, shape)) is None:
-            (owner,) = (c.group for c in self._cluster.claims.values() if node in c.nodes)
+        if (picks := worker.pick(worker.free if let_in else worker.unreserved, shape)) is None:
+            (owner,) = (c.group for c in self._cluster.reservations.values() if worker in c.workers)
             return f"held back for application {owner.app.id}"
-        if group.is_driver and not driver_limits.leaves_room(self._cluster, group, node, picks):
+        if group.is_driver and not driver_limits.leaves_room(self._cluster, group, worker, picks):
             return driver_limits.NO_ROOM_LEFT
         return HAS_ROOM
 
     def _too_old(self, group: Group) -> str:
-        needed, kinds = group.spec.ask.features, self._cluster.index.kinds
+        needed, kinds = group.spec.ask.features, self._cluster.index.hardware_counts
         lacking = {name for hardware in kinds for name in needed - hardware.features}
         count = sum(alike for hardware, alike in kinds.items() if needed - hardware.features)
         verb = "is" if count == 1 else "are"
@@ -160,16 +162,18 @@ class Explainer:
         if not wanted or f"less than {ask.describe('gpu')} free" not in counts:
             return None
         buckets = self._cluster.index.buckets()
-        suitable = (b for b in buckets if not isinstance(b.room.hardware.wants(ask), str))
-        free = sum(bucket.room.free_gpus * len(bucket.nodes) for bucket in suitable)
+        suitable = (b for b in buckets if not isinstance(b.free.hardware.wants(ask), str))
+        free = sum(bucket.free.free_gpus * len(bucket.workers) for bucket in suitable)
         if free < wanted or ask.gpu_models or ask.gpu_memory_mib or ask.min_gpu_memory_mib:
             return None
         return f"{free / WHOLE:.4g} GPUs are free in all, but fragmented"
 
     def _standing(self, group: Group, ahead: int) -> str:
-        if (claim := self._cluster.claims.get(group)) and (count := len(set(claim.nodes))):
-            where = claim.nodes[0].name if count == 1 else f"{count} workers"
-            how = "being taken back" if claim.by_right else "held back"
+        if (reservation := self._cluster.reservations.get(group)) and (
+            count := len(set(reservation.workers))
+        ):
+            where = reservation.workers[0].name if count == 1 else f"{count} workers"
+            how = "being taken back" if reservation.for_preemption else "held back"
             return f"Room on {where} is {how} for it"
         if not ahead:
             return ""
@@ -179,8 +183,10 @@ class Explainer:
 
     def _starts_in_s(self, group: Group) -> float | None:
         cluster = self._cluster
-        if (claim := cluster.claims.get(group)) and claim.nodes:
-            when = max(start_estimates.free_by(cluster, node, group) for node in claim.nodes)
+        if (reservation := cluster.reservations.get(group)) and reservation.workers:
+            when = max(
+                start_estimates.free_by(cluster, worker, group) for worker in reservation.workers
+            )
         else:
             when = start_estimates.soonest(cluster, group)[0] if cluster.time_limited else math.inf
         return when - cluster.now if when < math.inf else None
@@ -190,23 +196,36 @@ class Explainer:
 
         Other users take turns with this one, so only their next counts, unless it has priority.
         """
-        cluster, own = self._cluster, group.line
+        cluster, own = self._cluster, group.pending_list
         assert own
         if self._order is None:
             allowed = (
-                k for k, v in cluster.lines.items() if not backfill.over_limit(cluster, v[0])
+                k for k, v in cluster.pending.items() if not backfill.over_limit(cluster, v[0])
             )
-            self._order = list(fair_share.Turns(cluster, allowed))
+            self._order = list(fair_share.FairShareOrder(cluster, allowed))
         found, passed = [], False
-        for line in self._order if own in self._order else [own]:
-            waiting, peer = cluster.lines[line], line.kind.queue == own.kind.queue
-            passed |= line == own
-            if peer and (line.user, line.kind.priority) == (own.user, own.kind.priority):
+        for pending_list in self._order if own in self._order else [own]:
+            waiting, peer = (
+                cluster.pending[pending_list],
+                pending_list.scheduling_class.queue == own.scheduling_class.queue,
+            )
+            passed |= pending_list == own
+            if peer and (pending_list.user, pending_list.scheduling_class.priority) == (
+                own.user,
+                own.scheduling_class.priority,
+            ):
                 count = bisect.bisect_left(waiting, pending.age(group), key=pending.age)
             elif passed:
                 count = 0
             else:
-                count = len(waiting) if peer and line.kind.priority > own.kind.priority else 1
-            if count and bool(line.kind.shape.ask.gpus) == bool(own.kind.shape.ask.gpus):
+                count = (
+                    len(waiting)
+                    if peer
+                    and pending_list.scheduling_class.priority > own.scheduling_class.priority
+                    else 1
+                )
+            if count and bool(pending_list.scheduling_class.shape.ask.gpus) == bool(
+                own.scheduling_class.shape.ask.gpus
+            ):
                 found.append((waiting, count))
         return found

@@ -9,22 +9,22 @@ from msgspec.structs import replace
 from gpuyard.model.states import WorkerState
 
 from ..queues import pending
-from ..resources.fit import Picks, Room
+from ..resources.fit import FreeResources, Picks
 from ..resources.fragmentation import Cost
-from ..resources.worker import Node
+from ..resources.worker import Worker
 from ..state import Cluster, Group, Plan
 from . import driver_limits
 
-Fit = tuple[Cost, Node, Picks]
+Fit = tuple[Cost, Worker, Picks]
 
-_SPARK_ORDER: dict[str, Callable[[Room], int]] = {
-    "CORES_FREE": lambda room: room.millicores,
-    "MEMORY_FREE": lambda room: room.memory_mib,
-    "WORKER_ID": lambda room: 0,
+_SPARK_ORDER: dict[str, Callable[[FreeResources], int]] = {
+    "CORES_FREE": lambda free: free.millicores,
+    "MEMORY_FREE": lambda free: free.memory_mib,
+    "WORKER_ID": lambda free: 0,
 }
 
 
-def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
+def plan(cluster: Cluster, group: Group, let_in: set[Worker]) -> Plan:
     """One turn's worth. `let_in` has the workers on which it may use what is held back."""
     config, ask = cluster.config, group.spec.ask
     fits: Iterable[Fit] = fitting(cluster, group, let_in)
@@ -38,9 +38,9 @@ def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
         policy = config.spark.policy
         value = _SPARK_ORDER[policy.removesuffix("_DESC").removesuffix("_ASC")]
         descending = policy.endswith("_DESC")
-        fits = sorted(fits, key=lambda fit: (value(fit[1].room), fit[1].name), reverse=descending)
+        fits = sorted(fits, key=lambda fit: (value(fit[1].free), fit[1].name), reverse=descending)
     if group.spec.prefer:
-        named = filter(None, map(cluster.nodes.get, dict.fromkeys(group.spec.prefer)))
+        named = filter(None, map(cluster.workers.get, dict.fromkeys(group.spec.prefer)))
         preferred = _one_by_one(cluster, group, named, let_in)
         if group.spec.gang:  # Its other ranks go wherever they fit.
             others = (fit for fit in fits if fit[1].name not in group.spec.prefer)
@@ -49,14 +49,14 @@ def plan(cluster: Cluster, group: Group, let_in: set[Node]) -> Plan:
             fits = preferred or fits
     if group.spec.grows or (config.spark and not group.spec.gang):
         spread = config.spark.spread if config.spark else True
-        return _in_steps(group, [node for _, node, _ in fits], let_in, spread)
+        return _in_steps(group, [worker for _, worker, _ in fits], let_in, spread)
     chosen = list(itertools.islice(fits, group.width))
     if len(chosen) < group.width:
         return []
-    return [(node, node.allocation(ask, picks)) for _, node, picks in chosen]
+    return [(worker, worker.allocation(ask, picks)) for _, worker, picks in chosen]
 
 
-def fitting(cluster: Cluster, group: Group, let_in: set[Node]) -> Iterator[Fit]:
+def fitting(cluster: Cluster, group: Group, let_in: set[Worker]) -> Iterator[Fit]:
     """Every worker with room for one container, those on which it strands the least GPU first."""
     shape = group.shape
     indexed: Iterable[Fit] = ()
@@ -64,23 +64,23 @@ def fitting(cluster: Cluster, group: Group, let_in: set[Node]) -> Iterator[Fit]:
         indexed = cluster.index.fitting(shape.ask)
         if let_in or shape.unfit:
             indexed = (fit for fit in indexed if fit[1] not in let_in and not fit[1].bars(shape))
-    apart = let_in if shape.host_id is None else cluster.nodes_on(shape.host_id)
+    apart = let_in if shape.host_id is None else cluster.workers_on(shape.host_id)
     own = _one_by_one(cluster, group, apart, let_in)
     return heapq.merge(own, indexed, key=lambda fit: fit[0]) if own else iter(indexed)
 
 
 def _one_by_one(
-    cluster: Cluster, group: Group, nodes: Iterable[Node], let_in: set[Node]
+    cluster: Cluster, group: Group, workers: Iterable[Worker], let_in: set[Worker]
 ) -> list[Fit]:
     shape, found = group.shape, []
-    for node in nodes:
-        room = node.room if node in let_in else node.open_room
-        if node.state is WorkerState.ALIVE and (picks := node.pick(room, shape)) is not None:
-            found.append((cluster.index.appetite.cost(room, shape.ask, picks), node, picks))
+    for worker in workers:
+        free = worker.free if worker in let_in else worker.unreserved
+        if worker.state is WorkerState.ALIVE and (picks := worker.pick(free, shape)) is not None:
+            found.append((cluster.index.profile.cost(free, shape.ask, picks), worker, picks))
     return sorted(found, key=lambda fit: (fit[0], fit[1].name))
 
 
-def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) -> Plan:
+def _in_steps(group: Group, workers: list[Worker], let_in: set[Worker], spread: bool) -> Plan:
     """Spark's algorithm.
 
     Cores are handed out in steps: one per worker in each round when spreading, or all that fit on
@@ -91,38 +91,38 @@ def _in_steps(group: Group, nodes: list[Node], let_in: set[Node], spread: bool) 
     wanted, budget = pending.missing(group), pending.millicores_left(group)
     if group.progress.elements or group.spec.serving:  # these take turns with other work
         wanted = 1
-    rooms = {node: node.room if node in let_in else node.open_room for node in nodes}
+    rooms = {worker: worker.free if worker in let_in else worker.unreserved for worker in workers}
     planned: Plan = []
-    growing: dict[Node, int] = {}
-    places = {node: node.max_containers - len(node.holdings) for node in nodes}
+    growing: dict[Worker, int] = {}
+    places = {worker: worker.max_containers - len(worker.holdings) for worker in workers}
 
-    def take_step(node: Node) -> bool:
+    def take_step(worker: Worker) -> bool:
         nonlocal budget
-        room = rooms[node]
-        if min(budget, room.millicores) < ask.millicores:
+        free = rooms[worker]
+        if min(budget, free.millicores) < ask.millicores:
             return False
-        if (at := growing.get(node)) is not None:
+        if (at := growing.get(worker)) is not None:
             so_far = planned[at][1]
-            planned[at] = node, replace(so_far, millicores=so_far.millicores + ask.millicores)
-            rooms[node] = room.less(ask.millicores, 0, ())
-        elif len(planned) >= wanted or places[node] <= 0:
+            planned[at] = worker, replace(so_far, millicores=so_far.millicores + ask.millicores)
+            rooms[worker] = free.less(ask.millicores, 0, ())
+        elif len(planned) >= wanted or places[worker] <= 0:
             return False
-        elif (picks := node.pick(room, group.shape)) is not None:
-            places[node] -= 1
+        elif (picks := worker.pick(free, group.shape)) is not None:
+            places[worker] -= 1
             if group.spec.grows:
-                growing[node] = len(planned)
-            planned.append((node, node.allocation(ask, picks)))
-            rooms[node] = room.less(ask.millicores, ask.memory_mib, picks)
+                growing[worker] = len(planned)
+            planned.append((worker, worker.allocation(ask, picks)))
+            rooms[worker] = free.less(ask.millicores, ask.memory_mib, picks)
         else:
             return False
         budget -= ask.millicores
         return True
 
     if spread:
-        while nodes:
-            nodes = [node for node in nodes if take_step(node)]
+        while workers:
+            workers = [worker for worker in workers if take_step(worker)]
     else:
-        for node in nodes:
-            while take_step(node):
+        for worker in workers:
+            while take_step(worker):
                 pass
     return planned

@@ -12,26 +12,28 @@ from gpuyard.model.states import WorkerState
 from ..lifecycle import completion
 from ..queues import fair_share, pending
 from ..records import Container
-from ..resources.worker import Node
-from ..state import Cluster, Group, Line
+from ..resources.worker import Worker
+from ..state import Cluster, Group, PendingList
 from . import backfill, driver_limits
 
 MAX_AT_ONCE = 64
 MAX_FIRST_VICTIMS = 16
 
 
-def reclaim_guarantees(cluster: Cluster, stuck: Iterable[Line]) -> None:
-    for line in list(fair_share.Turns(cluster, stuck)):
-        if line in cluster.lines and (count := _entitled_to(cluster, cluster.lines[line])):
-            _Search(cluster, cluster.lines[line][0]).reclaim(count)
+def reclaim_guarantees(cluster: Cluster, stuck: Iterable[PendingList]) -> None:
+    for pending_list in list(fair_share.FairShareOrder(cluster, stuck)):
+        if pending_list in cluster.pending and (
+            count := _entitled_to(cluster, cluster.pending[pending_list])
+        ):
+            _Search(cluster, cluster.pending[pending_list][0]).reclaim(count)
 
 
-def _entitled_to(cluster: Cluster, line: list[Group]) -> int:
+def _entitled_to(cluster: Cluster, pending_list: list[Group]) -> int:
     """How many starts from this line its queue's guarantee and limits have room for."""
-    head = line[0]
-    if (claim := cluster.claims.get(head)) and claim.by_right:
+    head = pending_list[0]
+    if (reservation := cluster.reservations.get(head)) and reservation.for_preemption:
         return 0
-    wanted = sum(pending.missing(group) // group.width for group in line[:MAX_AT_ONCE])
+    wanted = sum(pending.missing(group) // group.width for group in pending_list[:MAX_AT_ONCE])
     each, held, count = fair_share.least_gpus(cluster, head), backfill.promised(cluster, head), 0
     while count < min(wanted, MAX_AT_ONCE):
         gpus = (count + 1) * each
@@ -46,7 +48,7 @@ class _Search:
     def __init__(self, cluster: Cluster, group: Group) -> None:
         self._cluster, self._group = cluster, group
         self._doomed: dict[str, Container] = {}
-        self._chosen: list[Node] = []
+        self._chosen: list[Worker] = []
         in_use = cluster.held.by_queue
         self._surplus = Counter(
             {q: n - fair_share.guarantee(cluster, q) for q, n in in_use.items()}
@@ -55,20 +57,23 @@ class _Search:
     def reclaim(self, count: int) -> None:
         """Stops just enough for up to `count` starts, and claims the room; or stops nothing."""
         cluster, group = self._cluster, self._group
-        for node in cluster.nodes.values():
-            for container in (c for c in node.containers.values() if c.stopping):
-                if node.state is WorkerState.UNKNOWN:  # the room may be on its way already
+        for worker in cluster.workers.values():
+            for container in (c for c in worker.containers.values() if c.stopping):
+                if worker.state is WorkerState.UNKNOWN:  # the room may be on its way already
                     return
                 self._surplus[self._queue(container)] -= container.allocation.gpus
         taken = {
-            node for claim in cluster.claims.values() if claim.by_right for node in claim.nodes
+            worker
+            for reservation in cluster.reservations.values()
+            if reservation.for_preemption
+            for worker in reservation.workers
         }
-        alive = (n for n in cluster.nodes.values() if n.state is WorkerState.ALIVE)
-        nodes = [n for n in alive if n not in taken and driver_limits.could_go(cluster, group, n)]
-        self._choose(nodes, group.width if group.spec.gang else count)
+        alive = (n for n in cluster.workers.values() if n.state is WorkerState.ALIVE)
+        workers = [n for n in alive if n not in taken and driver_limits.could_go(cluster, group, n)]
+        self._choose(workers, group.width if group.spec.gang else count)
         if len(self._chosen) < group.width:
             return
-        backfill.stake(cluster, group, self._chosen, by_right=True)
+        backfill.reserve(cluster, group, self._chosen, for_preemption=True)
         owner = f"application {group.app.id}, as queue {group.app.record.queue}"
         reason = f"preempted for {owner} is below its guarantee"
         for victim in self._doomed.values():
@@ -79,15 +84,17 @@ class _Search:
                     cluster, victim, reason, min(own_s, cluster.config.max_grace_s)
                 )
 
-    def _choose(self, nodes: list[Node], wanted: int) -> None:
+    def _choose(self, workers: list[Worker], wanted: int) -> None:
         """Cheapest first. A worker is priced again when it is touched, or is about to win."""
-        options = {node: found for node in nodes if (found := self._victims(node)) is not None}
+        options = {
+            worker: found for worker in workers if (found := self._victims(worker)) is not None
+        }
         while options and len(self._chosen) < wanted:
-            node = min(options, key=lambda each: self._loss(options[each]))
-            touched = {node.name}
-            if self._victims(node) == options[node]:
-                self._chosen.append(node)
-                for fallen in self._falling(options[node]):
+            worker = min(options, key=lambda each: self._loss(options[each]))
+            touched = {worker.name}
+            if self._victims(worker) == options[worker]:
+                self._chosen.append(worker)
+                for fallen in self._falling(options[worker]):
                     self._doomed[fallen.id] = fallen
                     self._surplus[self._queue(fallen)] -= fallen.allocation.gpus
                     touched.add(fallen.worker or "")
@@ -118,18 +125,18 @@ class _Search:
             for c in self._falling(victims)
         )
 
-    def _fits_without(self, node: Node, victims: list[Container]) -> bool:
+    def _fits_without(self, worker: Worker, victims: list[Container]) -> bool:
         """Whether one more fits there, besides those already chosen."""
         gone = {c.id for c in self._falling(victims)} | self._doomed.keys()
-        gone |= {container.id for container in node.containers.values() if container.stopping}
-        room = node.room_beside(
-            held for holder, held in node.holdings.items() if holder not in gone
+        gone |= {container.id for container in worker.containers.values() if container.stopping}
+        free = worker.free_beside(
+            held for holder, held in worker.holdings.items() if holder not in gone
         )
         shape = self._group.shape
-        for _ in range(self._chosen.count(node) + 1):
-            if (picks := node.pick(room, shape)) is None:
+        for _ in range(self._chosen.count(worker) + 1):
+            if (picks := worker.pick(free, shape)) is None:
                 return False
-            room = room.less(shape.ask.millicores, shape.ask.memory_mib, picks)
+            free = free.less(shape.ask.millicores, shape.ask.memory_mib, picks)
         return True
 
     def _fair_game(self, container: Container, before: list[Container]) -> bool:
@@ -143,23 +150,23 @@ class _Search:
         lost = sum(c.allocation.gpus for c in self._falling(before) if self._queue(c) == queue)
         return self._surplus[queue] > lost
 
-    def _victims(self, node: Node) -> list[Container] | None:
+    def _victims(self, worker: Worker) -> list[Container] | None:
         """The cheapest to stop on this worker, or None if none would do."""
-        eligible = (c for c in node.containers.values() if self._fair_game(c, []))
+        eligible = (c for c in worker.containers.values() if self._fair_game(c, []))
         cheapest_first = sorted(eligible, key=lambda container: self._loss([container]))
-        if not self._fits_without(node, cheapest_first):
+        if not self._fits_without(worker, cheapest_first):
             return None
 
         def starting_from(victims: list[Container]) -> list[Container] | None:
             for container in cheapest_first:
-                if self._fits_without(node, victims):
+                if self._fits_without(worker, victims):
                     break
                 if container not in victims and self._fair_game(container, victims):
                     victims.append(container)
             for container in victims[::-1]:  # a later, larger victim may have made it needless
-                if self._fits_without(node, fewer := [v for v in victims if v is not container]):
+                if self._fits_without(worker, fewer := [v for v in victims if v is not container]):
                     victims = fewer
-            return victims if self._fits_without(node, victims) else None
+            return victims if self._fits_without(worker, victims) else None
 
         firsts = [[], *([container] for container in cheapest_first[1:MAX_FIRST_VICTIMS])]
         found = [victims for victims in map(starting_from, firsts) if victims is not None]

@@ -16,22 +16,22 @@ from ..lifecycle import completion, replicas
 from ..queues import fair_share, pending
 from ..records import Container
 from ..state import Cluster, Group
-from ..timers import Alarm
+from ..timers import TimerKind
 from . import backfill
 
 AWAIT_ROOM_S = 2.0
 
 
-def steer_all(cluster: Cluster) -> None:
-    while cluster.unsteered:
-        app, _ = cluster.unsteered.popitem()
+def reconcile_services(cluster: Cluster) -> None:
+    while cluster.unreconciled:
+        app, _ = cluster.unreconciled.popitem()
         if not app.record.verdict:
-            _steer(cluster, app.groups[REPLICA])
+            _reconcile(cluster, app.groups[REPLICA])
             pending.reconsider(cluster, app)
-            cluster.unsteered.pop(app, None)
+            cluster.unreconciled.pop(app, None)
 
 
-def _steer(cluster: Cluster, group: Group) -> None:
+def _reconcile(cluster: Cluster, group: Group) -> None:
     rollout, target, serving = group.rollout, group.progress.target or 0, group.spec.serving
     assert serving
     version, wake_at = rollout.version, replicas.next_retry(cluster, group)
@@ -65,19 +65,19 @@ def _steer(cluster: Cluster, group: Group) -> None:
             c for c in group.active.values() if c.version > rollout.version and not c.ready_at
         ]
         completion.stop(cluster, halted, reason="its update was halted")
-    cluster.timers.set(Alarm.SERVICE_DUE, group.app.id, wake_at)
+    cluster.timers.set(TimerKind.SERVICE_DUE, group.app.id, wake_at)
 
 
 def _make_room(
     cluster: Cluster, group: Group, old: list[Container], waited_s: float, limit_s: float
 ) -> None:
     def in_the_way(replica: Container) -> bool:
-        node = cluster.nodes[replica.worker or ""]
-        room = node.room_beside(
-            held for holder, held in node.holdings.items() if holder != replica.id
+        worker = cluster.workers[replica.worker or ""]
+        free = worker.free_beside(
+            held for holder, held in worker.holdings.items() if holder != replica.id
         )
         shape = replace(group.shape, unfit=frozenset(pending.barred(cluster, group, replica)))
-        fits = node.state is WorkerState.ALIVE and node.pick(room, shape) is not None
+        fits = worker.state is WorkerState.ALIVE and worker.pick(free, shape) is not None
         more = max(0, fair_share.least_gpus(cluster, group) - replica.allocation.gpus)
         return fits and not backfill.over_limit(cluster, group, more)
 

@@ -9,9 +9,9 @@ from gpuyard.model.states import WorkerState
 
 from ..records import Container
 from ..resources.fit import shortfall
-from ..resources.worker import Node
+from ..resources.worker import Worker
 from ..state import Cluster, Group
-from ..timers import Alarm
+from ..timers import TimerKind
 from . import driver_limits
 
 SPARE_CANDIDATES = 32
@@ -21,10 +21,12 @@ def came_later(container: Container, group: Group) -> bool:
     return container.turn > group.waiting_from
 
 
-def blocked_by_older(node: Node, group: Group) -> bool:
-    later = {c.id for c in node.containers.values() if came_later(c, group)}
-    room = node.room_beside(held for holder, held in node.holdings.items() if holder not in later)
-    return node.pick(room, group.shape) is None
+def blocked_by_older(worker: Worker, group: Group) -> bool:
+    later = {c.id for c in worker.containers.values() if came_later(c, group)}
+    free = worker.free_beside(
+        held for holder, held in worker.holdings.items() if holder not in later
+    )
+    return worker.pick(free, group.shape) is None
 
 
 def ends_by(cluster: Cluster, container: Container) -> float:
@@ -36,57 +38,62 @@ def ends_by(cluster: Cluster, container: Container) -> float:
         return math.inf
     driver = app.groups.get(DRIVER)
     timed = next(iter(driver.live), "") if driver else container.id
-    due = cluster.timers.get(Alarm.CONTAINER_TIME_UP, timed)
-    due = due or cluster.timers.get(Alarm.APP_TIME_UP, app.id) or cluster.now + limit_s
+    due = cluster.timers.get(TimerKind.CONTAINER_TIME_UP, timed)
+    due = due or cluster.timers.get(TimerKind.APP_TIME_UP, app.id) or cluster.now + limit_s
     return due + app.spec.stopping.grace_s
 
 
-def free_by(cluster: Cluster, node: Node, group: Group) -> float:
+def free_by(cluster: Cluster, worker: Worker, group: Group) -> float:
     """When this worker is sure to have room for one of the group's containers."""
-    ends = dict.fromkeys(node.holdings, math.inf)
-    ends |= {container.id: ends_by(cluster, container) for container in node.containers.values()}
+    ends = dict.fromkeys(worker.holdings, math.inf)
+    ends |= {container.id: ends_by(cluster, container) for container in worker.containers.values()}
     for when in sorted({cluster.now, *ends.values()} - {math.inf}):
-        staying = (node.holdings[holder] for holder, end in ends.items() if end > when)
-        if node.pick(node.room_beside(staying), group.shape) is not None:
+        staying = (worker.holdings[holder] for holder, end in ends.items() if end > when)
+        if worker.pick(worker.free_beside(staying), group.shape) is not None:
             return when
     return math.inf
 
 
-def could_ever_hold(cluster: Cluster, node: Node, group: Group) -> bool:
+def could_ever_hold(cluster: Cluster, worker: Worker, group: Group) -> bool:
     fits = (
-        node.state is WorkerState.ALIVE and node.pick(node.room_beside(()), group.shape) is not None
+        worker.state is WorkerState.ALIVE
+        and worker.pick(worker.free_beside(()), group.shape) is not None
     )
-    return fits and driver_limits.could_go(cluster, group, node)
+    return fits and driver_limits.could_go(cluster, group, worker)
 
 
-def candidates(cluster: Cluster, group: Group) -> list[Node]:
+def candidates(cluster: Cluster, group: Group) -> list[Worker]:
     """Its own claimed workers, and the unclaimed ones that are nearest to holding it."""
-    ask, claim = group.spec.ask, cluster.claims.get(group)
-    others: Iterable[Node]
+    ask, reservation = group.spec.ask, cluster.reservations.get(group)
+    others: Iterable[Worker]
     if group.shape.host_id:
-        others = cluster.nodes_on(group.shape.host_id)
+        others = cluster.workers_on(group.shape.host_id)
     else:
         suitable = (
-            b for b in cluster.index.buckets() if not isinstance(b.room.hardware.wants(ask), str)
+            b for b in cluster.index.buckets() if not isinstance(b.free.hardware.wants(ask), str)
         )
         others = (
-            node for b in sorted(suitable, key=lambda b: shortfall(b.room, ask)) for node in b.nodes
+            worker
+            for b in sorted(suitable, key=lambda b: shortfall(b.free, ask))
+            for worker in b.workers
         )
-    nodes = itertools.chain(claim.nodes if claim else (), (n for n in others if not n.held_back))
-    able = (node for node in nodes if could_ever_hold(cluster, node, group))
+    workers = itertools.chain(
+        reservation.workers if reservation else (), (n for n in others if not n.held_back)
+    )
+    able = (worker for worker in workers if could_ever_hold(cluster, worker, group))
     return list(itertools.islice(able, 2 * group.width + SPARE_CANDIDATES))
 
 
-def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Node]]:
+def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Worker]]:
     """The workers that will have room first, and by when, if time limits tell."""
-    ask, claim = group.spec.ask, cluster.claims.get(group)
-    own = set(claim.nodes if claim else ())
+    ask, reservation = group.spec.ask, cluster.reservations.get(group)
+    own = set(reservation.workers if reservation else ())
 
-    def nearness(node: Node) -> tuple[float, bool, float, bool, str]:
-        when, lacking = free_by(cluster, node, group), shortfall(node.room, ask)
-        return when, blocked_by_older(node, group), lacking, node not in own, node.name
+    def nearness(worker: Worker) -> tuple[float, bool, float, bool, str]:
+        when, lacking = free_by(cluster, worker, group), shortfall(worker.free, ask)
+        return when, blocked_by_older(worker, group), lacking, worker not in own, worker.name
 
     ranked = sorted(map(nearness, candidates(cluster, group)))[: group.width]
     if len(ranked) < group.width:
         return math.inf, []
-    return ranked[-1][0], [cluster.nodes[name] for *_, name in ranked]
+    return ranked[-1][0], [cluster.workers[name] for *_, name in ranked]

@@ -2,8 +2,8 @@ from concurrent.futures import Future
 
 import pytest
 
-from gpuyard.driver.pool.dynamic_allocation import Sizer
-from gpuyard.driver.pool.task_scheduler import Pool, Task
+from gpuyard.driver.pool.dynamic_allocation import DynamicAllocation
+from gpuyard.driver.pool.task_scheduler import Task, TaskScheduler
 from gpuyard.driver.submission import spark_spec
 from gpuyard.model.errors import BadInput
 from gpuyard.model.settings import Settings
@@ -42,12 +42,12 @@ def test_a_task_that_no_executor_could_run_is_refused(executor):
 
 
 class Elastic:
-    """The real pool and sizer on a fake clock, with executors of two slots."""
+    """The real pool and allocation on a fake clock, with executors of two slots."""
 
     def __init__(self, **more):
         chosen = settings(2, 1, **more)
-        self.pool = Pool(chosen, lambda *_: None, b"", lambda: None)
-        self.sizer = Sizer(chosen)
+        self.pool = TaskScheduler(chosen, lambda *_: None, b"", lambda: None)
+        self.allocation = DynamicAllocation(chosen)
 
     def add_tasks(self, count):
         self.pool.pending.extend(Task(n, Future(), b"", b"") for n in range(count))
@@ -57,7 +57,9 @@ class Elastic:
         self.pool.receive(name.encode(), hello, [])
 
     def targets(self, *times):
-        return [(self.sizer.decide(self.pool, now), self.sizer.target)[1] for now in times]
+        return [
+            (self.allocation.decide(self.pool, now), self.allocation.target)[1] for now in times
+        ]
 
 
 def test_an_elastic_application_grows_in_doubling_steps_up_to_its_need():
@@ -74,4 +76,7 @@ def test_idle_executors_are_released_down_to_the_minimum():
     for name in "abc":
         elastic.connect(name)
     assert elastic.targets(0, 59) == [3, 3]
-    assert (elastic.sizer.decide(elastic.pool, 60), elastic.sizer.target) == (["a", "b"], 1)
+    assert (elastic.allocation.decide(elastic.pool, 60), elastic.allocation.target) == (
+        ["a", "b"],
+        1,
+    )

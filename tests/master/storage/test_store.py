@@ -52,7 +52,7 @@ def contents(store):
         table: store.db.rows(f"SELECT * FROM {table} ORDER BY {key}")
         for table, key in backup._KEYS.items()
     }
-    return rows, sorted(entry[:3] for entry in store.db.shelf.listing())
+    return rows, sorted(entry[:3] for entry in store.db.blobs.listing())
 
 
 def test_any_history_is_kept_and_copied_whole(sim, where, tmp_path):
@@ -61,7 +61,7 @@ def test_any_history_is_kept_and_copied_whole(sim, where, tmp_path):
         with suppress(GpuyardError):
             step(sim, rng)
         sim.settle()
-    files = Files(sim.store.db.shelf, 10)
+    files = Files(sim.store.db.blobs, 10)
     shipped = [upload(files, rng.randbytes(size)) for size in (0, CHUNK_BYTES, CHUNK_BYTES + 1)]
     before = contents(sim.store)
     sim.store.close()
@@ -75,9 +75,9 @@ def test_any_history_is_kept_and_copied_whole(sim, where, tmp_path):
     sim.restart_master()
     assert sim.run(wait_for_workers=True) > backup.SKIPPED_IDS
     sim.cluster.wall = 1e9
-    list(retention.sweep(sim.cluster, sim.store, Files(sim.store.db.shelf, 10), Settings(), 1e9))
+    list(retention.sweep(sim.cluster, sim.store, Files(sim.store.db.blobs, 10), Settings(), 1e9))
     assert sim.store.app(1) and any(record.state.ended for record in sim.store.apps(True, 0, 99))
-    assert len(sim.store.db.shelf.read("ana", shipped[2].digest, CHUNK_BYTES)) == 1
+    assert len(sim.store.db.blobs.read("ana", shipped[2].digest, CHUNK_BYTES)) == 1
 
 
 def test_queries(sim):
@@ -98,7 +98,7 @@ def test_queries(sim):
 
 
 def test_old_history_and_unused_files_go_and_ids_never_repeat(sim):
-    files = Files(sim.store.db.shelf, 10)
+    files = Files(sim.store.db.blobs, 10)
     kept, _ = upload(files, b"in use"), upload(files, b"forgotten")
     live = sim.submit(GroupSpec("job", ask(), Program((b"x",), files=(kept,))))
     for _ in range(4):
@@ -111,10 +111,10 @@ def test_old_history_and_unused_files_go_and_ids_never_repeat(sim):
 
     assert sweep() == [live, 2, 3, 4, 5]
     assert sweep(**{"spark.deploy.retainedApplications": 3}) == [live, 3, 4, 5]
-    assert len(list(files.shelf.listing())) == 2
+    assert len(list(files.blobs.listing())) == 2
     sim.cluster.wall = 1e10
     assert sweep() == [live, 5]
-    assert [entry[1] for entry in files.shelf.listing()] == [kept.digest]
+    assert [entry[1] for entry in files.blobs.listing()] == [kept.digest]
     assert sim.store.container(2, 1) is None and len(sim.store.audit(99)) == 1
     assert apps.reserve_id(sim.cluster, "ana") == 6
     sim.settle()

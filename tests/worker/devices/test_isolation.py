@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import gpuyard
-from gpuyard.driver.submission.upload import Parcel
+from gpuyard.driver.submission.upload import Upload
 from gpuyard.model.spec import AppSpec, Ask, GroupSpec, Program
 from gpuyard.worker.devices import isolation
 from tests.support.busy_cluster import user
@@ -165,7 +165,7 @@ def test_shipped_folders_cannot_lead_root_out_through_a_link(rooted):
     rooted.write("second/x/marker", "")
     nobody = user(rooted, "nobody")
     files = nobody.ship(
-        [Parcel(rooted.folder / name, name, True, spread=True) for name in ("first", "second")]
+        [Upload(rooted.folder / name, name, True, spread=True) for name in ("first", "second")]
     )
     job = GroupSpec("job", Ask(1000), Program((b"true",), files=files))
     assert "only one folder" in nobody.submit_spec(AppSpec("x", (job,))).wait().reason

@@ -68,7 +68,7 @@ def test_the_ledger_raises_an_error_rather_than_book_a_device_twice(sim):
     app = sim.cluster.apps[sim.run(gpu="2/3")]
     (held,) = app.containers.values()
     with pytest.raises(Overbooked, match="gpu 0 of a"):
-        containers.create(sim.cluster, app.groups["job"], sim.cluster.nodes["a"], held.allocation)
+        containers.create(sim.cluster, app.groups["job"], sim.cluster.workers["a"], held.allocation)
 
 
 def test_a_workers_limit_of_containers_holds_for_jobs_and_for_executors(sim):
@@ -78,7 +78,7 @@ def test_a_workers_limit_of_containers_holds_for_jobs_and_for_executors(sim):
     last = sim.run()
     assert len(sim.live(pool)) == 2 and "holds its limit of 3" in sim.status(last).reason
     sim.finish(first)
-    assert len(sim.cluster.nodes["a"].containers) == 3
+    assert len(sim.cluster.workers["a"].containers) == 3
 
 
 class TestFeatures:
@@ -110,7 +110,7 @@ def test_a_wiped_worker_is_never_believed_that_a_job_did_not_start(sim):
     sim.join("a", gpus=1, states={"folder_key": "/work"})
     sim.disconnect("a")
     job = sim.run(gpu=1)
-    workers.disconnected(sim.cluster, sim.cluster.nodes["a"])
+    workers.disconnected(sim.cluster, sim.cluster.workers["a"])
     sim.workers["a"].offer = replace(sim.workers["a"].offer, instance="new")
     workers.register(sim.cluster, sim.workers["a"].offer, [], {})
     sim.settle()
@@ -123,7 +123,7 @@ def test_a_restored_master_gives_out_no_id_that_a_worker_still_holds(sim):
     sim.join("a", gpus=1)
     first, waiting = sim.run(gpu=1), sim.run(gpu=1)
     (report,) = sim.workers["a"].reports.values()
-    workers.report(sim.cluster, sim.cluster.nodes["a"], replace(report, id=f"{waiting}-1"))
+    workers.report(sim.cluster, sim.cluster.workers["a"], replace(report, id=f"{waiting}-1"))
     workers.register(sim.cluster, sim.workers["a"].offer, [report], {})
     sim.finish(first)
     assert [container.id for container in sim.live(waiting)] == [f"{waiting}-2"]

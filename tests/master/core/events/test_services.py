@@ -23,7 +23,7 @@ def versions(sim, app):
 
 
 def update(sim, app, **options):
-    sim.do(services.update, app, "ana", replicas(1, edition=str(sim.cluster.turns), **options))
+    sim.do(services.update, app, "ana", replicas(1, edition=str(sim.cluster.placements), **options))
 
 
 def test_a_name_is_taken_until_its_service_is_gone(sim):

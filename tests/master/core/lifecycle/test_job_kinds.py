@@ -257,7 +257,7 @@ class TestGangs:
         small = three.run(gpu=2)
         assert "held back" in three.status(small).reason
         three.do(apps.kill, gang, "ana")
-        assert three.status(small).state == "RUNNING" and not three.cluster.claims
+        assert three.status(small).state == "RUNNING" and not three.cluster.reservations
 
     def test_two_waiting_gangs_never_deadlock(self, three):
         blockers = [three.run(gpu=2, time=100) for _ in range(3)]

@@ -174,7 +174,7 @@ class TestSilentWorker:
         sim.advance(TIMEOUT_S - 1)
         assert {c.worker for c in sim.live(app)} == {"a"}
         sim.advance(1)
-        assert sim.cluster.nodes["a"].state == "DEAD"
+        assert sim.cluster.workers["a"].state == "DEAD"
         assert [c.worker for c in sim.live(app)] == ["b"] * 4
 
     def test_when_it_returns_what_was_replaced_dies_before_its_gpus_are_offered(self, sim):
@@ -209,7 +209,7 @@ class TestSilentWorker:
         assert (status.state, status.exit_code) == ("FAILED", None)
         assert [c.state for c in status.containers] == ["LOST"]
         sim.advance(1000)
-        assert list(sim.cluster.nodes) == ["b"]
+        assert list(sim.cluster.workers) == ["b"]
 
 
 class TestReconciling:

@@ -132,7 +132,7 @@ def test_mig_slices_are_never_combined_and_neuron_cores_are_consecutive(sim):
 
 def test_a_gpu_that_is_not_usable_is_passed_over_until_it_is(sim):
     sim.join("a", gpus=1)
-    node = sim.cluster.nodes["a"]
+    node = sim.cluster.workers["a"]
     workers.heartbeat(sim.cluster, node, {"0": Reading(Health.UNHEALTHY)})
     job = sim.run(gpu=1)
     assert sim.placement(job) == []
