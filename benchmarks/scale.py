@@ -22,7 +22,7 @@ from benchmarks.fleet import Fleet
 from benchmarks.system import BIN, isolate, wait_for
 from gpuyard.driver.submission.job_spec import job_spec
 from gpuyard.model.spec import AppSpec
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
 from gpuyard.wire.session import FOREVER, expect
 
 USERS = 100
@@ -79,14 +79,15 @@ class Yard:
                     )
                     count -= len(chosen)
                     for spec in chosen:
-                        session.post(rq.Submit(f"{next(self._keys):09}", spec, brief=True))
+                        session.post(requests.Submit(f"{next(self._keys):09}", spec, brief=True))
                         open_requests.append(session)
                 for session in open_requests:
-                    expect(session.take()[1], rq.AppStatus)
+                    expect(session.take()[1], replies.AppStatus)
 
     def waiting(self) -> int:
         return sum(
-            queue.waiting for queue in self.admin.call(rq.ListQueues(), rq.Queues, FOREVER).rows
+            queue.waiting
+            for queue in self.admin.call(requests.ListQueues(), replies.Queues, FOREVER).rows
         )
 
     def cpu_s(self) -> float:

@@ -1,1 +1,5 @@
-"""The user's side: submitting and following applications, and running functions on executors."""
+"""The code on the user's side: the Python API, and the programs that run inside containers.
+
+The files at this level run inside containers. This package may import `gpuyard.wire` and
+`gpuyard.model`.
+"""

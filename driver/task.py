@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gpuyard.model.devices import Devices
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.json import from_json, to_json
 
 DEVICES_VARIABLE = "GPUYARD_DEVICES"
 DRIVER_VARIABLE = "GPUYARD_DRIVER_OF"
@@ -51,8 +51,8 @@ def describe_holdings(devices: Devices) -> dict[str, str]:
         name: [replace(device, cpus=(), files=(), nvlinks={}, pcie_distance={}) for device in held]
         for name, held in devices.items()
     }
-    return {DEVICES_VARIABLE: msgspec.json.encode(brief).decode()}
+    return {DEVICES_VARIABLE: to_json(brief).decode()}
 
 
 def holdings() -> Devices:
-    return msgspec.json.decode(os.environ.get(DEVICES_VARIABLE, "{}"), type=Devices)
+    return from_json(os.environ.get(DEVICES_VARIABLE, "{}"), Devices)

@@ -1,1 +1,4 @@
-"""The master: a deterministic core, a store, and the one loop that joins them to the network."""
+"""The master process. `server` opens the sockets, and `leader` runs the main loop.
+
+This package may import `gpuyard.driver`, `gpuyard.wire` and `gpuyard.model`.
+"""

@@ -15,8 +15,8 @@ from gpuyard.model.errors import GpuyardError, NotLeading, Unavailable
 from gpuyard.model.settings import Settings
 from gpuyard.wire.codec import Decoder, Malformed
 from gpuyard.wire.listener import Listener, Peer
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, replies, requests
+from gpuyard.wire.messages.refusal import Refusal
 
 from .api.change_feed import ChangeFeed
 from .api.client_requests import ClientRequests
@@ -46,7 +46,7 @@ LEAST_PAUSE_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 0.5, 30.0
 MAX_BUGS_IN_A_ROW = 3
 _FAILED = "the master failed ({!r}); its log has more"
 
-_decode = Decoder[rq.Request | control.FromWorker](rq.Request | control.FromWorker)
+_decode = Decoder[requests.Request | control.FromWorker](requests.Request | control.FromWorker)
 
 
 class Leader:
@@ -57,7 +57,7 @@ class Leader:
         wire: Listener,
         settings: Settings,
         read_settings: Callable[[], Settings],
-        info: Callable[[], rq.ClusterInfo],
+        info: Callable[[], replies.ClusterInfo],
     ) -> None:
         self._store, self._keyring, self._wire, self._info = store, keyring, wire, info
         self._settings, self._read_settings = settings, read_settings
@@ -92,15 +92,21 @@ class Leader:
         for app in cluster.apps.values():
             if app.containers:
                 keyring.app_token(app.record)
-        shared = cluster, keyring, outbox, self._wire
-        self._desk = ClientRequests(
-            *(cluster, store, keyring, self._files, outbox),
-            *(
-                WorkerConnections(*shared, self._relays),
-                Watches(*shared),
-                ChangeFeed(cluster, store, keyring, outbox),
-            ),
-            *(self._info, lambda: queues_of(self._read_settings()), self._rate),
+        self._workers = WorkerConnections(cluster, keyring, outbox, self._wire, self._relays)
+        self._watches = Watches(cluster, keyring, outbox, self._wire)
+        self._feed = ChangeFeed(cluster, store, keyring, outbox)
+        self._clients = ClientRequests(
+            cluster=cluster,
+            store=store,
+            keyring=keyring,
+            files=self._files,
+            outbox=outbox,
+            workers=self._workers,
+            watches=self._watches,
+            feed=self._feed,
+            info=self._info,
+            read_queues=lambda: queues_of(self._read_settings()),
+            rate=self._rate,
         )
         self._sweep: Iterator[None] = iter(())
         self._sweep_at = 0.0
@@ -117,9 +123,9 @@ class Leader:
         self._set_clock()
         if self.cluster.read_only and self.cluster.now >= self._retry_at:
             self._try_writing()
-        self._desk.fleet.tick()
-        self._desk.watches.tick()
-        self._desk.feed.tick()
+        self._workers.tick()
+        self._watches.tick()
+        self._feed.tick()
         if self._abandoned:  # the cluster that was in memory before a failed save
             self._abandoned = False
             gc.collect()
@@ -150,17 +156,17 @@ class Leader:
                 self._outbox.reply(peer, ref, REVOKED)
                 return
             roles.check(who.role, message)
-            if isinstance(message, rq.Change) and self._worth_trying_now():
+            if isinstance(message, requests.Change) and self._worth_trying_now():
                 self._try_writing()  # Whoever has just made room need not sit out the pause.
             if isinstance(message, control.FromWorker):
-                self._desk.fleet.handle(Call(peer, ref, who), message)
+                self._workers.handle(Call(peer, ref, who), message)
             else:
-                self._desk.handle(Call(peer, ref, who), message)
+                self._clients.handle(Call(peer, ref, who), message)
         except GpuyardError as error:
             ref = error.ref if isinstance(error, Malformed) else ref
-            self._outbox.reply(peer, ref, rq.Refusal.of(error))
+            self._outbox.reply(peer, ref, Refusal.of(error))
         except Exception as error:  # our bug, and nobody's message may stop the master
-            refusal = rq.Refusal(_FAILED.format(error))
+            refusal = Refusal(_FAILED.format(error))
             self._outbox.reply(
                 peer, ref, control.Resync() if isinstance(message, control.FromWorker) else refusal
             )
@@ -185,7 +191,7 @@ class Leader:
         cluster = self.cluster
         if cluster.read_only:
             cluster.take_effects()
-            self._desk.fleet.dispatch(Effects())
+            self._workers.dispatch(Effects())
             return False
         timeouts.advance(cluster)
         scheduler.schedule(cluster)
@@ -196,14 +202,25 @@ class Leader:
             self._store.save(effects, tokens, self._clock.reading())
             self._saved_at = cluster.now
         self._outbox.kept_promises()
-        self._desk.fleet.dispatch(effects)
-        self._desk.saved(effects)
+        self._workers.dispatch(effects)
+        self._after_commit(effects)
         if log.isEnabledFor(logging.INFO):
             for note in effects.notes:
                 log.info("%s", note.text)
             for entry in effects.audit:
                 log.info("%s: %s %s %r", entry.user, entry.action, entry.app or "", entry.detail)
         return bool(cluster.effects.apps)
+
+    def _after_commit(self, effects: Effects) -> None:
+        self._clients.unsaved_keys.clear()
+        self._watches.saved(effects)
+        self._feed.saved(effects)
+        for app in effects.apps.values():
+            if app.record.state.ended:
+                self._keyring.drop_app_token(app.id)
+                # An application and its groups refer to each other. Break that cycle, so that the
+                # memory is freed without garbage collection.
+                app.groups = {}
 
     def _start_over(self, error: Exception) -> None:
         ours = not isinstance(error, GpuyardError)
@@ -243,11 +260,11 @@ class Leader:
         self._reload()  # so that every deadline starts afresh, and every worker reports again
 
     def _reload(self) -> None:
-        before = self._desk
-        before.watches.release(lambda _: True)  # so that drivers attach again at once
-        before.fleet.dismiss()
+        old_clients, old_feed = self._clients, self._feed
+        self._watches.release(lambda _: True)  # so that drivers attach again at once
+        self._workers.dismiss()
         with suppress(NotLeading):  # then this term is over, and nothing more is saved or sent
             self._recover(self.cluster.queues)
-        before.cluster = self.cluster  # answers that are held must show what is on disk
-        self._desk.feed.take_over(before.feed)
+        old_clients.cluster = self.cluster  # answers that are held must show what is on disk
+        self._feed.take_over(old_feed)
         self._abandoned = True

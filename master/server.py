@@ -23,7 +23,8 @@ from gpuyard.wire.codec import MAX_MESSAGE_BYTES
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
 from gpuyard.wire.machine import this_machine
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies
+from gpuyard.wire.messages.refusal import Refusal
 
 from .auth.keyring import Keyring
 from .core.config import Config, queues_of
@@ -93,9 +94,11 @@ class Master:
     def _urls_from_here(self) -> str:
         return format_url(self._bound.as_seen_from_here(), *parse_url(self._all_urls())[1:])
 
-    def _info(self) -> rq.ClusterInfo:
+    def _info(self) -> replies.ClusterInfo:
         local = is_loopback(self._bound.host)
-        return rq.ClusterInfo(self._all_urls(), Role.ADMIN, None, local, self._spark, self.web_url)
+        return replies.ClusterInfo(
+            self._all_urls(), Role.ADMIN, None, local, self._spark, self.web_url
+        )
 
     def _save_local_identity(self) -> None:
         """Tokens are only added here, so a standby may do this too."""
@@ -193,7 +196,7 @@ class Master:
         if self._leader:
             self._leader.receive(peer, frames)
         else:
-            self._wire.send(peer.route, rq.Refusal.of(NotLeading(self._store.db.standing())))
+            self._wire.send(peer.route, Refusal.of(NotLeading(self._store.db.standing())))
 
 
 def _unix_login() -> str:

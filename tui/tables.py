@@ -7,6 +7,7 @@ from rich.text import Text
 from gpuyard.driver.host.notices import printable
 from gpuyard.model.devices import GPU
 from gpuyard.model.spec import EXECUTOR
+from gpuyard.model.states import label
 from gpuyard.model.units import format_duration, format_size
 from gpuyard.model.views import (
     AppSummary,
@@ -47,7 +48,7 @@ STYLES = {
 
 
 def _state(state: str) -> Text:
-    return Text(state, style=STYLES.get(state, ""))
+    return Text(label(state), style=STYLES.get(state, ""))
 
 
 def _when(at: float) -> str:
@@ -63,7 +64,7 @@ def _elapsed(app: AppSummary) -> str:
 
 
 def _counts(app: AppSummary) -> str:
-    return ", ".join(f"{count:,} {state}" for state, count in (app.elements or {}).items())
+    return ", ".join(f"{count:,} {label(state)}" for state, count in (app.elements or {}).items())
 
 
 def apps(rows: list[AppSummary], if_none: str) -> None:
@@ -105,7 +106,7 @@ def status(app: AppView) -> None:
             "Submitted": _when(app.submitted_at),
             "Started": app.started_at and _when(app.started_at),
             "Ended": app.ended_at and f"{_when(app.ended_at)}, after {_elapsed(app)}",
-            "History": " > ".join(step.state for step in app.history),
+            "History": " > ".join(label(step.state) for step in app.history),
             "Folder": mains and not app.elements and f"{mains[-1].worker}:{mains[-1].folder}",
         }
     )

@@ -1,1 +1,4 @@
-"""The worker: it finds devices, offers them to the master, and has keepers run containers."""
+"""The worker daemon, which runs on each machine, and the small programs that it starts.
+
+This package may import `gpuyard.driver`, `gpuyard.wire` and `gpuyard.model`.
+"""

@@ -25,16 +25,16 @@ from gpuyard.wire.home import Contact
 from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages import control
-from gpuyard.wire.messages.requests import (
+from gpuyard.wire.messages.refusal import Refusal
+from gpuyard.wire.messages.relayed import (
     CloseChannel,
     OpenChannel,
-    Ping,
     ReadChannel,
     ReadHistory,
     ReadLog,
-    Refusal,
     WriteChannel,
 )
+from gpuyard.wire.messages.replies import Ping
 from gpuyard.wire.session import explain
 
 from .containers.availability import Availability, most_containers

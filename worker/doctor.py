@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
 from gpuyard.driver.client.client import Client
@@ -19,6 +18,7 @@ from gpuyard.driver.host import processes
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU, Device, Health
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.json import from_json
 from gpuyard.model.settings import Settings
 from gpuyard.model.units import format_size, plural
 from gpuyard.wire import home
@@ -105,7 +105,7 @@ def _nvml(settings: Settings) -> Generator[Finding, None, tuple[Device, ...]]:
         how = "hangs" if done.exit_code is None else f"crashes: {done.stderr.strip()[-200:]}"
         yield Finding("NVML", "problem", f"it {how}", "see `dmesg`; a reboot usually ends that")
         return ()
-    first, last = (msgspec.json.decode(line, type=Sample) for line in (lines[0], lines[-1]))
+    first, last = (from_json(line, Sample) for line in (lines[0], lines[-1]))
     if first.no_driver:
         fix = "install the driver; or, for another vendor, name a discovery script"
         yield Finding("NVML", "warning", "no NVIDIA driver, so this worker offers no GPU", fix)

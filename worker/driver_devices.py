@@ -2,14 +2,13 @@
 
 import sys
 
-import msgspec
-
 from gpuyard.driver.client.client_mode import Found
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.json import from_json, to_json
 from gpuyard.model.settings import Settings
-from gpuyard.model.text import replaced, unpacked
+from gpuyard.model.text import unpacked
 
 from .devices import discovery
 from .devices.probe import NVML_PROGRAM, run_bounded
@@ -25,7 +24,7 @@ def find(settings: Settings) -> Found:
         # A failure here is no error yet: a worker on this host may have the devices to give.
         probed = run_bounded(NVML_PROGRAM, settings[keys.DISCOVERY_TIMEOUT])
         if probed.exit_code == 0:
-            sample = msgspec.json.decode(probed.stdout.splitlines()[-1], type=Sample)
+            sample = from_json(probed.stdout.splitlines()[-1], Sample)
             devices[GPU], names = tuple(sample.devices or ()), sample.names
     if GPU in devices:
         devices[GPU] = discovery.visible(devices[GPU], names)
@@ -34,7 +33,7 @@ def find(settings: Settings) -> Found:
 
 if __name__ == "__main__":
     try:
-        found = find(Settings(unpacked(msgspec.json.decode(sys.stdin.buffer.read()))))
+        found = find(Settings(unpacked(from_json(sys.stdin.buffer.read(), dict[str, str]))))
     except GpuyardError as error:
         found = Found(error=str(error))
-    sys.stdout.buffer.write(msgspec.json.encode(replaced(found)))
+    sys.stdout.buffer.write(to_json(found))

@@ -12,11 +12,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import pynvml as nvml
 from msgspec.structs import replace
 
 from gpuyard.model.devices import Device, GpuProcess, Reading
+from gpuyard.model.json import to_json
 
 from .devices.sample import Sample, Vitals
 
@@ -240,7 +240,7 @@ def watch(handles: dict[str, Handle], interval_s: float, incomplete: bool) -> No
 
 
 def _emit(sample: Sample) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(sample) + b"\n")
+    sys.stdout.buffer.write(to_json(sample) + b"\n")
     sys.stdout.buffer.flush()
 
 

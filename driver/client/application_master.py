@@ -21,7 +21,8 @@ from gpuyard.model.text import unpacked
 from gpuyard.model.views import Capacity, ContainerView
 from gpuyard.wire.address import Address, is_loopback, route_to
 from gpuyard.wire.home import find_contact
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S, MAX_REASON, PAGE_ROWS
 from gpuyard.wire.session import FOREVER
 
 from .. import task
@@ -78,19 +79,19 @@ class Container:
             cwd := options.get("cwd") or ""
         ):
             program = replace(program, cwd=os.fsencode(cwd) or None)  # a folder of its own
-        master._tell(rq.StartContainer(master.app_id, master.attempt, self.id, program))
+        master._tell(requests.StartContainer(master.app_id, master.attempt, self.id, program))
         self._started = True
 
     def stop(self, grace: float | str | None = None) -> None:
         """Also gives back a grant that was never started. A completion follows."""
         master, grace_s = self._master, job_spec.optional_duration(grace)
-        master._tell(rq.StopContainer(master.app_id, master.attempt, self.id, grace_s))
+        master._tell(requests.StopContainer(master.app_id, master.attempt, self.id, grace_s))
 
     release = stop
 
     def status(self) -> ContainerView:
-        request = rq.ListContainers(self._master.app_id, self.view.serial - 1, limit=1)
-        self.view = self._master.client.call(request, rq.Containers, FOREVER).rows[0]
+        request = requests.ListContainers(self._master.app_id, self.view.serial - 1, limit=1)
+        self.view = self._master.client.call(request, replies.Containers, FOREVER).rows[0]
         return self.view
 
     def logs(self, stream: str = "stdout") -> str:
@@ -152,7 +153,7 @@ class ApplicationMaster:
                 self.app_id, self.attempt = self._attached.watcher.app_id, 1
             self.report(tracking_url=tracking_url)
             with self.client.session(FOREVER) as session:
-                spec = session.call(rq.GetDriverSetup(self.app_id), rq.DriverSetup).spec
+                spec = session.call(requests.GetDriverSetup(self.app_id), replies.DriverSetup).spec
                 assert session.peer
                 self._leader = session.peer
             self.conf, self._shipped = unpacked(spec.conf) | settings.text, spec.shipped
@@ -237,7 +238,7 @@ class ApplicationMaster:
         """Waits for events, through any restart of the master. Empty if the time runs out."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
-            events, more = self._read(min(rq.LONG_POLL_S, max(0, deadline - time.monotonic())))
+            events, more = self._read(min(LONG_POLL_S, max(0, deadline - time.monotonic())))
             if events or (not more and time.monotonic() >= deadline):
                 return events
 
@@ -252,22 +253,22 @@ class ApplicationMaster:
             raise BadInput(f"progress runs from 0 to 1, and {progress} is outside that")
         if tracking_url and not re.fullmatch(r"https?://[!-~]{1,2000}", tracking_url):
             raise BadInput(f"{tracking_url!r} is not an http:// or https:// URL")
-        self._tell(rq.Announce(self.app_id, self.attempt, progress, tracking_url))
+        self._tell(requests.Announce(self.app_id, self.attempt, progress, tracking_url))
 
     def finish(self, status: str = "FINISHED", diagnostics: str | None = None) -> None:
         """Stops whatever still runs. `status` is FINISHED, FAILED or KILLED."""
         named = status.upper().replace("SUCCEEDED", "FINISHED")
         state: Any = AppState(keys.choice("FINISHED", "FAILED", "KILLED")(named))
         if not self._finished:
-            text = diagnostics and printable(diagnostics)[: rq.MAX_REASON]
-            request = rq.Conclude(self.app_id, self.attempt, state, text)
-            self.client.call(request, rq.AppStatus, FOREVER)
+            text = diagnostics and printable(diagnostics)[:MAX_REASON]
+            request = requests.Conclude(self.app_id, self.attempt, state, text)
+            self.client.call(request, replies.AppStatus, FOREVER)
             self._finished = True
             if self._attached:
                 self._attached.await_end()
 
-    def _tell(self, request: rq.Request) -> rq.AppStatus:
-        status = self.client.call(request, rq.AppStatus, FOREVER)
+    def _tell(self, request: requests.Request) -> replies.AppStatus:
+        status = self.client.call(request, replies.AppStatus, FOREVER)
         if status.app.over:
             self._finished = True
             raise GpuyardError(status.app.over)
@@ -279,12 +280,14 @@ class ApplicationMaster:
 
     def _want(self, group: GroupSpec, more: int) -> None:
         group = replace(group, count=self._granted.get(group.name, 0) + more)
-        granted = self._tell(rq.Demand(self.app_id, self.attempt, group)).granted
+        granted = self._tell(requests.Demand(self.app_id, self.attempt, group)).granted
         self._asks[group.name] = replace(group, count=max(granted, group.count or 0))
 
     def _read(self, wait_s: float) -> tuple[list[Event], bool]:
         """One page of news, and whether there is more."""
-        news = self.client.call(rq.GetNews(self.app_id, self._seen, wait_s), rq.News, FOREVER)
+        news = self.client.call(
+            requests.GetNews(self.app_id, self._seen, wait_s), replies.News, FOREVER
+        )
         if news.over:
             self._finished = True
             raise GpuyardError(news.over)
@@ -305,4 +308,4 @@ class ApplicationMaster:
             events += (Event(kind, container) for kind in fresh)
             if ended:
                 del self.containers[view.id]
-        return events, len(news.containers) == rq.PAGE_ROWS
+        return events, len(news.containers) == PAGE_ROWS

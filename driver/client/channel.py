@@ -11,7 +11,7 @@ from gpuyard.model.errors import BadInput, GpuyardError, Unavailable
 from gpuyard.model.spec import Window
 from gpuyard.model.states import ContainerState
 from gpuyard.model.views import ContainerView
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed
 from gpuyard.wire.session import FOREVER
 
 from ..host.notices import notify
@@ -31,7 +31,7 @@ class Channel:
         self._written = 0
         self.exit_code: int | None = None
 
-    def _call(self, request: rq.Talk, expected: type[R]) -> R:
+    def _call(self, request: relayed.ChannelRequest, expected: type[R]) -> R:
         while True:
             try:
                 return self._client.call(request, expected, FOREVER)
@@ -40,18 +40,22 @@ class Channel:
 
     def run(self, argv: Sequence[str], size: Window | None, term: str | None) -> None:
         words = tuple(map(os.fsencode, argv))
-        self._client.call(rq.OpenChannel(*self._where, words, None, size, term), rq.Written)
+        self._client.call(
+            relayed.OpenChannel(*self._where, words, None, size, term), relayed.Written
+        )
 
     def connect(self, port: int) -> None:
-        self._client.call(rq.OpenChannel(*self._where, port=port), rq.Written)
+        self._client.call(relayed.OpenChannel(*self._where, port=port), relayed.Written)
 
     def write(self, data: bytes) -> bool:
         """Empty data ends the input. False once no more is taken."""
         at = self._written
         self._written += len(data)
         while True:
-            request = rq.WriteChannel(*self._where, at, data, not data, None, WAIT_S)
-            if (reply := self._call(request, rq.Written)).closed or reply.offset >= self._written:
+            request = relayed.WriteChannel(*self._where, at, data, not data, None, WAIT_S)
+            if (
+                reply := self._call(request, relayed.Written)
+            ).closed or reply.offset >= self._written:
                 return bool(data) and not reply.closed
 
     def copy_from(self, descriptor: int, on_end: Callable[[], object] | None = None) -> None:
@@ -72,19 +76,19 @@ class Channel:
 
     def resize(self, size: Window) -> None:
         with suppress(GpuyardError):
-            self._call(rq.WriteChannel(*self._where, 1 << 48, size=size), rq.Written)
+            self._call(relayed.WriteChannel(*self._where, 1 << 48, size=size), relayed.Written)
 
     def read(self) -> Iterator[tuple[bytes, bytes]]:
         """Its stdout and stderr, until it ends."""
         offsets, ended = (0, 0), False
         while not ended:
-            data = self._call(rq.ReadChannel(*self._where, offsets, WAIT_S), rq.LogData)
+            data = self._call(relayed.ReadChannel(*self._where, offsets, WAIT_S), relayed.LogData)
             offsets, ended, self.exit_code = data.offsets, data.ended, data.exit_code
             yield data.streams
 
     def close(self) -> None:
         with suppress(GpuyardError):
-            self._client.call(rq.CloseChannel(*self._where), rq.Written)
+            self._client.call(relayed.CloseChannel(*self._where), relayed.Written)
 
 
 def _hung_up(terminal: int) -> bool:

@@ -14,7 +14,7 @@ from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Shipped
-from gpuyard.model.states import AppState, Role, parse_app_id, parse_id
+from gpuyard.model.states import AppState, Role, label, parse_app_id, parse_id
 from gpuyard.model.text import escaped
 from gpuyard.model.views import (
     AppSummary,
@@ -33,7 +33,8 @@ from gpuyard.model.views import (
     WorkerView,
 )
 from gpuyard.wire.home import Contact, find_contact
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed, replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S, PAGE_ROWS
 from gpuyard.wire.session import FOREVER, PATIENCE_S, Session, expect
 from gpuyard.wire.tokens import KeyPair, Token
 
@@ -146,10 +147,10 @@ class Client:
 
     def new_application(self) -> NewApplication:
         """An id for `submit` or `run`, good for a day, along with the cluster's capacity."""
-        return self.call(rq.ReserveId(), rq.Reserved).new
+        return self.call(requests.ReserveId(), replies.Reserved).new
 
     def capacity(self) -> Capacity:
-        return self.call(rq.GetCapacity(), rq.CapacityReport).capacity
+        return self.call(requests.GetCapacity(), replies.CapacityReport).capacity
 
     def start_service(
         self,
@@ -171,61 +172,72 @@ class Client:
         from .service import Service
 
         refuse_empty(name=name)
-        return Service(self, self.call(rq.ListServices(name), rq.Services).rows[0])
+        return Service(self, self.call(requests.ListServices(name), replies.Services).rows[0])
 
     def services(self) -> list[ServiceView]:
         from .service import as_seen_by
 
-        return [as_seen_by(self, row) for row in self.call(rq.ListServices(), rq.Services).rows]
+        return [
+            as_seen_by(self, row)
+            for row in self.call(requests.ListServices(), replies.Services).rows
+        ]
 
     def app(self, app_id: int | str) -> "App":
         return App(self, self.status(app_id))
 
     def status(self, app_id: int | str) -> AppView:
         number, index = parse_id(app_id)
-        return self.call(rq.GetApp(number, index=index), rq.AppStatus).app
+        return self.call(requests.GetApp(number, index=index), replies.AppStatus).app
 
     def why(self, app_id: int | str) -> WhyView:
-        return self.call(rq.Why(*parse_id(app_id)), rq.Explanation).why
+        return self.call(requests.Why(*parse_id(app_id)), replies.Explanation).why
 
     def apps(self, all: bool = False) -> list[AppSummary]:
         """Those that wait or run; with `all`, the ended too."""
         rows: list[AppSummary] = []
         while True:
-            page = self.call(rq.ListApps(all, int(rows[-1].id) if rows else 0), rq.Apps).rows
+            page = self.call(
+                requests.ListApps(all, int(rows[-1].id) if rows else 0), replies.Apps
+            ).rows
             rows += page
-            if len(page) < rq.PAGE_ROWS:
+            if len(page) < PAGE_ROWS:
                 return rows
 
-    def elements(self, app_id: int | str, state: AppState | None = None) -> Iterator[AppSummary]:
+    def elements(self, app_id: int | str, state: str | None = None) -> Iterator[AppSummary]:
         """An array's, in order and a page at a time. Given `42.500`, from that one on."""
         number, start = parse_id(app_id)
+        try:
+            wanted = AppState(state) if state else None
+        except ValueError:
+            raise BadInput(f"{state!r} is not a state; use one of {', '.join(AppState)}") from None
         while True:
-            page = self.call(rq.ListElements(number, start or 0, state), rq.Apps).rows
+            page = self.call(requests.ListElements(number, start or 0, wanted), replies.Apps).rows
             yield from page
-            if len(page) < rq.PAGE_ROWS:
+            if len(page) < PAGE_ROWS:
                 return
             start = (parse_id(page[-1].id)[1] or 0) + 1
 
     def queues(self, reload: bool = False) -> list[QueueView]:
         """With `reload`, an admin has the master read its properties file again first."""
-        return self.call(rq.ReloadQueues() if reload else rq.ListQueues(), rq.Queues).rows
+        return self.call(
+            requests.ReloadQueues() if reload else requests.ListQueues(), replies.Queues
+        ).rows
 
     def usage(self, since: float = 0, until: float | None = None) -> list[UsageView]:
         """GPU-hours by user and queue, between two times in epoch seconds."""
-        rows = self._all_pages(rq.GetUsage(since, until), rq.Usages)
+        rows = self._all_pages(requests.GetUsage(since, until), replies.Usages)
         return sorted(rows, key=lambda row: -row.gpu_hours)
 
     def workers(self) -> list[WorkerView]:
-        return self._all_pages(rq.ListWorkers(), rq.Workers)
+        return self._all_pages(requests.ListWorkers(), replies.Workers)
 
     def gpus(self) -> list[GpuView]:
-        return self._all_pages(rq.ListGpus(), rq.Gpus)
+        return self._all_pages(requests.ListGpus(), replies.Gpus)
 
     def _all_pages(
         self,
-        request: rq.GetUsage | rq.ListWorkers | rq.ListGpus,
-        expected: type[rq.Usages | rq.Workers | rq.Gpus],
+        request: requests.GetUsage | requests.ListWorkers | requests.ListGpus,
+        expected: type[replies.Usages | replies.Workers | replies.Gpus],
     ) -> list[Any]:
         rows: list[Any] = []
         after: str | None = ""
@@ -240,12 +252,12 @@ class Client:
         """It gets no new work. With a `deadline`, what still runs after that long is stopped."""
         refuse_empty(worker=worker)
         within_s = optional_duration(deadline)
-        return self.call(rq.Drain(worker, reason, within_s), rq.Workers).rows[0]
+        return self.call(requests.Drain(worker, reason, within_s), replies.Workers).rows[0]
 
     def resume(self, worker: str, gpus: Sequence[str | int] = ()) -> WorkerView:
         """Ends a drain, and lifts the faults of its GPUs; or only those of `gpus`."""
         refuse_empty(worker=worker, gpus=gpus)
-        return self.call(rq.Resume(worker, tuple(map(str, gpus))), rq.Workers).rows[0]
+        return self.call(requests.Resume(worker, tuple(map(str, gpus))), replies.Workers).rows[0]
 
     def create_token(
         self, user: str | None = None, *, admin: bool = False, worker: bool = False
@@ -256,24 +268,24 @@ class Client:
             raise BadInput("a token is either for a user (--user NAME [--admin]) or --worker")
         role = Role.WORKER if worker else Role.ADMIN if admin else Role.USER
         holder = KeyPair()
-        self.call(rq.CreateToken(holder.public_text, role, user), rq.Tokens)
+        self.call(requests.CreateToken(holder.public_text, role, user), replies.Tokens)
         return Token(self.contact.token.server_key, holder).reveal()
 
     def tokens(self) -> list[TokenView]:
-        return self.call(rq.ListTokens(), rq.Tokens).rows
+        return self.call(requests.ListTokens(), replies.Tokens).rows
 
     def revoke_token(self, which: str) -> list[TokenView]:
         """One token by its id, or all of a user's by their name."""
         refuse_empty(which=which)
-        return self.call(rq.RevokeToken(which), rq.Tokens).rows
+        return self.call(requests.RevokeToken(which), replies.Tokens).rows
 
     def audit(self, limit: int = 100) -> list[AuditEntry]:
-        return self.call(rq.ListAudit(limit), rq.Audit).rows
+        return self.call(requests.ListAudit(limit), replies.Audit).rows
 
     # What follows serves gpuyard's own drivers and commands.
 
-    def info(self) -> rq.ClusterInfo:
-        return self.call(rq.Hello(), rq.ClusterInfo)
+    def info(self) -> replies.ClusterInfo:
+        return self.call(requests.Hello(), replies.ClusterInfo)
 
     @contextmanager
     def session(self, patience_s: float = PATIENCE_S) -> Iterator[Session]:
@@ -295,18 +307,22 @@ class Client:
             else:
                 self._idle.append(session)
 
-    def call(self, request: rq.Request, expected: type[R], patience_s: float = PATIENCE_S) -> R:
+    def call(
+        self, request: requests.Request, expected: type[R], patience_s: float = PATIENCE_S
+    ) -> R:
         with self.session(patience_s) as session:
             return session.call(request, expected)
 
     def outline(self, app_id: int | str) -> Outline:
-        return self.call(rq.GetOutline(parse_app_id(app_id)), rq.Outlined).outline
+        return self.call(requests.GetOutline(parse_app_id(app_id)), replies.Outlined).outline
 
     def read_log(self, container_id: str, stream: str) -> bytes:
         which, offsets, chunks = _stream_number(stream), [1 << 48, 1 << 48], []
         offsets[which] = 0
         while True:
-            data = self.call(rq.ReadLog(container_id, (offsets[0], offsets[1])), rq.LogData)
+            data = self.call(
+                relayed.ReadLog(container_id, (offsets[0], offsets[1])), relayed.LogData
+            )
             chunks.append(data.streams[which])
             offsets[which] = data.offsets[which]
             if data.caught_up:
@@ -323,9 +339,9 @@ class Client:
     ) -> "App":
         refuse_empty(key=key, id=id)
         chosen_key = escaped(key) if key else f"id {id}" if id else _new_key()
-        request = rq.Submit(chosen_key, spec, id, brief)
+        request = requests.Submit(chosen_key, spec, id, brief)
         try:
-            view = self.call(request, rq.AppStatus, SUBMIT_PATIENCE_S).app
+            view = self.call(request, replies.AppStatus, SUBMIT_PATIENCE_S).app
         except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
             if key is None and self._reached:
                 self._retract(request.key)
@@ -336,7 +352,7 @@ class Client:
 
     def _retract(self, key: str) -> None:
         try:
-            self.call(rq.Retract(key), object)
+            self.call(requests.Retract(key), object)
         except GpuyardError:
             notify("interrupted while submitting; see `gpuyard apps` for whether it got through")
 
@@ -378,33 +394,35 @@ class App:
         with self.client.session(FOREVER) as session:
             while not self.view.state.ended:
                 left_s = max(0, deadline - time.monotonic())
-                wait_s = rq.LONG_POLL_S if left_s else 0
+                wait_s = LONG_POLL_S if left_s else 0
                 session.post(
-                    rq.GetApp(self._number, self.view.version, wait_s, False, self._index, True)
+                    requests.GetApp(
+                        self._number, self.view.version, wait_s, False, self._index, True
+                    )
                 )
                 if answer := session.take(left_s or 1):
-                    self.view = expect(answer[1], rq.AppStatus).app
+                    self.view = expect(answer[1], replies.AppStatus).app
                 if time.monotonic() >= deadline and not self.view.state.ended:
-                    raise TimeoutError(f"application {self.id} is still {self.view.state}")
+                    raise TimeoutError(f"application {self.id} is still {label(self.view.state)}")
         return self.status() if self.view.launched > len(self.view.containers) else self.view
 
     def await_change(self) -> AppView:
-        request = rq.GetApp(
-            self._number, self.view.version, rq.LONG_POLL_S, False, self._index, True
+        request = requests.GetApp(
+            self._number, self.view.version, LONG_POLL_S, False, self._index, True
         )
-        self.view = self.client.call(request, rq.AppStatus, FOREVER).app
+        self.view = self.client.call(request, replies.AppStatus, FOREVER).app
         return self.view
 
     def set_priority(self, priority: int) -> AppView:
         self.view = self.client.call(
-            rq.SetPriority(parse_app_id(self.id), priority), rq.AppStatus
+            requests.SetPriority(parse_app_id(self.id), priority), replies.AppStatus
         ).app
         return self.view
 
     def kill(self, grace: float | str | None = None) -> AppView:
         """Returns once the kill is on disk; `wait` tells when the processes are gone."""
-        request = rq.Kill(self._number, optional_duration(grace), self._index)
-        self.view = self.client.call(request, rq.AppStatus).app
+        request = requests.Kill(self._number, optional_duration(grace), self._index)
+        self.view = self.client.call(request, replies.AppStatus).app
         return self.view
 
     def output(self, *, follow: bool = False, container: str | None = None) -> Iterator[Output]:

@@ -7,19 +7,20 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-import msgspec
 from msgspec import Struct
 
 from gpuyard.model import keys
 from gpuyard.model.devices import Devices
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.json import from_json, to_json
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import DRIVER, Ask, Attachment, GroupSpec, Shipped
 from gpuyard.model.states import AppState
 from gpuyard.model.text import packed
 from gpuyard.model.views import AppView
 from gpuyard.wire.address import host_id
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S
 from gpuyard.wire.session import FOREVER, Session, expect
 
 from ..host.notices import notify
@@ -65,14 +66,14 @@ class Watcher:
             session.patience_s = FOREVER
             while not (self._stopped or self.error or self.view.state.ended):
                 session.post(
-                    rq.GetApp(self.app_id, self.view.version, rq.LONG_POLL_S, attach, brief=True)
+                    requests.GetApp(self.app_id, self.view.version, LONG_POLL_S, attach, brief=True)
                 )
                 try:
                     answer = None
                     while answer is None and not self._stopped:
                         answer = session.take(timeout_s=1)
                     if answer:
-                        self.view = expect(answer[1], rq.AppStatus).app
+                        self.view = expect(answer[1], replies.AppStatus).app
                 except GpuyardError as error:
                     self.error = error
                 with self._changed:
@@ -102,7 +103,7 @@ class Attached:
             self.watcher.stop()
             raise
 
-    def _await_devices(self) -> rq.DriverSetup:
+    def _await_devices(self) -> replies.DriverSetup:
         watcher, said = self.watcher, None
         while not watcher.over and watcher.view.state is not AppState.RUNNING:
             seen = watcher.view
@@ -112,7 +113,7 @@ class Attached:
         if watcher.over:
             raise GpuyardError(watcher.over)
         return self._client.call(
-            rq.GetDriverSetup(watcher.app_id), rq.DriverSetup, FINISH_PATIENCE_S
+            requests.GetDriverSetup(watcher.app_id), replies.DriverSetup, FINISH_PATIENCE_S
         )
 
     def finish(self, exit_code: int, reason: str | None = None) -> AppView:
@@ -120,8 +121,8 @@ class Attached:
         watcher = self.watcher
         try:
             if not watcher.over:
-                request = rq.Finish(watcher.app_id, exit_code, reason)
-                self._client.call(request, rq.AppStatus, FINISH_PATIENCE_S)
+                request = requests.Finish(watcher.app_id, exit_code, reason)
+                self._client.call(request, replies.AppStatus, FINISH_PATIENCE_S)
             self.await_end()
         except GpuyardError as error:
             notify(f"warning: the end of application {self.app.id} was not recorded: {error}")
@@ -138,12 +139,12 @@ def _discover(settings: Settings) -> Found:
     """In a child process, like all that touches NVML or runs a script."""
     child = subprocess.run(
         [sys.executable, "-P", "-m", "gpuyard.worker.driver_devices"],
-        input=msgspec.json.encode(packed(settings.text)),
+        input=to_json(packed(settings.text)),
         stdout=subprocess.PIPE,
     )
     if child.returncode:
         raise GpuyardError("looking for the driver's own devices failed; see above")
-    found = msgspec.json.decode(child.stdout, type=Found)
+    found = from_json(child.stdout, Found)
     if found.error:
         raise GpuyardError(found.error)
     return found

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from gpuyard.model.errors import Unavailable
 from gpuyard.model.states import parse_id
 from gpuyard.model.views import AppView, ContainerView
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed, replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S, PAGE_ROWS
 from gpuyard.wire.session import Session, expect
 
 MAX_READS = 256
@@ -48,27 +49,29 @@ def events(
     Reads are by offset, so a restart of the master or a worker neither drops nor repeats a byte.
     """
     app_id, index = parse_id(view.id)
-    wait_s = rq.LONG_POLL_S if to_the_end else 0
+    wait_s = LONG_POLL_S if to_the_end else 0
     unread: dict[str, _Log] = {}
     reading: dict[int, _Log] = {}
     listed, listing_to = after, view.launched  # serial numbers
     watching = None
-    listing: int | None = session.post(rq.ListContainers(app_id, after, index))
+    listing: int | None = session.post(requests.ListContainers(app_id, after, index))
     while True:
         for log in unread.values():
             if not log.asked and len(reading) < MAX_READS:
                 log.asked = True
-                reading[session.post(rq.ReadLog(log.container.id, log.offsets, wait_s, tail))] = log
+                reading[
+                    session.post(relayed.ReadLog(log.container.id, log.offsets, wait_s, tail))
+                ] = log
             if log.container.state.ended or not to_the_end or len(reading) >= MAX_READS:
                 break  # what is over is shown whole, and in order
-        if listing is None and listed < view.launched and len(unread) < rq.PAGE_ROWS:
+        if listing is None and listed < view.launched and len(unread) < PAGE_ROWS:
             listing, listing_to = (
-                session.post(rq.ListContainers(app_id, listed, index)),
+                session.post(requests.ListContainers(app_id, listed, index)),
                 view.launched,
             )
         if to_the_end and watching is None and not view.state.ended:
             watching = session.post(
-                rq.GetApp(app_id, view.version, wait_s, index=index, brief=True)
+                requests.GetApp(app_id, view.version, wait_s, index=index, brief=True)
             )
         if not unread and watching is None and listing is None:
             return
@@ -76,19 +79,19 @@ def events(
         assert answer
         ref, reply = answer
         if ref == watching:
-            watching, view = None, expect(reply, rq.AppStatus).app
+            watching, view = None, expect(reply, replies.AppStatus).app
             yield view
         elif ref == listing:
-            listing, rows = None, expect(reply, rq.Containers).rows
+            listing, rows = None, expect(reply, replies.Containers).rows
             unread |= {c.id: _Log(c) for c in rows if c.has_logs and wanted(c)}
             listed = int(rows[-1].id.partition("-")[2]) if rows else listed
-            if len(rows) < rq.PAGE_ROWS:
+            if len(rows) < PAGE_ROWS:
                 listed = max(listed, listing_to)
         else:
             log = reading.pop(ref)
             log.asked, name = False, log.container.id
             try:
-                data = expect(reply, rq.LogData)
+                data = expect(reply, relayed.LogData)
             except Unavailable as error:
                 live = any(c.id == name and not c.state.ended for c in view.containers)
                 if not (live and to_the_end):

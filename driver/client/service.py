@@ -15,7 +15,8 @@ from gpuyard.model.spec import MAX_REPLICAS, REPLICA, AppSpec, GroupSpec, Policy
 from gpuyard.model.units import WHOLE, parse_duration
 from gpuyard.model.views import AppView, ServiceView
 from gpuyard.wire.address import is_loopback
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed, replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S
 from gpuyard.wire.session import FOREVER, expect
 
 from ..submission import job_spec
@@ -153,30 +154,30 @@ class Service:
         self._version, self._stopping = app.version, app.ending is not None
         return view
 
-    def _call(self, request: rq.Request) -> ServiceView:
-        return self._keep(self.client.call(request, rq.AppStatus).app)
+    def _call(self, request: requests.Request) -> ServiceView:
+        return self._keep(self.client.call(request, replies.AppStatus).app)
 
     def status(self) -> ServiceView:
-        return self._call(rq.GetApp(self.id, brief=True))
+        return self._call(requests.GetApp(self.id, brief=True))
 
     def resize(self, replicas: int | str) -> ServiceView:
         """To a number; or, given as text, by one: "+2", "-1"."""
         if not (match := re.fullmatch(r"([+-]?)[0-9]{1,9}", text := str(replicas).strip())):
             raise BadInput(f"{replicas!r} is not a number of replicas: write 3, +1 or -1")
         key = os.urandom(8).hex() if match[1] and isinstance(replicas, str) else None
-        return self._call(rq.ResizeService(self.id, int(text), key))
+        return self._call(requests.ResizeService(self.id, int(text), key))
 
     def update(
         self, command: Sequence[job_spec.Argument] | None = None, **options: Unpack[ReplicaOptions]
     ) -> ServiceView:
         """Replaces the replicas one at a time. Whatever is not given stays as it is."""
         job_spec.check_options("update", options, ReplicaOptions)
-        (old,) = self.client.call(rq.GetDriverSetup(self.id), rq.DriverSetup).spec.groups
+        (old,) = self.client.call(requests.GetDriverSetup(self.id), replies.DriverSetup).spec.groups
         group, self._updated = _updated(old, command, options, self.client.ship), True
-        return self._call(rq.SetGroup(self.id, group))
+        return self._call(requests.SetGroup(self.id, group))
 
     def stop(self) -> ServiceView:
-        return self._call(rq.StopService(self.id))
+        return self._call(requests.StopService(self.id))
 
     def wait(
         self, timeout: float | None = None, on_change: Callable[[ServiceView], object] | None = None
@@ -200,14 +201,14 @@ class Service:
                     raise TimeoutError(
                         f"service {self.name} has {view.ready} of {view.target} ready"
                     )
-                session.post(rq.GetApp(self.id, self._version, rq.LONG_POLL_S, brief=True))
+                session.post(requests.GetApp(self.id, self._version, LONG_POLL_S, brief=True))
                 if answer := session.take(left_s):
-                    self._keep(expect(answer[1], rq.AppStatus).app)
+                    self._keep(expect(answer[1], replies.AppStatus).app)
 
     def last_lines(self) -> list[str]:
         """What the last replica to fail printed at its end. For its owner and admins."""
         if self.view.last_failed is None:
             return []
-        data = self.client.call(rq.ReadLog(self.view.last_failed, tail=16384), rq.LogData)
+        data = self.client.call(relayed.ReadLog(self.view.last_failed, tail=16384), relayed.LogData)
         streams = (each.decode(errors="replace").splitlines() for each in data.streams)
         return [line for lines in streams for line in lines[-LAST_LINES:]]

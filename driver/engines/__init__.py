@@ -1,5 +1,5 @@
-"""Spark, Ray and Dask on a cluster of their own, for the life of one application.
+"""Runs Spark, Ray and Dask on gpuyard. Each engine is an application master.
 
-Each is an application master that uses only the public API. The user's program runs beside it, as
-the engine's driver.
+An engine uses only the public API, and the user's program runs beside it as its driver. This
+package may import `client`, `submission`, `host` and the driver's own files.
 """

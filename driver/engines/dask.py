@@ -144,7 +144,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
             self.loop.add_callback(self._close)
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
-        """SpecCluster would drop a worker that has gone. The containers replaces it under its name."""
+        """SpecCluster would drop a worker that has gone. `ContainerSet` replaces it instead."""
         super(SpecCluster, self)._update_worker_status(op, msg)
 
     async def _close(self) -> None:

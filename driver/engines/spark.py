@@ -1,7 +1,6 @@
 """Spark's own master and workers in containers, and its own `spark-submit` in client mode."""
 
 import base64
-import json
 import os
 import shutil
 import socket
@@ -12,6 +11,7 @@ from contextlib import closing, suppress
 import javaproperties
 
 from gpuyard.model import keys
+from gpuyard.model.devices import Device, resources_file
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.units import WHOLE
@@ -146,10 +146,9 @@ def _resources(component: str, held: dict[str, int], path: str) -> dict[str, str
 
 def _resources_file(component: str, held: dict[str, int]) -> str:
     """A container sees only its own GPUs, which CUDA numbers from 0."""
-    ids = {name: {"componentName": component, "resourceName": name} for name in held}
-    return json.dumps(
-        [{"id": ids[r], "addresses": list(map(str, range(n)))} for r, n in held.items()]
-    )
+    return resources_file(
+        component, {r: tuple(Device(str(i)) for i in range(n)) for r, n in held.items()}
+    ).decode()
 
 
 def _for_spark(settings: Settings, on_cluster: bool) -> dict[str, str]:

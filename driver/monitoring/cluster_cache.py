@@ -17,7 +17,8 @@ from gpuyard.model.views import (
     UserView,
     WorkerView,
 )
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
+from gpuyard.wire.messages.limits import PAGE_ROWS
 
 from ..client.client import Client
 
@@ -75,7 +76,7 @@ class Totals:
 
 class ClusterCache:
     def __init__(self) -> None:
-        self.cursor = rq.Cursor()
+        self.cursor = requests.Cursor()
         self.loaded = False
         self.workers: dict[str, WorkerView] = {}
         self.cards: dict[str, list[Card]] = {}  # by worker
@@ -94,7 +95,7 @@ class ClusterCache:
         """On the master's clock, which gave every time in here."""
         return time.monotonic() + self._clock_offset_s
 
-    def apply(self, changes: rq.Changes) -> None:
+    def apply(self, changes: replies.Changes) -> None:
         seen = set[Event]()
         if (changes.cursor.epoch, changes.cursor.began) != (self.cursor.epoch, self.cursor.began):
             self.workers, self.cards, self.apps, self._ended = {}, {}, {}, {}
@@ -180,16 +181,18 @@ class ClusterCache:
         return sorted(found.values(), key=lambda person: (-person.gpus, person.name))
 
 
-def read_changes(client: Client, cursor: rq.Cursor, wait_s: float = 0) -> list[rq.Changes]:
+def read_changes(
+    client: Client, cursor: requests.Cursor, wait_s: float = 0
+) -> list[replies.Changes]:
     """Every page up to now. With `wait_s`, it first waits that long for there to be one."""
-    pages = [client.call(rq.GetChanges(cursor, wait_s), rq.Changes)]
+    pages = [client.call(requests.GetChanges(cursor, wait_s), replies.Changes)]
     while pages[-1].more:
-        pages.append(client.call(rq.GetChanges(pages[-1].cursor), rq.Changes))
+        pages.append(client.call(requests.GetChanges(pages[-1].cursor), replies.Changes))
     return pages
 
 
 def read_reasons(client: Client, app_ids: list[int]) -> dict[int, str | None]:
     found: dict[int, str | None] = {}
     while left := [app_id for app_id in app_ids if app_id not in found]:
-        found |= client.call(rq.GetReasons(tuple(left[: rq.PAGE_ROWS])), rq.Reasons).reasons
+        found |= client.call(requests.GetReasons(tuple(left[:PAGE_ROWS])), replies.Reasons).reasons
     return found

@@ -1,8 +1,9 @@
 """gpuyard's applications in Spark's and YARN's words, for their own clients."""
 
-import json
+import re
 import time
 
+from gpuyard.model.json import to_json
 from gpuyard.model.states import AppState
 from gpuyard.model.views import AppSummary, AppView
 
@@ -22,7 +23,7 @@ def driver_state(app: AppSummary) -> str:
 
 def spark_json(value: object) -> str:
     """In Jackson's layout, which Airflow parses by line."""
-    return json.dumps(value, indent=2, separators=(",", " : "))
+    return re.sub(r'(?m)^( *"(?:[^"\\]|\\.)*"): ', r"\1 : ", to_json(value, indent=True).decode())
 
 
 def spark_reply(action: str, **fields: object) -> str:

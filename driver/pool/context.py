@@ -20,7 +20,7 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.spec import Shipped
 from gpuyard.model.text import unpacked
 from gpuyard.wire.home import find_contact
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
 
 from .. import functions, task
 from ..client.client import Client, open_client
@@ -93,7 +93,9 @@ class Context(concurrent.futures.Executor):
 
     def _join(self, cleanup: ExitStack, app_id: int, stated: Settings) -> "_Parts":
         client = cleanup.enter_context(Client(find_contact()))
-        spec = client.call(rq.GetDriverSetup(app_id), rq.DriverSetup, SET_GROUP_PATIENCE_S).spec
+        spec = client.call(
+            requests.GetDriverSetup(app_id), replies.DriverSetup, SET_GROUP_PATIENCE_S
+        ).spec
         submitted = unpacked(spec.conf)
         settings = Settings(submitted, stated.text)
         settings.warnings = stated.warnings  # `submit` has given its own

@@ -20,8 +20,7 @@ from gpuyard.wire.address import EVERYWHERE, LOOPBACK, Address, is_loopback, rou
 from gpuyard.wire.codec import Decoder, Malformed
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
-from gpuyard.wire.messages import requests as rq
-from gpuyard.wire.messages import tasks
+from gpuyard.wire.messages import replies, requests, tasks
 from gpuyard.wire.session import FOREVER, Session
 from gpuyard.wire.tokens import KeyPair, Token
 
@@ -69,7 +68,7 @@ class IoThread:
         self._known: tuple[list[str], tasks.Surroundings] | None = None
         self._app = watcher.app_id
         with client.session(SET_GROUP_PATIENCE_S) as session:
-            info = session.call(rq.Hello(), rq.ClusterInfo)
+            info = session.call(requests.Hello(), replies.ClusterInfo)
             assert session.peer
             endpoint = choose_endpoint(settings, session.peer, info.loopback_only)
         self._loop = loop = Loop()
@@ -82,7 +81,7 @@ class IoThread:
             if spark_spec.is_elastic(settings, info.spark_placement)
             else None
         )
-        self._resizes: queue.SimpleQueue[rq.Resize | None] = queue.SimpleQueue()
+        self._resizes: queue.SimpleQueue[requests.Resize | None] = queue.SimpleQueue()
         self._ended = {c.id for c in watcher.view.containers if c.state.ended}
         self._in_driver_folder = not (settings[keys.FILES] or settings[keys.ARCHIVES])
         self._in_driver_folder &= settings[keys.DEPLOY_MODE] == "client"
@@ -95,7 +94,9 @@ class IoThread:
         count = self._allocation.target if self._allocation else settings[keys.EXECUTOR_INSTANCES]
         group = spark_spec.executor_group(settings, info.spark_placement, program, count)
         try:
-            client.call(rq.SetGroup(self._app, group), rq.AppStatus, SET_GROUP_PATIENCE_S)
+            client.call(
+                requests.SetGroup(self._app, group), replies.AppStatus, SET_GROUP_PATIENCE_S
+            )
         except BaseException:
             self._listener.close()
             loop.close()
@@ -141,7 +142,7 @@ class IoThread:
             pool.abort(error)
             raise
         finally:
-            self._resizes.put(rq.Resize(self._app, EXECUTOR, 0, "all"))
+            self._resizes.put(requests.Resize(self._app, EXECUTOR, 0, "all"))
             self._resizes.put(None)
             self._sender.join(timeout=5)
             self._listener.close()
@@ -193,7 +194,9 @@ class IoThread:
             for container in release:
                 pool.lose(container, "was released")
             if release or allocation.target != before:
-                self._resizes.put(rq.Resize(self._app, EXECUTOR, allocation.target, tuple(release)))
+                self._resizes.put(
+                    requests.Resize(self._app, EXECUTOR, allocation.target, tuple(release))
+                )
         if pool.executors or not pool.pending:
             self._starved_since = None
         elif now - (since := self._starved_since or now) < EXPLAIN_AFTER_S:
@@ -226,9 +229,9 @@ class IoThread:
         self._keep_ticking()
 
 
-def _accepted(session: Session, request: rq.Resize) -> bool:
+def _accepted(session: Session, request: requests.Resize) -> bool:
     try:
-        session.call(request, rq.AppStatus)
+        session.call(request, replies.AppStatus)
     except Unavailable:  # The master cannot write to its store for now.
         return False
     return True

@@ -25,7 +25,7 @@ from gpuyard.model.spec import (
 )
 from gpuyard.model.text import packed
 from gpuyard.model.units import CORE, WHOLE, ratio
-from gpuyard.wire.messages.requests import ClusterInfo
+from gpuyard.wire.messages.replies import ClusterInfo
 
 from ..host.notices import notify, printable
 from . import environment

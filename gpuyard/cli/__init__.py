@@ -1,4 +1,7 @@
-"""The `gpuyard` command. Only the module of the command that was typed is imported."""
+"""The `gpuyard` command. The files at this level hold what the commands share.
+
+Only the module of the command that was typed is loaded. This package may import all of gpuyard.
+"""
 
 import os
 import sys

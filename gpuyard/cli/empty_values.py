@@ -1,4 +1,4 @@
-"""Makes every flag and argument of every command refuse an empty value; see driver/submission/empty_values.py."""
+"""Makes every flag and argument of every command refuse an empty value."""
 
 from collections.abc import Callable
 from functools import partial

@@ -10,16 +10,15 @@ from types import ModuleType
 from typing import Any
 
 import click
-import msgspec
 
 from gpuyard.driver.client.client import Client
 from gpuyard.driver.host.notices import printable
 
 from ..model.devices import NAME
 from ..model.errors import BadInput, GpuyardError
+from ..model.json import to_json
 from ..model.settings import Settings, parse_pairs, read_properties
 from ..model.states import parse_id
-from ..model.text import replaced
 from ..wire.home import find_contact
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -120,8 +119,4 @@ def tables() -> ModuleType:
 
 
 def print_json(value: object) -> None:
-    try:
-        encoded = msgspec.json.encode(value)
-    except UnicodeEncodeError:
-        encoded = msgspec.json.encode(replaced(value))
-    sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")
+    sys.stdout.buffer.write(to_json(value, indent=True) + b"\n")

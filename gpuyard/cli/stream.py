@@ -10,18 +10,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-import msgspec
-
 from gpuyard.driver.client.channel import STDIN, Channel
 from gpuyard.driver.client.client import App
 from gpuyard.driver.client.follow import Event, Missing, Output
 from gpuyard.driver.host.notices import notify
 
 from ..model.errors import GpuyardError, Unavailable
+from ..model.json import to_json
 from ..model.spec import EXECUTOR
 from ..model.states import AppState, ContainerState
 from ..model.views import AppView, ContainerView, exit_status
-from ..wire.messages.requests import LONG_POLL_S, AppStatus, Detach, GetApp, Kill
+from ..wire.messages.limits import LONG_POLL_S
+from ..wire.messages.replies import AppStatus
+from ..wire.messages.requests import Detach, GetApp, Kill
 from ..wire.session import FOREVER
 from . import terminal
 
@@ -66,7 +67,7 @@ class Printer:
                 "stream": output.stream,
                 "text": data.decode(errors="replace"),
             }
-            print(msgspec.json.encode(row).decode(), flush=True)
+            print(to_json(row).decode(), flush=True)
             return
         label = _label(output.container) if self._label else b""
         open_by = self._open_line.get(output.stream)

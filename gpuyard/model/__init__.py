@@ -1,1 +1,4 @@
-"""What every part of gpuyard means by a device, a request and a state. No sockets, no clock."""
+"""The data that every part shares: specs, states, settings, units and errors.
+
+This package imports nothing else from gpuyard.
+"""

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
 
-import msgspec
 from msgspec import Struct
 
+from .json import to_json
 from .units import format_size
 
 GPU = "gpu"
@@ -104,7 +104,7 @@ def any_simulated(devices: Devices) -> bool:
 
 def resources_file(component: str, devices: Devices) -> bytes:
     """Spark's resources file, for `spark.driver` or `spark.executor`."""
-    return msgspec.json.encode(
+    return to_json(
         [
             {"id": {"componentName": component, "resourceName": name}, "addresses": held}
             for name, held in addresses(devices).items()

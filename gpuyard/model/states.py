@@ -28,6 +28,17 @@ class AppState(StrEnum):
     def ended(self) -> bool:
         return self not in NEXT_APP_STATES
 
+    @classmethod
+    def _missing_(cls, value: object) -> "AppState | None":
+        """Accepts a state as people type it: in any letter case, and "waiting" for ACCEPTED."""
+        name = str(value).upper()
+        return cls.ACCEPTED if name == "WAITING" else cls.__members__.get(name)
+
+
+def label(state: str) -> str:
+    """How tables and messages show a state. JSON keeps the state's own name."""
+    return "waiting" if state == AppState.ACCEPTED else state
+
 
 NEXT_APP_STATES = {
     AppState.NEW: {AppState.NEW_SAVING},

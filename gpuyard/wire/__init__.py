@@ -1,1 +1,4 @@
-"""How the parts find, trust and talk to each other: ZeroMQ with CURVE, carrying MessagePack."""
+"""Connects gpuyard's processes: addresses, tokens, encrypted sockets and the event loop.
+
+This package may import only `gpuyard.model`.
+"""

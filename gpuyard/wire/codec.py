@@ -3,7 +3,8 @@
 Unknown fields are ignored, so releases that only add fields can be mixed under one version.
 """
 
-from typing import Any, Generic, TypeVar
+from contextlib import suppress
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 from msgspec import Raw, Struct
@@ -25,6 +26,10 @@ class _Envelope(Struct, array_like=True):
     version: int
     ref: int  # a reply repeats its request's; 0 wants no reply
     body: Raw
+
+
+class _Tagged(Struct):
+    type: str
 
 
 class Malformed(BadInput):
@@ -51,6 +56,7 @@ def encode(message: Message, ref: int = 0) -> bytes:
 class Decoder(Generic[T]):
     def __init__(self, union: Any) -> None:
         self._body: msgspec.msgpack.Decoder[T] = msgspec.msgpack.Decoder(union)
+        self._tags = {kind.__name__ for kind in get_args(union) or [union]}
 
     def __call__(self, frame: bytes | memoryview) -> tuple[int, T]:
         try:
@@ -67,6 +73,11 @@ class Decoder(Generic[T]):
             return envelope.ref, self._body.decode(envelope.body)
         except _BAD as error:
             problem = f"malformed message: {str(error)[:500]}"
-            if problem.endswith("at `$.type`"):
+            if self._is_unknown(envelope.body):
                 problem = f"{problem}. This gpuyard does not know that message; upgrade it"
             raise Malformed(problem, envelope.ref) from None
+
+    def _is_unknown(self, body: Raw) -> bool:
+        with suppress(*_BAD):
+            return msgspec.msgpack.decode(body, type=_Tagged).type not in self._tags
+        return False

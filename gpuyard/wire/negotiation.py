@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from ..model import features
 from ..model.spec import GroupSpec, Program
-from .messages import requests as rq
+from .messages import requests
+from .messages.refusal import Refusal
 
 
 class Uses(NamedTuple):
@@ -14,20 +15,20 @@ class Uses(NamedTuple):
     helpful: frozenset[str] = frozenset()  # without these it works as in the release before them
 
 
-def uses(request: rq.Request) -> Uses | None:
+def uses(request: requests.Request) -> Uses | None:
     """None for a request that every release carries out in full."""
     groups: tuple[GroupSpec, ...] = ()
     programs: list[Program | None] = []
     helpful = set()
     match request:
-        case rq.Submit(spec=spec):
+        case requests.Submit(spec=spec):
             groups = spec.groups
             helpful |= {features.ATTENDED} if spec.attended else set()
-        case rq.SetGroup(group=group) | rq.Demand(group=group):
+        case requests.SetGroup(group=group) | requests.Demand(group=group):
             groups = (group,)
-        case rq.StartContainer(program=program):
+        case requests.StartContainer(program=program):
             programs = [program]
-        case rq.Detach():
+        case requests.Detach():
             return Uses(frozenset({features.ATTENDED}))
         case _:
             return None
@@ -37,10 +38,10 @@ def uses(request: rq.Request) -> Uses | None:
     return Uses(needed, frozenset(helpful)) if needed or helpful else None
 
 
-def objection(used: Uses, offered: frozenset[str]) -> rq.Refusal | None:
+def objection(used: Uses, offered: frozenset[str]) -> Refusal | None:
     """The answer to a request that must not be sent to a master with only these features."""
     if missing := used.needed - offered:
-        return rq.Refusal(
+        return Refusal(
             f"the master is too old for {features.describe(missing)}. "
             "Ask an admin to upgrade it, or do without that"
         )

@@ -12,7 +12,9 @@ from .address import Address
 from .codec import Decoder
 from .home import Contact
 from .link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown
-from .messages.requests import ClusterInfo, Hello, Refusal, Reply, Request
+from .messages.refusal import Refusal
+from .messages.replies import ClusterInfo, Reply
+from .messages.requests import Hello, Request
 
 R = TypeVar("R")
 

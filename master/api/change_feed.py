@@ -14,7 +14,8 @@ from functools import partial
 
 from gpuyard.model.states import AppState
 from gpuyard.model.views import Event
-from gpuyard.wire.messages.requests import Changes, Cursor, GetChanges
+from gpuyard.wire.messages.replies import Changes
+from gpuyard.wire.messages.requests import Cursor, GetChanges
 
 from ..auth.keyring import Keyring
 from ..core.state import Cluster, Effects

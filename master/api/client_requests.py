@@ -13,7 +13,8 @@ from gpuyard.model.errors import BadInput, GpuyardError, NotFound, Unavailable
 from gpuyard.model.spec import DRIVER, AppSpec
 from gpuyard.model.states import AppState, Role
 from gpuyard.model.views import NewApplication
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed, replies, requests
+from gpuyard.wire.messages.limits import PAGE_ROWS
 
 from ..auth import ownership
 from ..auth.keyring import Keyring
@@ -21,7 +22,7 @@ from ..auth.submit_rate import SubmitRate
 from ..core.config import Queue
 from ..core.events import app_masters, apps, drain, services
 from ..core.records import AppRecord
-from ..core.state import App, Cluster, Effects
+from ..core.state import App, Cluster
 from ..storage.files import Files
 from ..storage.store import Store
 from ..views import cluster_views
@@ -32,93 +33,90 @@ from .watches import Watches
 from .worker_connections import WorkerConnections
 
 
-@dataclass
+@dataclass(kw_only=True)
 class ClientRequests:
     cluster: Cluster
     store: Store
     keyring: Keyring
     files: Files
     outbox: Outbox
-    fleet: WorkerConnections
+    workers: WorkerConnections
     watches: Watches
     feed: ChangeFeed
-    info: Callable[[], rq.ClusterInfo]
+    info: Callable[[], replies.ClusterInfo]
     read_queues: Callable[[], dict[str, Queue]]
     rate: SubmitRate
     unsaved_keys: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def handle(self, call: Call, request: rq.Request) -> None:
-        if isinstance(request, rq.Change):
+    def handle(self, call: Call, request: requests.Request) -> None:
+        if isinstance(request, requests.Change):
             self.outbox.reply(call.peer, call.ref, self._change(call, request), promises=True)
         elif (answer := self._query(call, request)) is not None:
             self.outbox.reply(call.peer, call.ref, answer)
 
-    def saved(self, effects: Effects) -> None:
-        self.unsaved_keys.clear()
-        self.watches.saved(effects)
-        self.feed.saved(effects)
-        for app in effects.apps.values():
-            if app.record.state.ended:
-                self.keyring.drop_app_token(app.id)
-                app.groups = {}  # its one cycle; see `Master.serve`
-
-    def _change(self, call: Call, request: rq.Change) -> Answer:
+    def _change(self, call: Call, request: requests.Change) -> Answer:
         cluster, who = self.cluster, call.who
-        if isinstance(request, rq.Submit) and (app_id := self._submitted(who.user, request.key)):
+        if isinstance(request, requests.Submit) and (
+            app_id := self._submitted(who.user, request.key)
+        ):
             self.watches.attach(call, cluster.apps.get(app_id))
             return partial(self._submitted_before, app_id, request)
         self._check_writable()
         match request:
-            case rq.Submit():
+            case requests.Submit():
                 return partial(
                     self._status, self._submit(call, request), explained=not request.brief
                 )
-            case rq.ReserveId():
+            case requests.ReserveId():
                 ownership.check_not_revoked(self.keyring, who, "submit")
                 self.rate.charge(who.user, cluster.now)
                 new_id = apps.reserve_id(cluster, who.user)
-                return rq.Reserved(NewApplication(new_id, cluster_views.capacity(cluster)))
-            case rq.Retract(key):
+                return replies.Reserved(NewApplication(new_id, cluster_views.capacity(cluster)))
+            case requests.Retract(key):
                 app_id = self._submitted(who.user, key)
                 if app_id and (app := self._own(call, app_id, "kill it")):
                     apps.kill(cluster, app, who.user)
-                return partial(self._status, app_id) if app_id else rq.Ping()
-            case rq.CreateToken(key, role, user):
+                return partial(self._status, app_id) if app_id else replies.Ping()
+            case requests.CreateToken(key, role, user):
                 new = key not in self.keyring.tokens
                 token = self.keyring.add(key, role, user, cluster.wall)
                 if new:
                     cluster.audit(
                         who.user, "token create", None, f"{token.id}: {role} {user or ''}"
                     )
-                return rq.Tokens([token])
-            case rq.RevokeToken(which):
+                return replies.Tokens([token])
+            case requests.RevokeToken(which):
                 revoked = self.keyring.revoke(which, cluster.wall)
                 cluster.audit(who.user, "token revoke", None, ", ".join(t.id for t in revoked))
-                self.fleet.evict_revoked(REVOKED)
+                self.workers.evict_revoked(REVOKED)
                 self.watches.tick()
-                return rq.Tokens(revoked)
-            case rq.ReloadQueues():
+                return replies.Tokens(revoked)
+            case requests.ReloadQueues():
                 apps.set_queues(cluster, who.user, self.read_queues())
-                return lambda: rq.Queues(cluster_views.queues(self.cluster))
-            case rq.Drain(name, reason, within_s):
+                return lambda: replies.Queues(cluster_views.queues(self.cluster))
+            case requests.Drain(name, reason, within_s):
                 drain.drain(cluster, drain.find(cluster, name), who.user, reason, within_s)
                 return partial(self._worker, name)
-            case rq.Resume(name, gpus):
+            case requests.Resume(name, gpus):
                 drain.resume(cluster, drain.find(cluster, name), who.user, gpus)
                 return partial(self._worker, name)
             case _:
-                killing = isinstance(request, rq.Kill)
+                killing = isinstance(request, requests.Kill)
                 if app := self._own(call, request.app, "kill it" if killing else "change it"):
-                    self._steer(call, app, request)
+                    self._change_app(call, app, request)
                 status = partial(self._status, request.app, getattr(request, "index", None))
-                if app and isinstance(request, rq.Demand) and request.group.name in app.groups:
+                if (
+                    app
+                    and isinstance(request, requests.Demand)
+                    and request.group.name in app.groups
+                ):
                     progress = app.groups[request.group.name].progress
                     return lambda: replace(status(), granted=progress.granted)
                 return status
 
-    def _query(self, call: Call, request: rq.Query) -> Answer | None:
+    def _query(self, call: Call, request: requests.Query) -> Answer | None:
         match request:
-            case rq.Hello():
+            case requests.Hello():
                 return replace(
                     self.info(),
                     role=call.who.role,
@@ -126,65 +124,72 @@ class ClientRequests:
                     at=self.cluster.wall,
                     features=features.OF_MASTER,
                 )
-            case rq.GetApp():
+            case requests.GetApp():
                 return self._watch(call, request)
-            case rq.GetNews():
+            case requests.GetNews():
                 return self._news(call, request)
-            case rq.GetCapacity():
-                return lambda: rq.CapacityReport(cluster_views.capacity(self.cluster))
-            case rq.ListServices(name):
-                return lambda: rq.Services(self._views().services(name))
-            case rq.Why(app_id, index):
-                return lambda: rq.Explanation(self._views().why(self._record(app_id), index))
-            case rq.ListApps(ended, after):
-                rows = partial(self.store.apps, ended, after, rq.PAGE_ROWS)
-                return lambda: rq.Apps(list(map(self._views().summary, rows())))
-            case rq.ListElements(app_id, start, state):
-                return lambda: rq.Apps(
-                    self._views().elements(self._record(app_id), start, rq.PAGE_ROWS, state)
+            case requests.GetCapacity():
+                return lambda: replies.CapacityReport(cluster_views.capacity(self.cluster))
+            case requests.ListServices(name):
+                return lambda: replies.Services(self._views().services(name))
+            case requests.Why(app_id, index):
+                return lambda: replies.Explanation(self._views().why(self._record(app_id), index))
+            case requests.ListApps(ended, after):
+                rows = partial(self.store.apps, ended, after, PAGE_ROWS)
+                return lambda: replies.Apps(list(map(self._views().summary, rows())))
+            case requests.ListElements(app_id, start, state):
+                return lambda: replies.Apps(
+                    self._views().elements(self._record(app_id), start, PAGE_ROWS, state)
                 )
-            case rq.ListContainers(app_id, after, index, limit):
+            case requests.ListContainers(app_id, after, index, limit):
                 self._own(call, app_id, "read its logs")
                 found = partial(self.store.containers, app_id, after, limit, index)
-                return lambda: rq.Containers(list(map(container_view, found())))
-            case rq.GetDriverSetup(app_id):
+                return lambda: replies.Containers(list(map(container_view, found())))
+            case requests.GetDriverSetup(app_id):
                 return self._driver_setup(call, app_id)
-            case rq.ListWorkers(place):
+            case requests.ListWorkers(place):
                 return lambda: cluster_views.workers(self.cluster, place)
-            case rq.ListGpus(place):
+            case requests.ListGpus(place):
                 return lambda: cluster_views.gpus(self.cluster, place)
-            case rq.ListQueues():
-                return lambda: rq.Queues(cluster_views.queues(self.cluster))
-            case rq.GetUsage():
+            case requests.ListQueues():
+                return lambda: replies.Queues(cluster_views.queues(self.cluster))
+            case requests.GetUsage():
                 return lambda: cluster_views.usage(self.cluster, self.store, request)
-            case rq.ReadLog():
+            case relayed.ReadLog():
                 return self._read_log(call, request)
-            case rq.OpenChannel() | rq.WriteChannel() | rq.ReadChannel() | rq.CloseChannel():
-                self._talk(call, request)
+            case (
+                relayed.OpenChannel()
+                | relayed.WriteChannel()
+                | relayed.ReadChannel()
+                | relayed.CloseChannel()
+            ):
+                self._relay_channel(call, request)
                 return None
-            case rq.ReadHistory(worker_name):
+            case relayed.ReadHistory(worker_name):
                 self._relay(call, request, "that history", worker_name)
                 return None
-            case rq.GetDetails(app_id):
+            case requests.GetDetails(app_id):
                 self._own(call, app_id, "see its command and settings")
-                return lambda: rq.Details(self._views().details(app_id))
-            case rq.GetOutline(app_id):
-                return lambda: rq.Outlined(self._views().outline(self._record(app_id)))
-            case rq.GetReasons(app_ids):
-                return lambda: rq.Reasons(self._views().reasons(app_ids))
-            case rq.GetChanges():
+                return lambda: replies.Details(self._views().details(app_id))
+            case requests.GetOutline(app_id):
+                return lambda: replies.Outlined(self._views().outline(self._record(app_id)))
+            case requests.GetReasons(app_ids):
+                return lambda: replies.Reasons(self._views().reasons(app_ids))
+            case requests.GetChanges():
                 return self.feed.read(call, request)
-            case rq.PutFile():
+            case requests.PutFile():
                 return self.files.put(call.who.user, request)
-            case rq.GetFile(app_id, digest, offset):
+            case requests.GetFile(app_id, digest, offset):
                 app = self.cluster.apps.get(app_id)
                 if not app or all(file.digest != digest for file in app.files()):
                     raise GpuyardError(f"no running application {app_id} has that file")
-                return rq.FileData(self.files.blobs.read(app.record.user, digest, offset))
-            case rq.ListTokens():
-                return rq.Tokens(sorted(self.keyring.tokens.values(), key=lambda t: t.created_at))
-            case rq.ListAudit(limit):
-                return lambda: rq.Audit(self.store.audit(limit))
+                return replies.FileData(self.files.blobs.read(app.record.user, digest, offset))
+            case requests.ListTokens():
+                return replies.Tokens(
+                    sorted(self.keyring.tokens.values(), key=lambda t: t.created_at)
+                )
+            case requests.ListAudit(limit):
+                return lambda: replies.Audit(self.store.audit(limit))
             case _:
                 assert_never(request)
 
@@ -192,10 +197,10 @@ class ClientRequests:
         if self.cluster.read_only:
             raise Unavailable(self.cluster.read_only)
 
-    def _relay(self, call: Call, request: rq.Relayed, what: str, worker_name: str) -> None:
-        self.fleet.relays.add(call, request, what, worker_name, self.cluster.now)
+    def _relay(self, call: Call, request: relayed.Relayed, what: str, worker_name: str) -> None:
+        self.workers.relays.add(call, request, what, worker_name, self.cluster.now)
 
-    def _submit(self, call: Call, request: rq.Submit) -> int:
+    def _submit(self, call: Call, request: requests.Submit) -> int:
         who, spec = call.who, request.spec
         key = who.user, request.key
         ownership.check_not_revoked(self.keyring, who, "submit")
@@ -210,7 +215,7 @@ class ClientRequests:
         self.watches.attach(call, app)
         return app.id
 
-    def _submitted_before(self, app_id: int, request: rq.Submit) -> rq.AppStatus:
+    def _submitted_before(self, app_id: int, request: requests.Submit) -> replies.AppStatus:
         """A repeated request gets the same application. Another command gets a warning too."""
         view = self._status(app_id, explained=not request.brief).app
         if _work_of(self.store.spec(app_id)) != _work_of(request.spec):
@@ -220,7 +225,7 @@ class ClientRequests:
                 "submitted; use another key for new work"
             )
             view = replace(view, warnings=[*view.warnings, warning])
-        return rq.AppStatus(view)
+        return replies.AppStatus(view)
 
     def _check_reserved(self, user: str, app_id: int | None) -> None:
         if app_id is not None:
@@ -233,37 +238,37 @@ class ClientRequests:
     def _submitted(self, user: str, key: str) -> int | None:
         return self.unsaved_keys.get((user, key)) or self.store.submitted(user, key)
 
-    def _steer(self, call: Call, app: App, request: rq.Steering) -> None:
+    def _change_app(self, call: Call, app: App, request: requests.AppChange) -> None:
         cluster, who = self.cluster, call.who
-        if isinstance(request, rq.SetGroup | rq.StartContainer):
+        if isinstance(request, requests.SetGroup | requests.StartContainer):
             ownership.check_may_enter(call.who, app.record)
-        if isinstance(request, rq.FromAppMaster):
+        if isinstance(request, requests.FromAppMaster):
             app_masters.check_attempt(app, request.attempt)
         match request:
-            case rq.Announce(_, _, progress, tracking_url):
+            case requests.Announce(_, _, progress, tracking_url):
                 app_masters.announce(cluster, app, progress, tracking_url)
-            case rq.Demand(_, _, group):
+            case requests.Demand(_, _, group):
                 app_masters.ask(cluster, app, group)
-            case rq.StartContainer(_, _, container_id, program):
+            case requests.StartContainer(_, _, container_id, program):
                 self.files.require(app.record.user, list(program.files))
                 app_masters.start(cluster, app, container_id, program)
-            case rq.StopContainer(_, _, container_id, grace_s):
+            case requests.StopContainer(_, _, container_id, grace_s):
                 app_masters.stop(cluster, app, container_id, grace_s)
-            case rq.Conclude(_, _, state, reason):
+            case requests.Conclude(_, _, state, reason):
                 app_masters.finish(cluster, app, AppState(state), reason)
-            case rq.ResizeService(_, count, key):
+            case requests.ResizeService(_, count, key):
                 services.resize(cluster, app, count, key)
-            case rq.StopService():
+            case requests.StopService():
                 services.stop(cluster, app, who.user)
-            case rq.Kill(_, grace_s, index):
+            case requests.Kill(_, grace_s, index):
                 apps.kill(cluster, app, who.user, grace_s, index)
-            case rq.Finish(_, exit_code, reason):
+            case requests.Finish(_, exit_code, reason):
                 apps.finish(cluster, app, exit_code, reason)
-            case rq.Detach():
+            case requests.Detach():
                 apps.detach(cluster, app)
-            case rq.SetPriority(_, priority):
+            case requests.SetPriority(_, priority):
                 apps.set_priority(cluster, app, who.user, who.role is Role.ADMIN, priority)
-            case rq.SetGroup(_, group):
+            case requests.SetGroup(_, group):
                 self.files.require(
                     app.record.user, list(group.program.files if group.program else ())
                 )
@@ -271,10 +276,12 @@ class ClientRequests:
                     services.update(cluster, app, who.user, group)
                 else:
                     apps.set_group(cluster, app, group)
-            case rq.Resize(_, name, count, release):
+            case requests.Resize(_, name, count, release):
                 apps.resize(
                     cluster, app, name, count, set(app.containers if release == "all" else release)
                 )
+            case _:
+                assert_never(request)
 
     def _record(self, app_id: int) -> AppRecord:
         app = self.cluster.apps.get(app_id) or self.cluster.effects.apps.get(app_id)
@@ -288,18 +295,22 @@ class ClientRequests:
         ownership.check_owner(self.keyring, call.who, self._record(app_id), verb)
         return self.cluster.apps.get(app_id)
 
-    def _worker(self, name: str) -> rq.Workers:
-        return rq.Workers([cluster_views.worker_view(self.cluster, drain.find(self.cluster, name))])
+    def _worker(self, name: str) -> replies.Workers:
+        return replies.Workers(
+            [cluster_views.worker_view(self.cluster, drain.find(self.cluster, name))]
+        )
 
     def _views(self) -> AppViews:
         return AppViews(self.cluster, self.store)
 
     def _status(
         self, app_id: int, index: int | None = None, brief: bool = True, explained: bool = True
-    ) -> rq.AppStatus:
-        return rq.AppStatus(self._views().status(self._record(app_id), index, brief, explained))
+    ) -> replies.AppStatus:
+        return replies.AppStatus(
+            self._views().status(self._record(app_id), index, brief, explained)
+        )
 
-    def _watch(self, call: Call, request: rq.GetApp) -> Answer | None:
+    def _watch(self, call: Call, request: requests.GetApp) -> Answer | None:
         record = self._record(request.app)
         if request.attach:
             self.watches.attach(call, self._own(call, request.app, "be its driver"))
@@ -309,13 +320,13 @@ class ClientRequests:
             return None
         return answer
 
-    def _news(self, call: Call, request: rq.GetNews) -> Answer | None:
-        def answer() -> rq.News:
+    def _news(self, call: Call, request: requests.GetNews) -> Answer | None:
+        def answer() -> replies.News:
             record = self._record(request.app)
-            changed = self.store.news(record.id, request.seen, rq.PAGE_ROWS)
-            seen = changed[-1].news if len(changed) == rq.PAGE_ROWS else record.version
+            changed = self.store.news(record.id, request.seen, PAGE_ROWS)
+            seen = changed[-1].news if len(changed) == PAGE_ROWS else record.version
             over = self._views().status(record, None, brief=True).over if record.verdict else None
-            return rq.News(list(map(container_view, changed)), seen or 0, over)
+            return replies.News(list(map(container_view, changed)), seen or 0, over)
 
         app = self._own(call, request.app, "be its application master")
         if app and request.wait_s and app.record.version == request.seen and not app.record.verdict:
@@ -323,7 +334,7 @@ class ClientRequests:
             return None
         return answer
 
-    def _driver_setup(self, call: Call, app_id: int) -> rq.DriverSetup:
+    def _driver_setup(self, call: Call, app_id: int) -> replies.DriverSetup:
         app = self._own(call, app_id, "read its environment")
         if app is None or app.record.verdict:
             verdict = self._record(app_id).verdict
@@ -337,19 +348,19 @@ class ClientRequests:
                 devices = container.allocation.among(self.cluster.workers[container.worker].devices)
             elif app.spec.attachment:
                 devices = container.allocation.among(app.spec.attachment.found)
-        return rq.DriverSetup(app.spec, devices, self.keyring.tag(holder))
+        return replies.DriverSetup(app.spec, devices, self.keyring.tag(holder))
 
-    def _talk(self, call: Call, request: rq.Talk) -> None:
+    def _relay_channel(self, call: Call, request: relayed.ChannelRequest) -> None:
         app = self._own(call, int(request.container.partition("-")[0]), "reach into it")
         container = app.containers.get(request.container) if app else None
         if not (app and container and container.worker):
             raise GpuyardError(f"container {request.container} is not running")
         ownership.check_may_enter(call.who, app.record)
-        if isinstance(request, rq.OpenChannel):
+        if isinstance(request, relayed.OpenChannel):
             self._audit_channel(call.who.user, app, request)
         self._relay(call, request, f"container {container.id}", container.worker)
 
-    def _audit_channel(self, user: str, app: App, request: rq.OpenChannel) -> None:
+    def _audit_channel(self, user: str, app: App, request: relayed.OpenChannel) -> None:
         """A browser opens many connections, so a port is audited once for each user."""
         if not request.port:
             self._check_writable()
@@ -359,14 +370,14 @@ class ClientRequests:
             self.cluster.audit(user, "forward", app.id, f"port {request.port}")
             app.forwarded |= {(user, request.port)}
 
-    def _read_log(self, call: Call, request: rq.ReadLog) -> Answer | None:
+    def _read_log(self, call: Call, request: relayed.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
         self._own(call, app_id, "read its logs")
         container = self.cluster.container(request.container) or self.store.container(
             app_id, serial
         )
         if container is None or container.worker is None:
-            return rq.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
+            return relayed.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
         request = replace(request, container=container.id, live=container.outcome is None)
         self._relay(call, request, f"the log of {container.id}", container.worker)
         return None

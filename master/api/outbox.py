@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuyard.model.errors import Denied, GpuyardError
 from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer
-from gpuyard.wire.messages.requests import Refusal
+from gpuyard.wire.messages.refusal import Refusal
 
 from ..auth.keyring import Identity
 

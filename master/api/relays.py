@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from gpuyard.model.errors import Unavailable
 from gpuyard.wire.listener import Peer
-from gpuyard.wire.messages.requests import ReadLog, Refusal, Relayed
+from gpuyard.wire.messages.refusal import Refusal
+from gpuyard.wire.messages.relayed import ReadLog, Relayed
 
 from .outbox import Call, Outbox
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuyard.wire.listener import Listener, Peer, Sent
-from gpuyard.wire.messages.requests import Ping
+from gpuyard.wire.messages.replies import Ping
 
 from ..auth.keyring import Keyring
 from ..core.events import apps

@@ -10,7 +10,9 @@ from gpuyard.model.states import Place, WorkerState
 from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer, Sent
 from gpuyard.wire.messages import control
-from gpuyard.wire.messages.requests import History, LogData, Ping, ReadHistory, Refusal, Written
+from gpuyard.wire.messages.refusal import Refusal
+from gpuyard.wire.messages.relayed import History, LogData, ReadHistory, Written
+from gpuyard.wire.messages.replies import Ping
 
 from ..auth.keyring import Keyring
 from ..core import state

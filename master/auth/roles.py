@@ -1,38 +1,49 @@
-"""Which role may send which message, and how fast anyone may submit."""
+"""Which roles may send which message. A message that is not listed here is refused to everyone."""
 
 from typing import get_args
 
 from gpuyard.model.errors import Forbidden
 from gpuyard.model.states import Role
 from gpuyard.wire.codec import Message
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, relayed, requests
 
-_FROM_WORKER = frozenset(get_args(control.FromWorker))
-_ADMIN_ONLY = {
-    rq.CreateToken,
-    rq.ListTokens,
-    rq.RevokeToken,
-    rq.ListAudit,
-    rq.ReloadQueues,
-    rq.Drain,
-    rq.Resume,
+_ADMINS = (Role.ADMIN,)
+_WORKERS = (Role.WORKER, Role.ADMIN)
+_USERS = (Role.USER, Role.CONTAINER, Role.ADMIN)  # A container acts for the user who owns it.
+
+# fmt: off
+ALLOWED_ROLES: dict[type[Message], tuple[Role, ...]] = {
+    requests.Hello: tuple(Role),
+    **dict.fromkeys([requests.GetFile, *get_args(control.FromWorker)], _WORKERS),
+    **dict.fromkeys([
+        requests.CreateToken, requests.ListTokens, requests.RevokeToken, requests.ListAudit,
+        requests.ReloadQueues, requests.Drain, requests.Resume,
+    ], _ADMINS),
+    **dict.fromkeys([
+        requests.Submit, requests.ReserveId, requests.Retract, requests.PutFile,
+        requests.Kill, requests.Finish, requests.Detach, requests.SetPriority,
+        requests.SetGroup, requests.Resize, requests.ResizeService, requests.StopService,
+        requests.Announce, requests.Demand, requests.StartContainer, requests.StopContainer,
+        requests.Conclude, requests.GetNews, requests.GetDriverSetup, requests.GetCapacity,
+        requests.GetApp, requests.GetDetails, requests.GetOutline, requests.GetReasons,
+        requests.Why, requests.GetChanges, requests.GetUsage, requests.ListQueues,
+        requests.ListApps, requests.ListElements, requests.ListContainers,
+        requests.ListServices, requests.ListWorkers, requests.ListGpus,
+        relayed.ReadLog, relayed.ReadHistory, relayed.OpenChannel,
+        relayed.WriteChannel, relayed.ReadChannel, relayed.CloseChannel,
+    ], _USERS),
 }
-_FROM_USER = frozenset(get_args(rq.Request)) - _ADMIN_ONLY - {rq.GetFile}
-MAY_SEND = {
-    Role.ADMIN: _FROM_WORKER | frozenset(get_args(rq.Request)),
-    Role.USER: _FROM_USER,
-    Role.CONTAINER: _FROM_USER,
-    Role.WORKER: _FROM_WORKER | {rq.Hello, rq.GetFile},
-}
-_HOW_TO_GET = {
+# fmt: on
+
+_TOKEN_FOR = {
     Role.ADMIN: "an admin's token",
     Role.WORKER: "a worker's token (`gpuyard token create --worker`)",
+    Role.USER: "a user's token (`gpuyard token create --user NAME`)",
 }
 
 
 def check(role: Role, message: Message) -> None:
-    if type(message) not in MAY_SEND[role]:
-        needed = next(each for each in reversed(Role) if type(message) in MAY_SEND[each])
-        wanted = _HOW_TO_GET.get(needed, "a user's token (`gpuyard token create --user NAME`)")
-        raise Forbidden(f"that takes {wanted}, and this token's role is {role}")
+    if not (allowed := ALLOWED_ROLES.get(type(message))):
+        raise Forbidden(f"no role is allowed to send {type(message).__name__}")
+    if role not in allowed:
+        raise Forbidden(f"that takes {_TOKEN_FOR[allowed[0]]}, and this token's role is {role}")

@@ -1,9 +1,10 @@
-"""Every decision that the master makes, with no socket, clock or database in reach.
+"""Makes all of the master's decisions. The core has no socket, clock or database.
 
-An event is a call to a plain function in `apps` or `workers`, on a `Cluster` whose time the
-caller has set. What must follow, on disk and on the wire, collects in `cluster.effects`. After a
-batch of events the caller runs `clock.advance` and `scheduler.schedule`, saves the effects in one
-transaction, and only then sends anything.
+The caller sets the time on a `Cluster`, and calls a function in `events` for each thing that has
+happened. The writes and messages that must follow collect in `cluster.effects`. After a batch of
+events, the caller runs `timeouts.advance` and `scheduler.schedule`, saves the effects in one
+transaction, and only then sends anything. A function that refuses an event raises `GpuyardError`
+before it changes anything.
 
-A function that refuses an event raises `GpuyardError` before it has changed anything.
+The files at this level hold the shared data. The core may import only `gpuyard.model`.
 """

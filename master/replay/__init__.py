@@ -1,1 +1,4 @@
-"""`gpuyard simulate`: production traces, replayed through the real core and its defaults."""
+"""Replays production traces through the real scheduler, for `gpuyard simulate`.
+
+Within the master, this package may import only `core`.
+"""

@@ -1,1 +1,4 @@
-"""What outlasts the master: its records and shipped files, in a folder or in PostgreSQL."""
+"""Saves the master's state in SQLite or PostgreSQL, and elects the leader.
+
+Within the master, this package may import only `core`.
+"""

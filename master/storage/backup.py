@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 
 from gpuyard.model.errors import GpuyardError
-from gpuyard.wire.messages.requests import CHUNK_BYTES
+from gpuyard.wire.messages.limits import CHUNK_BYTES
 
 from .store import Store
 

@@ -7,7 +7,9 @@ from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import Shipped
 from gpuyard.model.units import format_size
-from gpuyard.wire.messages.requests import CHUNK_BYTES, FileStatus, PutFile
+from gpuyard.wire.messages.limits import CHUNK_BYTES
+from gpuyard.wire.messages.replies import FileStatus
+from gpuyard.wire.messages.requests import PutFile
 
 from .database import BlobStore, StoreError
 

@@ -19,7 +19,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.units import plural
 from gpuyard.wire.home import private_folder
 from gpuyard.wire.machine import network_file_system
-from gpuyard.wire.messages.requests import CHUNK_BYTES
+from gpuyard.wire.messages.limits import CHUNK_BYTES
 
 from .database import Batch, BlobStore, Row, StoreError
 

@@ -252,7 +252,7 @@ class AppViews:
             state=status.state,
             reason=status.reason,
             wants=f"{width}{group.spec.ask}",
-            obstacles=dict((wait.obstacles or Counter()).most_common()),
+            obstacles={why.text: n for why, n in (wait.obstacles or Counter()).most_common()},
             ahead=list(itertools.islice(ahead, AHEAD_SHOWN)),
             ahead_count=wait.ahead,
             estimated_start=None if wait.starts_in_s is None else cluster.wall + wait.starts_in_s,

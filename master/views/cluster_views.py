@@ -19,7 +19,8 @@ from gpuyard.model.views import (
     UserView,
     WorkerView,
 )
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
+from gpuyard.wire.messages.limits import PAGE_ROWS
 
 from ..core.config import DEFAULT_QUEUE
 from ..core.queues import fair_share
@@ -86,7 +87,7 @@ def users(cluster: Cluster) -> list[UserView]:
     ]
 
 
-def usage(cluster: Cluster, store: Store, request: rq.GetUsage) -> rq.Usages:
+def usage(cluster: Cluster, store: Store, request: requests.GetUsage) -> replies.Usages:
     since, until = (
         request.since,
         cluster.wall if request.until is None else min(request.until, cluster.wall),
@@ -102,11 +103,11 @@ def usage(cluster: Cluster, store: Store, request: rq.GetUsage) -> rq.Usages:
                 )
     rows = [UsageView(*who, used / WHOLE / 3600) for who, used in totals.items() if used > 0]
     if request.after is None:
-        return rq.Usages(sorted(rows, key=lambda row: -row.gpu_hours))
+        return replies.Usages(sorted(rows, key=lambda row: -row.gpu_hours))
     by_name = {f"{row.user} {row.queue}": row for row in rows}
-    names = sorted(name for name in by_name if name > request.after)[: rq.PAGE_ROWS]
-    last = names[-1] if len(names) == rq.PAGE_ROWS else None
-    return rq.Usages([by_name[name] for name in names], last)
+    names = sorted(name for name in by_name if name > request.after)[:PAGE_ROWS]
+    last = names[-1] if len(names) == PAGE_ROWS else None
+    return replies.Usages([by_name[name] for name in names], last)
 
 
 def _page(
@@ -117,13 +118,13 @@ def _page(
     later = (worker for worker in cluster.workers.values() if worker.sort_key > start)
     for worker in sorted(later, key=lambda worker: worker.sort_key):
         rows += rows_of(worker)
-        if after is not None and len(rows) >= rq.PAGE_ROWS:
+        if after is not None and len(rows) >= PAGE_ROWS:
             return rows, worker.name
     return rows, None
 
 
-def workers(cluster: Cluster, after: str | None = None) -> rq.Workers:
-    return rq.Workers(*_page(cluster, after, lambda worker: [worker_view(cluster, worker)]))
+def workers(cluster: Cluster, after: str | None = None) -> replies.Workers:
+    return replies.Workers(*_page(cluster, after, lambda worker: [worker_view(cluster, worker)]))
 
 
 def worker_view(cluster: Cluster, worker: Worker) -> WorkerView:
@@ -164,8 +165,8 @@ def _free(worker: Worker, resource: str, address: str) -> int:
     return 0 if another_has_it else worker.free_share(resource, address)
 
 
-def gpus(cluster: Cluster, after: str | None = None) -> rq.Gpus:
-    return rq.Gpus(*_page(cluster, after, lambda worker: gpus_of(cluster, worker)))
+def gpus(cluster: Cluster, after: str | None = None) -> replies.Gpus:
+    return replies.Gpus(*_page(cluster, after, lambda worker: gpus_of(cluster, worker)))
 
 
 def overuse(worker: Worker, device: Device) -> dict[int, str]:

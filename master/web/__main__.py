@@ -4,8 +4,9 @@ import socket
 import sys
 import threading
 
-import msgspec
 import uvicorn
+
+from gpuyard.model.json import from_json
 
 from .launcher import WebConfig
 from .routes import build
@@ -17,7 +18,7 @@ def _exit_with_master() -> None:
 
 
 def main() -> None:
-    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=WebConfig)
+    config = from_json(sys.stdin.buffer.readline(), WebConfig)
     threading.Thread(target=_exit_with_master, daemon=True).start()
     logging.basicConfig(format="%(asctime)s http %(levelname)s %(message)s", datefmt="%F %T")
     server = uvicorn.Config(

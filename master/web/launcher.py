@@ -13,11 +13,11 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
 from msgspec import Struct
 
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, Unavailable
+from gpuyard.model.json import to_json
 from gpuyard.model.settings import Settings
 from gpuyard.wire.address import Address
 from gpuyard.wire.loop import Loop
@@ -101,7 +101,7 @@ class Launcher:
         assert child.stdin and child.stdout
         self._config.master = self._masters()
         with suppress(OSError):
-            child.stdin.write(msgspec.json.encode(self._config) + b"\n")
+            child.stdin.write(to_json(self._config) + b"\n")
         self._loop.watch(child.stdout.fileno(), self._read)
 
     def _read(self) -> None:

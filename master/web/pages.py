@@ -17,9 +17,9 @@ from gpuyard.driver.monitoring import cluster_cache
 from gpuyard.driver.monitoring.log_lines import LogLines
 from gpuyard.driver.monitoring.search import app_facts, matcher
 from gpuyard.model.errors import Denied, Forbidden, GpuyardError
-from gpuyard.model.states import parse_id
+from gpuyard.model.states import label, parse_id
 from gpuyard.model.units import format_duration, format_size, plural
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
 
 from .logins import SIGNED_IN_S
 from .request import WebRequest, status_of
@@ -44,6 +44,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals["MAX_ROWS"] = MAX_ROWS
 _templates.filters |= {
+    "label": label,
     "duration": format_duration,
     "size": format_size,
     "plural": plural,
@@ -101,7 +102,7 @@ def _app(web: WebRequest) -> Response:
     client, details = web.client, None
     app = client.status(web["id"])
     with suppress(Forbidden):
-        details = client.call(rq.GetDetails(parse_id(app.id)[0]), rq.Details).details
+        details = client.call(requests.GetDetails(parse_id(app.id)[0]), replies.Details).details
     return _page("app", app=app, details=details, now=time.time())
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 from gpuyard.driver.client.client import Client
 from gpuyard.model.errors import BadInput, Denied, Forbidden, GpuyardError, NotFound, Unavailable
+from gpuyard.model.json import from_json, to_json
 
 from .logins import Logins
 
@@ -36,13 +36,13 @@ class WebRequest:
 
     def json(self, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(self.body, type=kind, strict=False)
+            return from_json(self.body, kind, strict=False)
         except (ValueError, RecursionError) as error:
             raise BadInput(f"the request's JSON is not usable: {error}") from None
 
 
 def as_json(value: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, media_type="application/json")
+    return Response(to_json(value), status, media_type="application/json")
 
 
 def status_of(error: GpuyardError) -> int:

@@ -12,8 +12,8 @@ import pytest
 
 from gpuyard.model.states import Offer
 from gpuyard.wire.codec import Decoder, encode
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, requests
+from gpuyard.wire.messages.limits import MAX_REASON
 from tests.support.harness import http
 
 CAFE, OTHER = os.fsdecode(b"caf\xe9"), os.fsdecode(b"caf\xe8")
@@ -38,8 +38,8 @@ def test_any_message_can_be_sent_and_is_no_longer_for_it():
     offer = Offer("w", "i", "b", "h", "h", 1, 1, labels={CAFE: CAFE}, problem=CAFE)
     sent = encode(control.Register(offer, [], {}, 0))
     assert Decoder(control.FromWorker)(sent)[1].offer.problem == "caf\ufffd"
-    longest = rq.Finish(1, 1, CAFE[-1] * rq.MAX_REASON)
-    assert Decoder(rq.Finish)(encode(longest))[1].reason == "\ufffd" * rq.MAX_REASON
+    longest = requests.Finish(1, 1, CAFE[-1] * MAX_REASON)
+    assert Decoder(requests.Finish)(encode(longest))[1].reason == "\ufffd" * MAX_REASON
 
 
 def test_daemons_and_their_files(bare, here):

@@ -10,6 +10,7 @@ from gpuyard.wire.machine import Machine
 from gpuyard.worker import daemon
 from gpuyard.worker.containers.keeper_pool import KeeperMessage
 from gpuyard.worker.files.background import Background
+from gpuyard.worker.files.work_folder import Record
 from gpuyard.worker.keeper.container import RECORD_WITHIN_S
 from tests.faults.world import Life
 
@@ -42,7 +43,7 @@ class Keeper:
 
     def _start(self, order):
         self.order, self.running, self.outcome = order, True, None
-        self._folder = json.loads(bytes(order["folder"]))
+        self._folder, self.record = order["folder"], msgspec.convert(order["record"], Record)
         open(f"{self._folder}/stdout", "w").close()
         self.world.started(self)
         seconds, code = map(float, order["argv"])

@@ -23,11 +23,13 @@ from gpuyard.model import features
 from gpuyard.model.states import Role
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.codec import Decoder
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed, replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S
+from gpuyard.wire.messages.refusal import Refusal
 from tests.faults.host import Host
 from tests.faults.world import Connection, Life, World
 
-_decode = Decoder(rq.Reply)
+_decode = Decoder(replies.Reply)
 
 GENTLE = ["master", "worker", "connection", "partition", "clock", "kill"]
 GENTLE += ["clone", "rename", "hung disk", "refused writes", "upgrade"]
@@ -75,17 +77,17 @@ class Scenario(World):
 
         def answered(data):
             if not data.ended:
-                assert self.now < asked_at + rq.LONG_POLL_S, "a read waited for its time-out"
+                assert self.now < asked_at + LONG_POLL_S, "a read waited for its time-out"
                 self.read_log(container)
 
         asked_at = self.now
-        self.ask(rq.ReadLog(container, wait_s=rq.LONG_POLL_S), answered)
+        self.ask(relayed.ReadLog(container, wait_s=LONG_POLL_S), answered)
 
     def check(self):
         if len(self.trace) != getattr(self, "_checked", 0):  # only a start can make an overlap
             self._checked, shares = len(self.trace), Counter()
             for keeper in self.live:
-                for hold in keeper.order["record"].allocation.holds:
+                for hold in keeper.record.allocation.holds:
                     shares[keeper.host.name, hold.address] += hold.share
             assert max(shares.values(), default=0) <= WHOLE, "a GPU has two owners"
 
@@ -94,7 +96,7 @@ class Scenario(World):
 
         def answered(packet):
             link.close()
-            if isinstance(packet.message, rq.Refusal):
+            if isinstance(packet.message, Refusal):
                 assert packet.message.kind == "unavailable", packet.message.text
                 again()
             else:
@@ -138,7 +140,7 @@ class Scenario(World):
             assert reply.app.id not in self.acknowledged, "an id was given twice"
             self.acknowledged[reply.app.id] = code
 
-        self.ask(rq.Submit(f"key {next(self.serials)}", spec), acknowledged)
+        self.ask(requests.Submit(f"key {next(self.serials)}", spec), acknowledged)
 
     def break_something(self):
         rng, host = self.rng, self.rng.choice(self.hosts)
@@ -171,7 +173,7 @@ class Scenario(World):
                 host.lose_folder()
             case "kill" if self.acknowledged:
                 self.killed.add(app := rng.choice(list(self.acknowledged)))
-                self.ask(rq.Kill(app), lambda _: None)
+                self.ask(requests.Kill(app), lambda _: None)
             case "reboot":
                 host.reboot()
             case "keeper" if self.live:

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from gpuyard.master.auth.roles import MAY_SEND
+from gpuyard.master.auth.roles import ALLOWED_ROLES
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings, read_properties
@@ -19,13 +19,13 @@ from gpuyard.model.states import Role
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.codec import VERSION, encode
 from gpuyard.wire.listener import Peer, Sent
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, relayed, replies, requests
+from gpuyard.wire.messages.refusal import Refusal
 from gpuyard.wire.tokens import KeyPair, Token
 from tests.faults.host import Host
 from tests.faults.scenario import Scenario
 
-MESSAGES = list(get_args(rq.Request | control.FromWorker))
+MESSAGES = list(get_args(requests.Request | control.FromWorker))
 WORDS = ["a", "b", "gpu", "0", "1", "job", "driver", "executor", "replica", "default", "prod"]
 ODD = ["", "\0", "é", "../x", "1-1", "2-1", "3-2", "01-1", "0" * 64, "k" * 40, "x" * 300]
 
@@ -121,16 +121,16 @@ def valid(kind, rng):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_no_well_formed_message_crashes_the_master(target, seed):
-    rng, weighted = random.Random(seed), MESSAGES + [rq.Submit] * 20 + [control.Register] * 4
+    rng, weighted = random.Random(seed), MESSAGES + [requests.Submit] * 20 + [control.Register] * 4
     for number in range(800):
         kind = rng.choice(weighted)
-        role = rng.choice([role for role in Role if kind in MAY_SEND[role]])
+        role = rng.choice([role for role in Role if role in ALLOWED_ROLES[kind]])
         target.tell(role, encode(valid(kind, rng), 1))
         if number % 50 == 0:
             target.run(1)
     target.crash_master()  # and all that they left on disk must load again
     target.run(30)
-    assert isinstance(target.tell(Role.ADMIN, encode(rq.ListApps(True), 1))[0], rq.Apps)
+    assert isinstance(target.tell(Role.ADMIN, encode(requests.ListApps(True), 1))[0], replies.Apps)
 
 
 def test_no_mangled_message_does(target):
@@ -143,7 +143,7 @@ def test_no_mangled_message_does(target):
         target.tell(Role.ADMIN, frame)
     head = msgspec.msgpack.encode([VERSION, 1, {"type": "Hello", "x": 0}])[:-1]
     (deep,) = target.tell(Role.ADMIN, head + b"\x91" * 1_000_000 + b"\0")
-    assert isinstance(deep, rq.Refusal) and "recursion" in deep.text
+    assert isinstance(deep, Refusal) and "recursion" in deep.text
 
 
 ADMINS = {
@@ -170,16 +170,16 @@ def test_each_role_is_refused_each_message_that_it_may_not_send(target, role):
 
 def test_a_user_cannot_touch_anothers_application(target):
     rng, stranger = random.Random(0), KeyPair()
-    target.tell(Role.ADMIN, encode(rq.CreateToken(stranger.public_text, Role.USER, "eve"), 1))
+    target.tell(Role.ADMIN, encode(requests.CreateToken(stranger.public_text, Role.USER, "eve"), 1))
     target.tokens[Role.USER] = Token(b"", stranger)
     private = [
-        *get_args(rq.Steering | rq.Talk),
-        rq.ReadLog,
-        rq.GetNews,
-        rq.GetDetails,
-        rq.GetDriverSetup,
+        *get_args(requests.AppChange | relayed.ChannelRequest),
+        relayed.ReadLog,
+        requests.GetNews,
+        requests.GetDetails,
+        requests.GetDriverSetup,
     ]
-    for kind in [*private, rq.ListContainers]:
+    for kind in [*private, requests.ListContainers]:
         field = {"app": 1} if "app" in kind.__struct_fields__ else {"container": "1-1"}
         (answer,) = target.tell(
             Role.USER, encode(msgspec.structs.replace(valid(kind, rng), **field), 1)

@@ -14,7 +14,7 @@ import pytest
 from gpuyard.driver.client.channel import Channel
 from gpuyard.driver.client.client import Client
 from gpuyard.model.errors import Forbidden
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
 from gpuyard.wire.tokens import Token
 from tests.support.busy_cluster import user
 from tests.support.harness import until
@@ -135,9 +135,13 @@ def test_a_jobs_token_reads_only_its_own_environment_and_that_of_what_it_submits
     sibling, _ = acting_as(yard, ana)
     child, _ = acting_as(yard, inside)
     for app in (job, child):
-        assert inside.call(rq.GetDriverSetup(app.id), rq.DriverSetup).spec.groups[0].program.env
+        assert (
+            inside.call(requests.GetDriverSetup(app.id), replies.DriverSetup)
+            .spec.groups[0]
+            .program.env
+        )
     with pytest.raises(Forbidden, match="may not enter"):
-        inside.call(rq.GetDriverSetup(sibling.id), rq.DriverSetup)
+        inside.call(requests.GetDriverSetup(sibling.id), replies.DriverSetup)
     with pytest.raises(Forbidden, match="may not enter"):
         Channel(inside, f"{sibling.id}-1").run(["env"], None, None)
     assert inside.app(sibling.id).kill().ending == "KILLED"

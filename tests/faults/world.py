@@ -29,8 +29,7 @@ from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, LinkDown, Packet
 from gpuyard.wire.listener import Peer, Sent
 from gpuyard.wire.loop import Timer
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, replies
 from gpuyard.worker import daemon
 from gpuyard.worker.containers import availability, command, orphans, runner
 from gpuyard.worker.files import work_folder
@@ -206,7 +205,7 @@ class World:
             life.later(0.5, tick)
 
         life = self.master = Life(self, on_crash=self.crash_master)
-        info = rq.ClusterInfo("", Role.ADMIN, None, True, False)
+        info = replies.ClusterInfo("", Role.ADMIN, None, True, False)
         keyring, self._settling = Keyring(self.store.secret()), False
         self.leader = leader.Leader(
             self.store, keyring, self, self.settings, lambda: self.settings, lambda: info

@@ -77,7 +77,7 @@ def test_an_arrays_elements_are_listed_read_and_killed_singly(yard):
         "ACCEPTED",
     ]
     assert [row["id"] for row in yard.json("apps", "1.999998")] == ["1.999998", "1.999999"]
-    assert len(yard.json("apps")) == 1 and "999,993 ACCEPTED" in yard.cli("status", 1).out
+    assert len(yard.json("apps")) == 1 and "999,993 waiting" in yard.cli("status", 1).out
     assert "no element 1000000" in yard.cli("status", "1.1000000", code=125).err
     yard.cli("kill", 1)
     yard.assert_all_free()

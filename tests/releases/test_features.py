@@ -16,8 +16,8 @@ from gpuyard.wire.address import Address
 from gpuyard.wire.codec import Decoder, Message
 from gpuyard.wire.listener import Listener
 from gpuyard.wire.loop import Loop
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, replies
+from gpuyard.wire.messages.refusal import Refusal
 from gpuyard.wire.tokens import KeyPair, Token
 from tests.support.harness import PATIENCE_S, until
 
@@ -38,7 +38,10 @@ SINCE_THE_FIRST_RELEASE = {
 LIST_FIELDS = """
 import json, sys
 from msgspec import inspect
-from gpuyard.wire import control, requests
+try:
+    from gpuyard.wire.messages import control, requests
+except ImportError:  # release 0.1.0
+    from gpuyard.wire import control, requests
 
 def fields(kind):
     if isinstance(kind, inspect.StructType):
@@ -112,7 +115,7 @@ class FromTheFuture(Message, frozen=True):
 
 def test_a_master_answers_a_request_that_it_does_not_know(master):
     with pytest.raises(BadInput, match=r"FromTheFuture.*does not know that message"):
-        master.client.call(FromTheFuture(), rq.Ping)
+        master.client.call(FromTheFuture(), replies.Ping)
     assert master.client.workers() == []
 
 
@@ -124,7 +127,7 @@ def test_so_does_a_worker_and_it_outlives_a_refusal_of_its_own_message(bare):
         ref, message = decode(frames[0])
         if isinstance(message, control.Register):
             wire.send(peer.route, control.Welcome("w1", 60, message.sent_at))
-            wire.send(peer.route, rq.Refusal.of(BadInput("that is too new for this master")))
+            wire.send(peer.route, Refusal.of(BadInput("that is too new for this master")))
             wire.send(peer.route, FromTheFuture(), 7)
         elif ref:
             heard.put((ref, message))

@@ -249,7 +249,7 @@ class Sim:
         assert cluster.held.by_user.total() == sum(c.allocation.gpus for c in charged)
         for owner in cluster.reservations:  # no claim is kept waiting for what it could have
             assert backfill.over_limit(cluster, owner) or not scheduler.plan_for(cluster, owner)
-        claimed = [known for claim in cluster.reservations.values() for known in set(claim.nodes)]
+        claimed = [known for claim in cluster.reservations.values() for known in set(claim.workers)]
         assert sorted(claimed, key=id) == sorted(
             (n for n in cluster.workers.values() if n.held_back), key=id
         )

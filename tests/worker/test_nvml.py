@@ -137,7 +137,7 @@ def test_nor_does_the_master_use_one_twice_where_they_cannot_see_each_others_loc
     machine = master.machine("gb10")
     for name in ("w1", "w2"):
         blind = f"""
-            from gpuyard.worker import locks
+            from gpuyard.worker.keeper import device_locks as locks
             locks.namespace = lambda: "{name}"
             locks._bind = lambda name, bind=locks._bind: bind("{name}/" + name)
         """

@@ -15,9 +15,10 @@ from gpuyard.driver.client.client import Client
 from gpuyard.driver.host.notices import printable
 from gpuyard.driver.monitoring.cluster_cache import Totals, read_changes, read_reasons
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.states import label
 from gpuyard.model.units import format_duration, plural
 from gpuyard.model.views import AppSummary
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
 
 from . import bars, views
 from .details import AppPage, GpuPage
@@ -128,7 +129,7 @@ class Top(App[None]):
             if self.call_later(self._apply, pages) and self.call_later(drawn.release):
                 drawn.acquire()
 
-    def _apply(self, pages: list[rq.Changes]) -> None:
+    def _apply(self, pages: list[replies.Changes]) -> None:
         for changes in pages:
             self.shared.cache.apply(changes)
         self._heard_at, self._trouble = time.monotonic(), ""
@@ -265,10 +266,12 @@ class Top(App[None]):
 
     def action_kill(self) -> None:
         if app := self._live(self.page.target().apps[0]):
-            held = f"It holds {plural(app.gpus, 'GPU')}." if app.gpus else f"It is {app.state}."
+            held = (
+                f"It holds {plural(app.gpus, 'GPU')}." if app.gpus else f"It is {label(app.state)}."
+            )
             question = Confirm("Kill", f"application {app.id}, {app.name} ({app.user})", held)
             client = self.shared.client
-            self._ask(question, lambda: client.call(rq.Kill(int(app.id)), rq.AppStatus))
+            self._ask(question, lambda: client.call(requests.Kill(int(app.id)), replies.AppStatus))
 
     def action_drain(self) -> None:
         client, worker = (

@@ -13,9 +13,10 @@ from textual.geometry import Size
 from gpuyard.driver.monitoring.cluster_cache import Card
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.states import label
 from gpuyard.model.units import format_duration, format_size, plural
 from gpuyard.model.views import AppDetails, AppView, ContainerView, WhyView
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed, replies, requests
 
 from .page import Page, Shared, Target
 from .palette import Cell, bar, sparkline, state
@@ -33,7 +34,7 @@ class DetailPage(Page):
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared)
         self._lines: list[Text] = []
-        self._history: dict[str, rq.History] = {}  # by worker
+        self._history: dict[str, relayed.History] = {}  # by worker
 
     def write(self) -> Iterable[Text]:
         raise NotImplementedError
@@ -75,15 +76,17 @@ class DetailPage(Page):
     def fetch_history(self, wanted: dict[str, list[str]]) -> None:
         client, points = self.shared.client, max(8, min(200, (self.width - 44) // 2))
 
-        def get() -> dict[str, rq.History]:
+        def get() -> dict[str, relayed.History]:
             found = {}
             for worker, addresses in list(wanted.items())[:MAX_WORKERS_CHARTED]:
                 with suppress(GpuyardError):
-                    request = rq.ReadHistory(worker, tuple(addresses[:64]), self.span_s(), points)
-                    found[worker] = client.call(request, rq.History)
+                    request = relayed.ReadHistory(
+                        worker, tuple(addresses[:64]), self.span_s(), points
+                    )
+                    found[worker] = client.call(request, relayed.History)
             return found
 
-        def got(found: dict[str, rq.History] | GpuyardError) -> None:
+        def got(found: dict[str, relayed.History] | GpuyardError) -> None:
             self._history |= {} if isinstance(found, GpuyardError) else found
             self.reload()
 
@@ -140,14 +143,14 @@ class AppPage(DetailPage):
         client, before = self.shared.client, self._known
 
         def get() -> _Fetched:
-            app = client.call(rq.GetApp(self._app_id, brief=True), rq.AppStatus).app
+            app = client.call(requests.GetApp(self._app_id, brief=True), replies.AppStatus).app
             why = client.why(self._app_id) if app.reason and not app.state.ended else None
             details = before.details if before else None
             with suppress(GpuyardError):  # it is somebody else's
                 details = (
                     details
                     if before
-                    else client.call(rq.GetDetails(self._app_id), rq.Details).details
+                    else client.call(requests.GetDetails(self._app_id), replies.Details).details
                 )
             return _Fetched(app, why, details)
 
@@ -186,7 +189,7 @@ class AppPage(DetailPage):
         yield from self.fact("Sharing", "; ".join(why.details) if why else None)
         yield from self.fact("Warning", ("; ".join(app.warnings), "warn"))
         if app.progress is not None:
-            counts = ", ".join(f"{n:,} {name}" for name, n in (app.elements or {}).items())
+            counts = ", ".join(f"{n:,} {label(name)}" for name, n in (app.elements or {}).items())
             yield from self.fact(
                 "Progress", (bar(app.progress, 20), "busy"), f" {app.progress:.0%}  {counts}"
             )

@@ -7,6 +7,7 @@ from textual.theme import Theme
 
 from gpuyard.driver.host.notices import printable
 from gpuyard.driver.monitoring.cluster_cache import Use
+from gpuyard.model.states import label
 
 _TONES = {  # on dark, and on light
     "plain": ("#dfe3e8", "#1c2127"),
@@ -79,7 +80,7 @@ class Palette:
 
 
 def state(value: str) -> Cell:
-    return value, value
+    return label(value), value
 
 
 def bar(part: float, width: int) -> str:

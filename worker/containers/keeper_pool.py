@@ -1,5 +1,6 @@
 """The daemon's side of its keepers: starting, reusing and finding them again."""
 
+import json
 import os
 import signal
 import socket
@@ -11,8 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from msgspec import Raw, Struct
-from msgspec.json import decode, encode
+from msgspec import Raw, Struct, to_builtins
+from msgspec.json import decode
 
 from gpuyard.driver.host import processes
 from gpuyard.model.states import Outcome
@@ -25,7 +26,7 @@ ANSWER_TIMEOUT_S = 5
 RETRY_S = 0.002
 MAX_BEHIND_BYTES = 4 << 20
 IDLE_S = 30
-"""KeeperPool beyond one spare are let go after this long. Reuse saves each launch a Python start."""
+"""Keepers beyond one spare are let go after this long. Reuse saves each launch a Python start."""
 
 
 _Started = tuple[str, socket.socket, subprocess.Popen[bytes]]
@@ -94,7 +95,8 @@ class KeeperConnection:
     def tell(self, op: str, **fields: Any) -> None:
         """Never blocks: a keeper that is slow must cost neither the daemon nor its own job."""
         waiting = bool(self._outbox)
-        self._outbox += encode({"op": op, **fields}) + b"\n"
+        # The standard library, as in the keeper, carries paths that are not UTF-8 unchanged.
+        self._outbox += json.dumps({"op": op, **fields}, default=to_builtins).encode() + b"\n"
         if not waiting:
             self._flush()
 

@@ -1,16 +1,14 @@
 """From the master's launch to a keeper's order: whose account, which folder, what it may touch."""
 
-import json
 import math
 import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from msgspec import Raw
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU, Devices
@@ -20,9 +18,20 @@ from gpuyard.model.units import CORE
 from gpuyard.wire.messages.control import Launch
 
 from ..devices import isolation
-from ..files.work_folder import WorkFolder
+from ..files.work_folder import Record, WorkFolder
+from ..keeper.protocol import LaunchOrder
 from . import command
 from .accounts import Account
+
+
+class Prepared(NamedTuple):
+    launch: Launch
+    program: Program
+    command: command.Command
+    devices: Devices
+    forbidden: list[str] | None
+    account: Account | None
+    own_folder: Path
 
 
 @dataclass
@@ -43,10 +52,10 @@ class LaunchOrderBuilder:
         ranked = sorted(os.sched_getaffinity(0), key=lambda cpu: (used[cpu], cpu not in near, cpu))
         return tuple(ranked[: math.ceil(launch.allocation.millicores / CORE)])
 
-    def order(
+    def prepare(
         self, launch: Launch, program: Program, offered: Devices, account: Account | None, own: Path
-    ) -> tuple[dict[str, Any], command.Command]:
-        """`own` is the folder that the container may write in."""
+    ) -> Prepared:
+        """Does the slow part of an order. `own` is the folder that the container may write in."""
         logs, devices = self.folder.container(launch.id), launch.allocation.among(offered)
         for folder in {logs, own / "work" if command.needs_own_folder(program) else own}:
             folder.mkdir(parents=True, exist_ok=True)
@@ -69,16 +78,21 @@ class LaunchOrderBuilder:
         built = command.build(program, devices, launch.allocation.millicores, own, identity, login)
         if account:
             account.receive(own)
+        return Prepared(launch, program, built, devices, forbidden, account, own)
+
+    def order(self, prepared: Prepared, record: Record, lease_until: float | None) -> LaunchOrder:
+        launch, program, built, devices, forbidden, account, own = prepared
+        inherited = program.inherited or {"limits": [("NOFILE", *self.open_files)]}
         return {
             "argv": [arg.decode("latin-1") for arg in built.argv],
             "env": {k.decode("latin-1"): v.decode("latin-1") for k, v in built.env.items()},
             "cwd": built.cwd.decode("latin-1"),
             "spare_cwd": bytes(own / "work").decode("latin-1") if program.cwd_optional else None,
-            "fallback": built.fallback and [part.decode("latin-1") for part in built.fallback],
+            "fallback": [part.decode("latin-1") for part in built.fallback or ()] or None,
             "stdin": program.stdin,
             "terminal": program.terminal,
-            "folder": Raw(json.dumps(str(logs))),  # which keeps bytes that are not UTF-8
-            "inherited": program.inherited or {"limits": [("NOFILE", *self.open_files)]},
+            "folder": str(self.folder.container(launch.id)),
+            "inherited": to_builtins(inherited),
             "worker": self.name,
             "instance": self.folder.instance,
             "uuids": [device.uuid for held in devices.values() for device in held if device.uuid],
@@ -87,5 +101,10 @@ class LaunchOrderBuilder:
             "forbidden": forbidden,
             "memory_limit": launch.allocation.memory_mib << 20 if "memory" in launch.firm else 0,
             "log_limit": self.settings[keys.LOG_LIMIT] << 20,
-            **asdict(launch.stopping),
-        }, built
+            "grace_s": launch.stopping.grace_s,
+            "signal": launch.stopping.signal,
+            "target": launch.stopping.target,
+            "cpus": record.cpus,
+            "lease_until": lease_until,
+            "record": to_builtins(record),
+        }

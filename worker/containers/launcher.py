@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Program
 from gpuyard.model.states import Cause, ContainerState, Outcome
 from gpuyard.wire.messages.control import Launch
-from gpuyard.wire.messages.requests import MAX_REASON
+from gpuyard.wire.messages.limits import MAX_REASON
 
 from ..files.background import Background, Result
 from ..files.cache import Cache
@@ -27,7 +27,7 @@ from . import readiness
 from .accounts import Account, account_for
 from .availability import DISK_PATIENCE_S, HUNG
 from .keeper_pool import KeeperConnection, KeeperPool
-from .launch_order import LaunchOrderBuilder
+from .launch_order import LaunchOrderBuilder, Prepared
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class _WorkerFault(GpuyardError):
 class Ready(NamedTuple):
     keeper: KeeperConnection
     record: Record
-    order: dict[str, Any]
+    prepared: Prepared
     folder: str | None  # where it works, if that is a folder of its own
 
 
@@ -137,7 +137,8 @@ class Launcher:
             self._make_folder()
         account, launch = self._account, self.launch
         own = self.folder.container(launch.id, lent=bool(account))
-        order, built = self.order_builder.order(launch, self.program, self.offered, account, own)
+        prepared = self.order_builder.prepare(launch, self.program, self.offered, account, own)
+        built = prepared.command
         uid = account.entry.pw_uid if account else None
         record = replace(
             self.record, keeper=keeper.name, serving=launch.serving, port=built.port, uid=uid
@@ -147,4 +148,4 @@ class Launcher:
         except OSError as error:
             raise _WorkerFault(f"cannot write to its work folder: {error.strerror}") from None
         works_in = built.cwd.decode(errors="replace") if built.cwd.startswith(bytes(own)) else None
-        return Ready(keeper, record, order, works_in)
+        return Ready(keeper, record, prepared, works_in)

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from gpuyard.model.errors import Unavailable
 from gpuyard.wire.loop import Loop, Timer
-from gpuyard.wire.messages.requests import CHUNK_BYTES, LogData, ReadLog, Refusal
+from gpuyard.wire.messages.limits import CHUNK_BYTES
+from gpuyard.wire.messages.refusal import Refusal
+from gpuyard.wire.messages.relayed import LogData, ReadLog
 
 from ..files import logs
 from ..files.background import Background, Result

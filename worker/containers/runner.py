@@ -23,7 +23,9 @@ from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages.control import Launch, Recover
-from gpuyard.wire.messages.requests import MAX_REASON, OpenChannel, Refusal, RelayedReply, Talk
+from gpuyard.wire.messages.limits import MAX_REASON
+from gpuyard.wire.messages.refusal import Refusal
+from gpuyard.wire.messages.relayed import ChannelRequest, OpenChannel, RelayedReply
 
 from ..devices.health import RecentContainer
 from ..files import logs
@@ -230,9 +232,7 @@ class Runner:
             return
         self._attach(run, ready.keeper)
         until = None if record.lease_s is None else self.heard_at + record.lease_s
-        ready.keeper.tell(
-            "start", **ready.order, cpus=record.cpus, lease_until=until, record=record
-        )
+        ready.keeper.tell("start", **self.order_builder.order(ready.prepared, record, until))
 
     def _withdraw(self, run: _Run, fault: str) -> None:
         self._conclude(run, KeeperMessage("state", outcome=self._refuse(fault)))
@@ -241,7 +241,7 @@ class Runner:
         self.availability.refuse(fault)
         return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {fault}")
 
-    def talk(self, request: Talk, ref: int) -> None:
+    def talk(self, request: ChannelRequest, ref: int) -> None:
         """On a worker that runs jobs as their owners, other ports may be other people's."""
         run = self._runs.get(request.container)
         if not (run and isinstance(request, OpenChannel) and request.port and os.geteuid() == 0):
@@ -261,7 +261,7 @@ class Runner:
         check = partial(ports.belongs_to, run.record.tag, request.port)
         self.background.run(f"ports {run.record.id}", check, checked)
 
-    def _pass_on(self, request: Talk, ref: int) -> None:
+    def _pass_on(self, request: ChannelRequest, ref: int) -> None:
         run = self._runs.get(request.container)
         if run and run.keeper and run.keeper.behind:
             self.on_reply(Refusal.of(Unavailable("its keeper is not keeping up")), ref)

@@ -4,14 +4,13 @@ Anything doubtful is an error. A worker that offers a GPU that is not there, or 
 none, costs far more than one that does not start.
 """
 
-import json
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-import msgspec
+import orjson
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
@@ -19,9 +18,9 @@ from gpuyard import discovery_scripts
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU, Device, Devices
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.json import from_json, to_json
 from gpuyard.model.keys import Key
 from gpuyard.model.settings import Settings, read_text
-from gpuyard.model.text import replaced
 
 from .probe import run_bounded
 
@@ -112,7 +111,7 @@ def _read_file(path: str, component: str) -> Devices:
     found: Devices = {}
     text = read_text(os.path.expanduser(path), "the resources file")
     try:
-        for entry in msgspec.json.decode(text, type=list[_FileEntry]):
+        for entry in from_json(text, list[_FileEntry]):
             if entry.id.component_name.strip().lower() == component:
                 if (resource := entry.id.resource_name.strip().lower()) in found:
                     raise ValueError(f"it has two entries for {resource}")
@@ -123,7 +122,7 @@ def _read_file(path: str, component: str) -> Devices:
         example = {"id": {"componentName": component, "resourceName": GPU}, "addresses": ["0"]}
         raise GpuyardError(
             f"the resources file {path} is not usable: {error}. "
-            f"It should look like {json.dumps([example])}"
+            f"It should look like {to_json([example]).decode()}"
         ) from None
     return found
 
@@ -156,19 +155,30 @@ def _run_script(script: str, resource: str, timeout_s: float) -> tuple[Device, .
     if result.exit_code:
         raise GpuyardError(f"{who} failed: {ran}")
     try:
-        parsed: Any = json.JSONDecoder().raw_decode(result.stdout.lstrip())[
-            0
-        ]  # Spark allows a tail
-        listing = msgspec.convert(replaced(parsed), _ScriptOutput)
+        listing = _parse_output(result.stdout)
         if listing.name.strip().lower() != resource:
             raise ValueError(f"it names the resource {listing.name!r}")
         return _devices(listing)
     except _BAD as error:
-        why = "its output does not start with JSON" if hasattr(error, "lineno") else error
-        example = json.dumps({"name": resource, "addresses": ["0", "1"]})
+        why = (
+            "its output does not start with JSON"
+            if isinstance(error, orjson.JSONDecodeError)
+            else error
+        )
+        example = f'{{"name": "{resource}", "addresses": ["0", "1"]}}'
         raise GpuyardError(
             f"{who} is not usable: {why}; {ran}. It should print {example}"
         ) from None
+
+
+def _parse_output(text: str) -> _ScriptOutput:
+    """Like Spark, this ignores whatever follows the JSON."""
+    # Python's json module writes a byte that is not UTF-8 as an escape that orjson refuses.
+    text = re.sub(r"(?i)(?<!\\ud[89ab]..)(?<!\\)\\udc[89a-f].", "\ufffd", text.lstrip())
+    try:
+        return from_json(text, _ScriptOutput)
+    except orjson.JSONDecodeError as error:
+        return from_json(text[: error.pos], _ScriptOutput)
 
 
 def visible(gpus: tuple[Device, ...], names: dict[str, list[str]] | None) -> tuple[Device, ...]:

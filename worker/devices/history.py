@@ -3,7 +3,7 @@
 from collections import deque
 
 from gpuyard.model.devices import Reading
-from gpuyard.wire.messages.requests import History, ReadHistory
+from gpuyard.wire.messages.relayed import History, ReadHistory
 
 from ..keeper.protocol import now
 

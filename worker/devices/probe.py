@@ -13,8 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-import msgspec
-
+from gpuyard.model.json import from_json
 from gpuyard.wire.loop import Loop, Timer
 
 from .sample import Sample
@@ -125,7 +124,7 @@ class NvmlProbe:
         *lines, self._inbox = (self._inbox + data).split(b"\n")
         for line in lines:
             if line.startswith(b"{"):  # the driver's library may print too
-                sample = msgspec.json.decode(line, type=Sample)
+                sample = from_json(line, Sample)
                 self._said_why = sample.devices is None and sample.problem is not None
                 if sample.vitals is not None:
                     self._retry_s = self._interval_s

@@ -18,7 +18,9 @@ from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Shipped
 from gpuyard.wire.home import Contact
 from gpuyard.wire.messages.control import Launch
-from gpuyard.wire.messages.requests import CHUNK_BYTES, FileData, GetFile
+from gpuyard.wire.messages.limits import CHUNK_BYTES
+from gpuyard.wire.messages.replies import FileData
+from gpuyard.wire.messages.requests import GetFile
 from gpuyard.wire.session import FOREVER, Session, expect
 
 from . import archives, staging

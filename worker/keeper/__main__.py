@@ -6,11 +6,11 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from . import spawn
 from .container import KeptContainer
-from .protocol import now
+from .protocol import LaunchOrder, now
 
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -115,7 +115,10 @@ class Keeper:
     def _obey(self, order: dict[str, Any]) -> None:
         match order["op"], self._container:
             case "start", None:
-                self._container, self._told = KeptContainer(order, self._wake), None
+                self._container, self._told = (
+                    KeptContainer(cast(LaunchOrder, order), self._wake),
+                    None,
+                )
                 self._watched = self._reported = False
             case "stop", KeptContainer() as container if (
                 container.outcome is None or container.lingering

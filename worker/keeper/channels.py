@@ -12,13 +12,13 @@ import socket
 import struct
 import termios
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from . import spawn
-from .protocol import now
+from .protocol import LaunchOrder, now
 
 STDIN = "stdin"
 BUFFER_BYTES = 256 << 10
@@ -30,7 +30,7 @@ Sources = dict[int, tuple[int, Callable[[], object]]]
 """By descriptor: what to poll it for, and what to call then."""
 
 
-def resize(terminal: int, size: list[int]) -> None:
+def resize(terminal: int, size: Sequence[int]) -> None:
     with suppress(OSError):
         fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
 
@@ -38,7 +38,7 @@ def resize(terminal: int, size: list[int]) -> None:
 class Pipes:
     """The pipes, or the terminal, between the keeper and a process that is about to start."""
 
-    def __init__(self, size: list[int] | None, stdin: bool) -> None:
+    def __init__(self, size: Sequence[int] | None, stdin: bool) -> None:
         self.streams: spawn.Streams
         self.writer: int | None = None
         self.readers: list[int] = []
@@ -51,7 +51,7 @@ class Pipes:
         for descriptor in filter(None, [self.writer, *self.readers]):
             os.set_blocking(descriptor, False)
 
-    def _open_terminal(self, size: list[int]) -> None:
+    def _open_terminal(self, size: Sequence[int]) -> None:
         terminal, inner = os.openpty()
         self.readers, self._theirs = [terminal], [inner]
         resize(terminal, size)
@@ -199,7 +199,7 @@ class Channel:
 
 
 class Channels:
-    def __init__(self, order: spawn.Order) -> None:
+    def __init__(self, order: LaunchOrder) -> None:
         self.open: dict[str, Channel] = {}
         self._order = order
         self._held: dict[int, tuple[Request, float]] = {}

@@ -12,7 +12,7 @@ from gpuyard.driver.host.threads import in_thread
 
 from . import channels, device_locks, quick_start, shared_memory, spawn
 from .memory import MemoryLimit
-from .protocol import FORMAT, SHORTAGES, now
+from .protocol import FORMAT, SHORTAGES, LaunchOrder, now
 from .recorder import Recorder
 from .spawn import CannotStart
 
@@ -21,7 +21,7 @@ RECORD_WITHIN_S = 3.0
 
 
 class KeptContainer:
-    def __init__(self, order: dict[str, Any], wake: Callable[[], None]) -> None:
+    def __init__(self, order: LaunchOrder, wake: Callable[[], None]) -> None:
         self.order, self._wake = order, wake
         self.lease_until: float | None = order["lease_until"]
         self.outcome: dict[str, Any] | None = None

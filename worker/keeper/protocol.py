@@ -11,10 +11,42 @@ A daemon may be newer or older than its keepers, so fields are only ever added.
 
 import errno
 import time
+from typing import Any, TypedDict
 
 FORMAT = 1
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 """A launch that fails with one of these is the worker's fault, so the job is placed again."""
+
+
+class LaunchOrder(TypedDict):
+    """The fields of a `start` message: all that a keeper needs to run one container.
+
+    JSON cannot hold bytes, so the first five fields carry them as Latin-1 text.
+    """
+
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    spare_cwd: str | None  # The process starts here if `cwd` does not exist.
+    fallback: list[str] | None  # Another program to run if argv[0] cannot be run, and a warning.
+    stdin: bool
+    terminal: tuple[int, int] | None  # The size of the terminal, if the container has one.
+    folder: str  # The logs and the exit file go here.
+    inherited: dict[str, Any]  # The submitter's umask, nice value and resource limits.
+    worker: str
+    instance: str
+    uuids: list[str]  # The devices to lock.
+    tag: int
+    account: tuple[int, int, list[int]] | None  # The user id, group id and further groups.
+    forbidden: list[str] | None  # The device files that Landlock hides.
+    cpus: tuple[int, ...]
+    memory_limit: int  # In bytes, like the log limit. 0 means no limit.
+    log_limit: int
+    grace_s: float
+    signal: str
+    target: str
+    lease_until: float | None
+    record: dict[str, Any]  # The keeper hands this back to a daemon that adopts it.
 
 
 def now() -> float:

@@ -15,6 +15,7 @@ from gpuyard.driver.host import processes
 
 from ..files import logs
 from . import spawn
+from .protocol import LaunchOrder
 
 _RELEASES_THE_GIL = sys.version_info >= (3, 11, 5)
 _LEAST_TO_BORROW = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 256}
@@ -27,7 +28,7 @@ def _can_borrow(which: int, limits: tuple[int, int]) -> bool:
     return same_hard and least is not None and not 0 <= limits[0] < least
 
 
-def suits(order: spawn.Order) -> bool:
+def suits(order: LaunchOrder) -> bool:
     """Whether `subprocess` can do all that must be done between the fork and the exec."""
     confined = order["account"] or order["cpus"] or order["forbidden"] is not None
     plain = not (confined or order["terminal"] or order["fallback"])
@@ -37,7 +38,7 @@ def suits(order: spawn.Order) -> bool:
 
 
 class QuickStart:
-    def __init__(self, order: spawn.Order, streams: tuple[int | None, int, int]) -> None:
+    def __init__(self, order: LaunchOrder, streams: tuple[int | None, int, int]) -> None:
         self._order, self._streams = order, streams
         self._turn = threading.Lock()  # taken for good, by `run` or by `cancel`
         self.pid: int | None = None

@@ -16,6 +16,7 @@ from gpuyard.driver.host.threads import in_thread
 from ..files import logs
 from ..files.logs import EXIT_FILE
 from . import channels
+from .protocol import LaunchOrder
 
 PIPE_READS = 32
 """Enough to empty a pipe. A process outside the container may hold it open and go on writing."""
@@ -27,7 +28,7 @@ _DOORBELL = os.eventfd(0)
 class Recorder:
     def __init__(
         self,
-        order: dict[str, Any],
+        order: LaunchOrder,
         readers: list[int],
         wake: Callable[[], None],
         first: Callable[[], None] | None,

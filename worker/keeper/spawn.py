@@ -10,14 +10,14 @@ import os
 import resource
 import signal
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from gpuyard.driver.host import processes
 
 from ..files import logs
 from . import landlock
+from .protocol import LaunchOrder
 
-Order = dict[str, Any]
 Streams = tuple[int | None, int, int] | str
 """Descriptors for stdin, stdout and stderr; or the path of a terminal for all three."""
 
@@ -45,7 +45,7 @@ def clean_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def start(order: Order, streams: Streams, complaints: int | None) -> int:
+def start(order: LaunchOrder, streams: Streams, complaints: int | None) -> int:
     """The child writes why it cannot start to `complaints`, or else to its own stderr."""
     signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)  # until the child has its own
     try:
@@ -55,7 +55,7 @@ def start(order: Order, streams: Streams, complaints: int | None) -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
 
 
-def _become(order: Order, streams: Streams, complaints: int | None) -> NoReturn:
+def _become(order: LaunchOrder, streams: Streams, complaints: int | None) -> NoReturn:
     failure = CannotStart(125, f"cannot be set up on worker {order['worker']}")
     try:
         try:
@@ -96,7 +96,7 @@ def _take_streams(streams: Streams) -> None:
             os.dup2(source, number)
 
 
-def _confine(order: Order, streams: Streams) -> None:
+def _confine(order: LaunchOrder, streams: Streams) -> None:
     try:
         if order["cpus"]:
             os.sched_setaffinity(0, order["cpus"])
@@ -117,12 +117,12 @@ def _raw(text: str) -> bytes:
     return text.encode("latin-1")
 
 
-def command_of(order: Order) -> tuple[list[bytes], dict[bytes, bytes], bytes]:
+def command_of(order: LaunchOrder) -> tuple[list[bytes], dict[bytes, bytes], bytes]:
     env = {_raw(name): _raw(value) for name, value in order["env"].items()}
     return list(map(_raw, order["argv"])), env, _raw(order["cwd"])
 
 
-def _run(order: Order) -> NoReturn:
+def _run(order: LaunchOrder) -> NoReturn:
     argv, env, _ = command_of(order)
     env[b"PWD"] = _enter_folder(order, env.get(b"PWD", b""))
     if order["fallback"] and not os.access(argv[0], os.X_OK):
@@ -136,7 +136,7 @@ def _run(order: Order) -> NoReturn:
         raise _cannot_run(argv[0], f"on worker {order['worker']}", error) from None
 
 
-def _enter_folder(order: Order, logical: bytes) -> bytes:
+def _enter_folder(order: LaunchOrder, logical: bytes) -> bytes:
     """Returns its name for $PWD, which is the submitter's own wherever that leads here too."""
     cwd, spare = _raw(order["cwd"]), _raw(order.get("spare_cwd") or "")
     enterable = (each for each in (cwd, logical, spare) if each and os.access(each, os.X_OK))
@@ -154,7 +154,7 @@ def _enter_folder(order: Order, logical: bytes) -> bytes:
     return os.getcwdb()
 
 
-def _inherit(order: Order) -> None:
+def _inherit(order: LaunchOrder) -> None:
     if "umask" in (inherited := order.get("inherited") or {}):
         os.umask(inherited["umask"])
     os.nice(nicer_by(order))
@@ -163,12 +163,12 @@ def _inherit(order: Order) -> None:
             resource.setrlimit(which, limits)
 
 
-def nicer_by(order: Order) -> int:
+def nicer_by(order: LaunchOrder) -> int:
     """A job's priority is never higher than its worker's."""
     return max(0, int((order.get("inherited") or {}).get("nice", -20)) - os.nice(0))
 
 
-def limits_to_set(order: Order) -> dict[int, tuple[int, int]]:
+def limits_to_set(order: LaunchOrder) -> dict[int, tuple[int, int]]:
     """The submitter's limits where they differ from the worker's, and within its hard limits."""
     found = {}
     for name, *asked in (order.get("inherited") or {}).get("limits", ()):

@@ -14,8 +14,9 @@ from gpuyard.driver.client.client import App
 from gpuyard.driver.host.notices import notify
 
 from ...model.errors import BadInput, GpuyardError
+from ...model.states import label
 from ...wire.address import LOOPBACK
-from ...wire.messages import requests as rq
+from ...wire.messages import relayed
 from .. import options, terminal
 from . import local_port
 
@@ -76,7 +77,9 @@ def forward(
     found = running_container(app, container, wait=True)
     if not (port := int(match[2] or 0) or found.port):
         raise BadInput(f"application {app.id} has no {{{{port}}}} in its command, so give a PORT")
-    app.client.call(rq.CloseChannel(found.id, "none"), rq.Written)  # refused now, to a stranger
+    app.client.call(
+        relayed.CloseChannel(found.id, "none"), relayed.Written
+    )  # refused now, to a stranger
     listener = local_port.listen(app, found, port, int(match[1]) if match[1] else None)
 
     def accept() -> None:
@@ -88,7 +91,7 @@ def forward(
     notify(f"that leads to port {port} of {found.id} on {found.worker}; Ctrl-C leaves it running")
     threading.Thread(target=accept, daemon=True).start()
     view = app.wait()
-    notify(": ".join(filter(None, [f"application {app.id} is {view.state}", view.reason])))
+    notify(": ".join(filter(None, [f"application {app.id} is {label(view.state)}", view.reason])))
     return int(view.state == "FAILED")
 
 

@@ -11,7 +11,7 @@ from gpuyard.driver.host.notices import notify
 from ...model.errors import GpuyardError
 from ...model.views import ContainerView
 from ...wire.address import LOOPBACK, is_loopback
-from ...wire.messages import requests as rq
+from ...wire.messages import replies, requests
 
 
 def listen(app: App, container: ContainerView, port: int, local: int | None) -> socket.socket:
@@ -70,7 +70,7 @@ def _may_come_here(app: App, hosts: Collection[str]) -> bool:
     """Whether another rank, element, replica or attempt could run on this machine."""
     with suppress(GpuyardError):
         number = int(str(app.id).partition(".")[0])
-        spec = app.client.call(rq.GetDriverSetup(number), rq.DriverSetup).spec
+        spec = app.client.call(requests.GetDriverSetup(number), replies.DriverSetup).spec
         group, *others = spec.groups
         single = group.count == 1 and not (others or group.pool or group.array)
         if single and group.retries == 0 and not spec.preemptible:

@@ -21,7 +21,7 @@ KILL_PATIENCE_S = 60
 @click.command()
 @click.argument("array", required=False, type=options.APP_ID)
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Those that have ended too.")
-@click.option("--state", type=click.Choice(list(map(str, AppState)), case_sensitive=False))
+@click.option("--state", type=click.Choice(["waiting", *map(str, AppState)], case_sensitive=False))
 @click.option("--limit", type=click.IntRange(1), default=1000, help="Of elements. Default: 1000.")
 @options.as_json
 @options.cluster
@@ -39,13 +39,10 @@ def apps(
     Given an ARRAY's id, list its elements; given 42.500, from that one on.
     """
     client = options.client(master, token_file)
-    ended_too |= bool(state and AppState(state).ended)
-    found = (
-        client.elements(array, AppState(state) if state else None)
-        if array
-        else client.apps(ended_too)
-    )
-    chosen = (row for row in found if state in (None, row.state))
+    wanted = AppState(state) if state else None
+    ended_too |= bool(wanted and wanted.ended)
+    found = client.elements(array, wanted) if array else client.apps(ended_too)
+    chosen = (row for row in found if wanted in (None, row.state))
     rows = list(itertools.islice(chosen, limit if array else None))
     if as_json:
         print_json(rows)

@@ -9,6 +9,7 @@ import click
 from gpuyard.driver.host.notices import notify
 
 from ...model.errors import BadInput
+from ...model.states import label
 from ...model.units import parse_duration
 from .. import options
 from ..options import print_json
@@ -75,4 +76,4 @@ def usage(
 def priority(app_id: str, value: int, master: str | None, token_file: str | None) -> None:
     """Change an application's priority within its queue."""
     view = options.client(master, token_file).app(app_id).set_priority(value)
-    notify(f"application {view.id} is {view.state}, with priority {view.priority}")
+    notify(f"application {view.id} is {label(view.state)}, with priority {view.priority}")

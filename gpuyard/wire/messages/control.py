@@ -8,7 +8,9 @@ from ...model.devices import Reading
 from ...model.spec import Amounts, Program, Serving, Stopping
 from ...model.states import Allocation, ContainerId, Offer, Outcome, Place, Report
 from ..codec import Message
-from .requests import Ping, Refusal, Relayed, RelayedReply
+from .refusal import Refusal
+from .relayed import Relayed, RelayedReply
+from .replies import Ping
 
 BEAT_S = 5.0
 

@@ -1,4 +1,4 @@
-"""What clients ask of the master, and its replies.
+"""What clients ask of the master.
 
 Every request is safe to repeat: after a lost connection a client sends again all that had no
 answer. A request with `wait_s` is held until there is news or that time has passed, so nobody
@@ -9,17 +9,6 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from ...model.devices import Devices
-from ...model.errors import (
-    BadInput,
-    Denied,
-    DuplicateWorker,
-    Forbidden,
-    GpuyardError,
-    NotFound,
-    NotLeading,
-    Unavailable,
-)
 from ...model.spec import (
     AppSpec,
     Count,
@@ -30,42 +19,13 @@ from ...model.spec import (
     Program,
     Seconds,
     Text,
-    Window,
 )
 from ...model.states import AppState, ContainerId, Role
-from ...model.views import (
-    AppDetails,
-    AppSummary,
-    AppView,
-    AuditEntry,
-    Capacity,
-    ContainerView,
-    Event,
-    GpuView,
-    NewApplication,
-    Outline,
-    QueueView,
-    ServiceView,
-    TokenView,
-    UsageView,
-    UserView,
-    WhyView,
-    WorkerView,
-)
 from ..codec import Message
-
-LONG_POLL_S = 10.0
-CHUNK_BYTES = 512 << 10
-PAGE_ROWS = 1000
-MAX_REASON = 2000
-
-Reason = Annotated[str, Meta(max_length=MAX_REASON)]
-Wait = Annotated[float, Meta(ge=0, le=LONG_POLL_S)]
-After = Annotated[str, Meta(max_length=400)] | None
-"""Where a page starts: "" for the first, and then the `next` of the page before.
-
-None asks for every row in one reply, as clients of release 0.1.0 do.
-"""
+from .limits import PAGE_ROWS, After, Reason, Wait
+from .relayed import (
+    Relayed,
+)
 
 
 class Hello(Message, frozen=True):
@@ -185,7 +145,7 @@ class ListServices(Message, frozen=True):
 
 
 class Announce(Message, frozen=True):
-    """This and the next four come from an application master; see master/core/events/app_masters.py."""
+    """This and the next four come from an application master; see app_masters.py."""
 
     app: Count
     attempt: Count
@@ -248,58 +208,6 @@ class GetUsage(Message, frozen=True):
 
 class ListGpus(Message, frozen=True):
     after: After = None
-
-
-class ReadLog(Message, frozen=True):
-    container: ContainerId
-    offsets: tuple[Count, Count] = (0, 0)  # stdout, stderr
-    wait_s: Wait = 0
-    tail: Count | None = None  # skip to this many bytes before the end
-    live: bool = False  # set by the master, since the worker may not have heard of it yet
-
-
-class OpenChannel(Message, frozen=True):
-    """Runs a command in a live container, or connects to a port; see worker/keeper/channels.py."""
-
-    container: ContainerId
-    channel: Name
-    argv: tuple[bytes, ...] = ()
-    port: Annotated[int, Meta(gt=0, lt=65536)] | None = None
-    size: Window | None = None  # of its terminal, if it is to have one
-    term: Name | None = None
-
-    def __post_init__(self) -> None:
-        if bool(self.argv) == bool(self.port):
-            raise ValueError("a channel has either a command or a port")
-
-
-class WriteChannel(Message, frozen=True):
-    container: ContainerId
-    channel: Name
-    offset: Count
-    data: Annotated[bytes, Meta(max_length=CHUNK_BYTES)] = b""
-    eof: bool = False
-    size: Window | None = None
-    wait_s: Wait = 0
-
-
-class ReadChannel(Message, frozen=True):
-    container: ContainerId
-    channel: Name
-    offsets: tuple[Count, Count]
-    wait_s: Wait = 0
-
-
-class CloseChannel(Message, frozen=True):
-    container: ContainerId
-    channel: Name
-
-
-class ReadHistory(Message, frozen=True):
-    worker: Name
-    addresses: Annotated[tuple[str, ...], Meta(max_length=64)]
-    span_s: Seconds
-    points: Annotated[int, Meta(gt=0, le=500)]
 
 
 class GetDetails(Message, frozen=True):
@@ -377,7 +285,7 @@ class ListAudit(Message, frozen=True):
 
 
 FromAppMaster = Announce | Demand | StartContainer | StopContainer | Conclude
-Steering = (
+AppChange = (
     Kill
     | Finish
     | Detach
@@ -389,7 +297,7 @@ Steering = (
     | FromAppMaster
 )
 Change = (
-    Steering
+    AppChange
     | Submit
     | ReserveId
     | Retract
@@ -399,9 +307,6 @@ Change = (
     | Drain
     | Resume
 )
-Talk = OpenChannel | WriteChannel | ReadChannel | CloseChannel
-Relayed = ReadLog | ReadHistory | Talk
-"""What the master passes on to a worker."""
 Query = (
     Hello
     | GetApp
@@ -428,194 +333,3 @@ Query = (
     | ListAudit
 )
 Request = Change | Query
-
-
-class ClusterInfo(Message, frozen=True):
-    url: str
-    role: Role
-    user: str | None
-    loopback_only: bool
-    spark_placement: bool
-    web_url: str | None = None
-    at: float = 0
-    features: frozenset[str] = frozenset()
-
-
-class AppStatus(Message, frozen=True):
-    app: AppView
-    granted: int = 0  # in answer to a `Demand`: of that group, so far
-
-
-class DriverSetup(Message, frozen=True):
-    spec: AppSpec
-    devices: Devices  # a client-mode driver's
-    tag: int  # see driver/host/processes.py
-
-
-class Apps(Message, frozen=True):
-    rows: list[AppSummary]
-
-
-class Explanation(Message, frozen=True):
-    why: WhyView
-
-
-class Containers(Message, frozen=True):
-    rows: list[ContainerView]
-
-
-class News(Message, frozen=True):
-    containers: list[ContainerView]
-    seen: int
-    over: str | None
-
-
-class Services(Message, frozen=True):
-    rows: list[ServiceView]
-
-
-class Reserved(Message, frozen=True):
-    new: NewApplication
-
-
-class CapacityReport(Message, frozen=True):
-    capacity: Capacity
-
-
-class Queues(Message, frozen=True):
-    rows: list[QueueView]
-
-
-class Usages(Message, frozen=True):
-    rows: list[UsageView]
-    next: After = None
-
-
-class Workers(Message, frozen=True):
-    rows: list[WorkerView]
-    next: After = None
-
-
-class Gpus(Message, frozen=True):
-    rows: list[GpuView]
-    next: After = None
-
-
-class Tokens(Message, frozen=True):
-    rows: list[TokenView]
-
-
-class Audit(Message, frozen=True):
-    rows: list[AuditEntry]
-
-
-class LogData(Message, frozen=True):
-    streams: tuple[bytes, bytes]
-    offsets: tuple[int, int]
-    caught_up: bool
-    ended: bool  # no more will be written
-    gone: bool = False
-    exit_code: int | None = None  # of a channel's command
-
-
-class Written(Message, frozen=True):
-    offset: int
-    closed: bool = False  # it takes no more
-
-
-class History(Message, frozen=True):
-    series: dict[str, list[tuple[int, int]]]  # utilisation and MiB in use, by address
-    span_s: float
-
-
-class Details(Message, frozen=True):
-    details: AppDetails
-
-
-class Outlined(Message, frozen=True):
-    outline: Outline
-
-
-class Reasons(Message, frozen=True):
-    reasons: dict[int, str | None]
-
-
-class Changes(Message, frozen=True):
-    cursor: Cursor  # with another `began` than was sent, this starts a new copy
-    more: bool
-    at: float
-    workers: list[tuple[WorkerView, list[GpuView]]]
-    workers_gone: list[str]
-    apps: list[AppSummary]
-    queues: list[QueueView]
-    users: list[UserView]
-    events: list[Event]
-    services: list[ServiceView]
-    ended_counts: dict[AppState, int]  # since the master started
-
-
-class FileStatus(Message, frozen=True):
-    received: int
-    complete: bool
-
-
-class FileData(Message, frozen=True):
-    data: bytes
-
-
-class Ping(Message, frozen=True):
-    """Sent unasked, to learn whether a connection is still there."""
-
-
-_ERRORS = {
-    "input": BadInput,
-    "standby": NotLeading,
-    "unavailable": Unavailable,
-    "denied": Denied,
-    "forbidden": Forbidden,
-    "missing": NotFound,
-    "duplicate": DuplicateWorker,
-}
-
-
-class Refusal(Message, frozen=True):
-    text: str
-    kind: str = "refused"
-
-    @classmethod
-    def of(cls, error: GpuyardError) -> "Refusal":
-        kinds = (kind for kind, base in _ERRORS.items() if isinstance(error, base))
-        return cls(str(error), next(kinds, "refused"))
-
-    def error(self) -> GpuyardError:
-        return _ERRORS.get(self.kind, GpuyardError)(self.text)
-
-
-RelayedReply = LogData | History | Written
-Reply = (
-    ClusterInfo
-    | AppStatus
-    | DriverSetup
-    | Apps
-    | Workers
-    | Gpus
-    | Explanation
-    | Containers
-    | News
-    | Services
-    | Reserved
-    | CapacityReport
-    | Queues
-    | Usages
-    | Tokens
-    | Audit
-    | RelayedReply
-    | Details
-    | Outlined
-    | Reasons
-    | Changes
-    | FileStatus
-    | FileData
-    | Ping
-    | Refusal
-)

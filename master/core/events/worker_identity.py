@@ -50,6 +50,7 @@ def name_for(cluster: Cluster, offer: Offer) -> str:
         if not offer.name_is_default:
             break
     raise GpuyardError(
-        f"a worker named {offer.name} is registered already, at {cluster.workers[name].offer.host}. "
+        f"a worker named {offer.name} is registered already, "
+        f"at {cluster.workers[name].offer.host}. "
         "Give this one another --name, or first stop that one and kill its applications"
     )

@@ -1,5 +1,7 @@
 """What is settled before an application is accepted: its defaults, and that it could run."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from gpuyard.model import features, keys
@@ -10,7 +12,8 @@ from gpuyard.model.states import WorkerState
 from gpuyard.model.units import WHOLE, format_duration, format_size, plural
 
 from ..config import DEFAULT_QUEUE
-from ..resources.fit import Shape
+from ..resources.fit import Picks, Shape
+from ..resources.selection import choose_workers
 from ..resources.worker import Worker
 from ..state import App, Cluster, GpusInUse, Group
 from . import fair_share
@@ -111,19 +114,24 @@ def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
 
 def could_hold(cluster: Cluster, shape: Shape, width: int = 1, alive: bool = False) -> bool:
     """Whether enough known workers could hold this shape, were they idle."""
-    return _holders(cluster, shape, alive) >= width
-
-
-def _holders(cluster: Cluster, shape: Shape, alive: bool = False) -> int:
     if shape == Shape(shape.ask) and not alive:
-        hardware_counts = cluster.index.hardware_counts.items()
-        return sum(
-            count
-            for hardware, count in hardware_counts
-            if not isinstance(hardware.wants(shape.ask), str)
-        )
-    workers = (n for n in cluster.workers.values() if not alive or n.state is not WorkerState.DEAD)
-    return sum(worker.pick(worker.hardware.empty, shape) is not None for worker in workers)
+        return _count_suitable(cluster, shape) >= width
+    return bool(choose_workers(_suitable(cluster, shape, alive), width))
+
+
+def _suitable(cluster: Cluster, shape: Shape, alive: bool) -> Iterator[tuple[Worker, Picks]]:
+    for worker in cluster.workers.values():
+        counts = not alive or worker.state is not WorkerState.DEAD
+        if counts and (picks := worker.pick(worker.hardware.empty, shape)) is not None:
+            yield worker, picks
+
+
+def _count_suitable(cluster: Cluster, shape: Shape) -> int:
+    """A shape that rules out no particular worker is checked once for each kind of hardware."""
+    if shape != Shape(shape.ask):
+        return sum(1 for _ in _suitable(cluster, shape, alive=False))
+    counts = cluster.index.hardware_counts.items()
+    return sum(count for hardware, count in counts if hardware.suits(shape.ask))
 
 
 def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
@@ -135,7 +143,7 @@ def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
         return
     shapes = [replace(g.shape, ask=replace(g.shape.ask, features=frozenset())) for g in groups]
     for group, shape in zip(groups, shapes, strict=True):
-        if not (holders := _holders(cluster, shape)):
+        if not (holders := _count_suitable(cluster, shape)):
             raise GpuyardError(_too_large(cluster, group.spec.name, shape))
         if holders < group.width:
             raise GpuyardError(
@@ -184,7 +192,7 @@ def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
 
     largest = max(workers, key=likeness)
     where = " on the driver's host" if shape.host_id else ""
-    if shape.unfit and _holders(cluster, Shape(ask)):
+    if shape.unfit and _count_suitable(cluster, Shape(ask)):
         return f"the {name} ({ask}) fits only on workers that it is to avoid"
     remarks = "".join(f". {remark}" for remark in _remarks(ask, workers, largest))
     return (

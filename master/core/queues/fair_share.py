@@ -3,12 +3,14 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gpuyard.model.devices import GPU
 from gpuyard.model.spec import describe_amount
 from gpuyard.model.units import WHOLE
 
 from ..records import Account, Container
+from ..resources.fit import Obstacle
 from ..state import App, Cluster, GpusInUse, Group, PendingList, Usage
 
 TURN_S = 600.0
@@ -125,21 +127,32 @@ def non_preemptible_limit(cluster: Cluster, held: GpusInUse, queue: str) -> int 
     return max(guarantee(cluster, queue), cluster.capacity - spoken_for)
 
 
+class OverLimit(NamedTuple):
+    rule: str
+    limit: int
+    used: int
+    hopeless: bool  # The application alone needs more than the limit.
+
+    def __str__(self) -> str:
+        how = (
+            "which is less than it needs" if self.hopeless else f"with {self.used / WHOLE:g} in use"
+        )
+        return f"{self.rule} {describe_amount(GPU, self.limit)}, {how}"
+
+
 def over_limit(
     cluster: Cluster, held: GpusInUse, app: App, more: int, preemptible: bool
-) -> str | None:
+) -> OverLimit | None:
     """Why the application's queue does not allow `more` GPU shares on top of `held`."""
     if not (more and cluster.queues):
         return None
     name, user = app.record.queue, app.record.user
     queue = cluster.queue(name)
 
-    def over(used: int, limit: int | None, what: str) -> str | None:
+    def over(used: int, limit: int | None, rule: str) -> OverLimit | None:
         if limit is None or used + more <= limit:
             return None
-        if more > limit:
-            return f"{what} {describe_amount(GPU, limit)}, which is less than it needs"
-        return f"{what} {describe_amount(GPU, limit)}, with {used / WHOLE:g} in use"
+        return OverLimit(rule, limit, used, hopeless=more > limit)
 
     ceiling = queue.ceiling and queue.ceiling.of(cluster.capacity)
     user_limit = queue.user_limit and queue.user_limit.of(cluster.capacity)
@@ -160,7 +173,7 @@ def least_gpus(cluster: Cluster, group: Group) -> int:
     sizes = (
         sum(sorted(share for _, share in want.options)[: want.needed])
         for hardware in cluster.index.hardware_counts
-        if not isinstance(wants := hardware.wants(ask), str)
+        if not isinstance(wants := hardware.wants(ask), Obstacle)
         for want in wants
         if want.resource == GPU
     )

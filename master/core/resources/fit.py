@@ -1,11 +1,12 @@
 """Whether a container fits in what a worker has free, and which devices it would get.
 
-These are pure functions of a `FreeResources`, a value that says nothing of which worker it is. So workers
-that are alike, and alike in use, are judged once; and "what if" is a room that no worker has.
+These are pure functions of `FreeResources`, a value that does not name its worker. Workers with
+the same hardware and load are therefore judged once, and the scheduler can ask "what if".
 """
 
 import math
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -36,6 +37,23 @@ class DeviceNeed(NamedTuple):
     options: Picks  # the devices that would do
 
 
+class ObstacleCode(Enum):
+    HARDWARE = auto()  # Even an idle worker lacks the resource.
+    LABEL = auto()
+    TOO_OLD = auto()  # The worker's release lacks a feature that the ask needs.
+    IN_USE = auto()  # The worker has the resource, but too little of it is free.
+    OUT_OF_SERVICE = auto()  # This is IN_USE on a worker that has unusable devices.
+    OTHER = auto()
+
+
+class Obstacle(NamedTuple):
+    """Why a container cannot go on a worker. Code reads `code` and `resource`, never `text`."""
+
+    text: str
+    code: ObstacleCode = ObstacleCode.OTHER
+    resource: str | None = None
+
+
 class Hardware:
     """What identical workers have in common. Their devices are one list, with the GPUs first."""
 
@@ -51,9 +69,9 @@ class Hardware:
         self.gpus = sum(resource == GPU for resource, _ in slots)
         self.topology = Topology([device for _, device in slots[: self.gpus]])
         self.empty = FreeResources(self, millicores, memory_mib, (WHOLE,) * len(slots))
-        self._wants: dict[Ask, tuple[DeviceNeed, ...] | str] = {}
+        self._wants: dict[Ask, tuple[DeviceNeed, ...] | Obstacle] = {}
 
-    def wants(self, ask: Ask) -> tuple[DeviceNeed, ...] | str:
+    def wants(self, ask: Ask) -> tuple[DeviceNeed, ...] | Obstacle:
         """The devices that could serve an ask, or why even an idle worker could not."""
         if (known := self._wants.get(ask)) is None:
             if len(self._wants) > 10_000:
@@ -61,10 +79,13 @@ class Hardware:
             known = self._wants[ask] = self._match(ask)
         return known
 
-    def _match(self, ask: Ask) -> tuple[DeviceNeed, ...] | str:
+    def suits(self, ask: Ask) -> bool:
+        return not isinstance(self.wants(ask), Obstacle)
+
+    def _match(self, ask: Ask) -> tuple[DeviceNeed, ...] | Obstacle:
         for name, value in ask.labels:
             if self.labels.get(name) != value:
-                return f"not labelled {name}={value}"
+                return Obstacle(f"not labelled {name}={value}", ObstacleCode.LABEL)
         wants = []
         for resource, amount in ask.resources:
             needed = max(1, amount // WHOLE)
@@ -75,13 +96,18 @@ class Hardware:
             )
             wants.append(DeviceNeed(resource, needed, tuple((at, n) for at, n in shares if n)))
             if len(wants[-1].options) < needed:
-                return f"does not have {ask.describe(resource)}"
+                return Obstacle(f"does not have {ask.describe(resource)}", ObstacleCode.HARDWARE)
         if self.empty.millicores < ask.millicores:
-            return f"does not have {plural(ratio(ask.millicores, CORE), 'core')}"
+            return Obstacle(
+                f"does not have {plural(ratio(ask.millicores, CORE), 'core')}",
+                ObstacleCode.HARDWARE,
+            )
         if self.empty.memory_mib < ask.memory_mib:
-            return f"does not have {format_size(ask.memory_mib)} of memory"
+            return Obstacle(
+                f"does not have {format_size(ask.memory_mib)} of memory", ObstacleCode.HARDWARE
+            )
         if lacking := ask.features - self.features:
-            return f"too old for {features.describe(lacking)}"
+            return Obstacle(f"too old for {features.describe(lacking)}", ObstacleCode.TOO_OLD)
         return tuple(wants)
 
 
@@ -127,7 +153,7 @@ def pick(free: FreeResources, ask: Ask) -> Picks | None:
     if free.millicores < ask.millicores or free.memory_mib < ask.memory_mib:
         return None
     wants = free.hardware.wants(ask)
-    if isinstance(wants, str):
+    if isinstance(wants, Obstacle):
         return None
     picks: Picks = ()
     for want in wants:
@@ -137,19 +163,22 @@ def pick(free: FreeResources, ask: Ask) -> Picks | None:
     return picks
 
 
-def obstacle(free: FreeResources, ask: Ask) -> str | None:
+def obstacle(free: FreeResources, ask: Ask) -> Obstacle | None:
     """Why `pick` gives None."""
     wants = free.hardware.wants(ask)
-    if isinstance(wants, str):
+    if isinstance(wants, Obstacle):
         return wants
-    for want in wants:
-        if _choose(free, want) is None:
-            return f"less than {ask.describe(want.resource)} free"
-    if free.millicores < ask.millicores:
-        return f"less than {plural(ratio(ask.millicores, CORE), 'core')} free"
-    if free.memory_mib < ask.memory_mib:
-        return f"less than {format_size(ask.memory_mib)} of memory free"
-    return None
+    if short := next((want for want in wants if _choose(free, want) is None), None):
+        amount = ask.describe(short.resource)
+    elif free.millicores < ask.millicores:
+        amount = plural(ratio(ask.millicores, CORE), "core")
+    elif free.memory_mib < ask.memory_mib:
+        amount = f"{format_size(ask.memory_mib)} of memory"
+    else:
+        return None
+    return Obstacle(
+        f"less than {amount} free", ObstacleCode.IN_USE, short.resource if short else None
+    )
 
 
 def hole(shares: int) -> float:
@@ -199,6 +228,6 @@ def _nearest_to_free(free: FreeResources, ask: Ask) -> list[tuple[int, int]]:
     wants = free.hardware.wants(ask)
     return [
         option
-        for want in (() if isinstance(wants, str) else wants)
+        for want in (() if isinstance(wants, Obstacle) else wants)
         for option in sorted(want.options, key=lambda o: o[1] - free.shares[o[0]])[: want.needed]
     ]

@@ -72,11 +72,7 @@ class RequestProfile:
         self._scarcity: dict[Hardware, float] = {}
         all_gpus = sum(hardware.gpus * count for hardware, count in hardware_counts.items())
         for choice, wanted in self._choosy.items():
-            suitable = [
-                hardware
-                for hardware in hardware_counts
-                if not isinstance(hardware.wants(choice), str)
-            ]
+            suitable = [hardware for hardware in hardware_counts if hardware.suits(choice)]
             supply = sum(hardware.gpus * hardware_counts[hardware] for hardware in suitable)
             for hardware in suitable:
                 pressure = (wanted / shares) / (supply / all_gpus)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec.json import encode
+from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from gpuyard.model.spec import Ask

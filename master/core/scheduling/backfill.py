@@ -50,8 +50,8 @@ def over_limit(cluster: Cluster, group: Group, gpus: int | None = None) -> str |
         gpus = fair_share.least_gpus(cluster, group) if gpus is None else gpus
         held = promised(cluster, group)
         if why := fair_share.over_limit(cluster, held, group.app, gpus, group.preemptible):
-            claimed = held is not cluster.held and why.endswith("in use")
-            return f"{why} or held back for earlier work" if claimed else why
+            reserved = held is not cluster.held and not why.hopeless
+            return f"{why} or held back for earlier work" if reserved else str(why)
     return driver_limits.over_limit(cluster, group) if group.is_driver else None
 
 
@@ -61,7 +61,7 @@ def note_overtaking(overtaken: list[Group], starter: Group, workers: list[Worker
         mine = waiting.spec.ask
         each = theirs.gpus / mine.gpus if mine.gpus and theirs.gpus else 0
         each = each or theirs.millicores / max(1, mine.millicores)
-        useful = sum(not isinstance(worker.hardware.wants(mine), str) for worker in workers)
+        useful = sum(worker.hardware.suits(mine) for worker in workers)
         waiting.overtaken += min(1, min(1, each) * useful / waiting.width)
 
 

@@ -6,13 +6,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from gpuyard.model import features
+from gpuyard.model.devices import GPU
 from gpuyard.model.spec import Ask
 from gpuyard.model.states import WorkerState
 from gpuyard.model.units import WHOLE, format_duration, plural
 
 from ..lifecycle import idle_gpus
 from ..queues import fair_share, pending
-from ..resources.fit import FreeResources, obstacle
+from ..resources.fit import FreeResources, Obstacle, ObstacleCode, obstacle
 from ..resources.worker import Worker
 from ..state import App, Cluster, Group, PendingList
 from ..timers import TimerKind
@@ -25,7 +26,7 @@ HAS_ROOM = "has room"
 class Wait(NamedTuple):
     reason: str | None
     group: Group | None = None  # set if it is waiting in line
-    obstacles: Counter[str] | None = None
+    obstacles: Counter[Obstacle] | None = None
     ahead: int = 0
     starts_in_s: float | None = None
 
@@ -36,8 +37,8 @@ class Explainer:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._order: list[PendingList] | None = None
-        self._lacks: dict[tuple[FreeResources, Ask], str | None] = {}
-        self._obstacles: dict[PendingList, Counter[str]] = {}
+        self._lacks: dict[tuple[FreeResources, Ask], Obstacle | None] = {}
+        self._obstacles: dict[PendingList, Counter[Obstacle]] = {}
 
     def __call__(self, app: App) -> Wait:
         if reason := self._cluster.read_only or self._trouble(app):
@@ -97,7 +98,9 @@ class Explainer:
         if group.progress.elements:
             which = "its next element"
         width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
-        ruled_out = "; ".join(f"{count} of {total}: {why}" for why, count in counts.most_common(4))
+        ruled_out = "; ".join(
+            f"{count} of {total}: {why.text}" for why, count in counts.most_common(4)
+        )
         sentences = [f"no room for {which} ({width}{group.spec.ask})", ruled_out]
         sentences.append(self._too_old(group))
         starts_in_s = (
@@ -109,12 +112,12 @@ class Explainer:
         sentences.append(before[0].upper() + before[1:] if before else "")
         return Wait(". ".join(filter(None, sentences)), group, counts, ahead, starts_in_s)
 
-    def _count_obstacles(self, group: Group) -> Counter[str]:
+    def _count_obstacles(self, group: Group) -> Counter[Obstacle]:
         """Workers with nothing unusual about them are judged a bucket at a time."""
         cluster, let_in, counts = (
             self._cluster,
             backfill.let_in(self._cluster, group),
-            Counter[str](),
+            Counter[Obstacle](),
         )
         buckets = cluster.index.buckets()
         apart = {*cluster.index.unusual, *filter(None, map(cluster.workers.get, group.shape.unfit))}
@@ -125,29 +128,32 @@ class Explainer:
             if alike := len(bucket.workers) - len(bucket.workers.keys() & apart):
                 typical = next(worker for worker in bucket.workers if worker not in apart)
                 counts[self._obstacle(typical, group, False)] += alike
-        return Counter(dict(sorted(counts.items())))
+        return Counter({why: counts[why] for why in sorted(counts, key=lambda why: why.text)})
 
-    def _obstacle(self, worker: Worker, group: Group, let_in: bool) -> str:
+    def _obstacle(self, worker: Worker, group: Group, let_in: bool) -> Obstacle:
         shape = group.shape
         if worker.state is not WorkerState.ALIVE:
-            return "dead" if worker.state is WorkerState.DEAD else "not connected"
-        if why := worker.refusing or worker.bars(shape):
-            return worker.refusing or pending.barred(self._cluster, group).get(worker.name, why)
+            return Obstacle("dead" if worker.state is WorkerState.DEAD else "not connected")
+        if worker.refusing:
+            return Obstacle(worker.refusing)
+        if why := worker.bars(shape):
+            return Obstacle(pending.barred(self._cluster, group).get(worker.name, why))
         if worker.full:
-            return f"holds its limit of {plural(worker.max_containers, 'container')}"
+            return Obstacle(f"holds its limit of {plural(worker.max_containers, 'container')}")
         free = worker.narrowed(worker.free, shape)
         if (free, shape.ask) not in self._lacks:
             self._lacks[free, shape.ask] = obstacle(free, shape.ask)
-        if why := self._lacks[free, shape.ask]:
-            return (
-                f"{why}, with some out of service" if worker.has_unusable and "free" in why else why
-            )
+        if lack := self._lacks[free, shape.ask]:
+            if worker.has_unusable and lack.code is ObstacleCode.IN_USE:
+                text = f"{lack.text}, with some out of service"
+                return Obstacle(text, ObstacleCode.OUT_OF_SERVICE, lack.resource)
+            return lack
         if (picks := worker.pick(worker.free if let_in else worker.unreserved, shape)) is None:
             (owner,) = (c.group for c in self._cluster.reservations.values() if worker in c.workers)
-            return f"held back for application {owner.app.id}"
+            return Obstacle(f"held back for application {owner.app.id}")
         if group.is_driver and not driver_limits.leaves_room(self._cluster, group, worker, picks):
-            return driver_limits.NO_ROOM_LEFT
-        return HAS_ROOM
+            return Obstacle(driver_limits.NO_ROOM_LEFT)
+        return Obstacle(HAS_ROOM)
 
     def _too_old(self, group: Group) -> str:
         needed, kinds = group.spec.ask.features, self._cluster.index.hardware_counts
@@ -157,12 +163,12 @@ class Explainer:
         what = features.describe(lacking)
         return f"{plural(count, 'worker')} {verb} too old for {what}" if count else ""
 
-    def _fragmentation(self, group: Group, counts: Counter[str]) -> str | None:
+    def _fragmentation(self, group: Group, counts: Counter[Obstacle]) -> str | None:
         ask, wanted = group.spec.ask, group.width * group.spec.ask.gpus
-        if not wanted or f"less than {ask.describe('gpu')} free" not in counts:
+        if not any(why.code is ObstacleCode.IN_USE and why.resource == GPU for why in counts):
             return None
         buckets = self._cluster.index.buckets()
-        suitable = (b for b in buckets if not isinstance(b.free.hardware.wants(ask), str))
+        suitable = (b for b in buckets if b.free.hardware.suits(ask))
         free = sum(bucket.free.free_gpus * len(bucket.workers) for bucket in suitable)
         if free < wanted or ask.gpu_models or ask.gpu_memory_mib or ask.min_gpu_memory_mib:
             return None

@@ -11,6 +11,7 @@ from gpuyard.model.states import WorkerState
 from ..queues import pending
 from ..resources.fit import FreeResources, Picks
 from ..resources.fragmentation import Cost
+from ..resources.selection import choose_workers
 from ..resources.worker import Worker
 from ..state import Cluster, Group, Plan
 from . import driver_limits
@@ -50,10 +51,8 @@ def plan(cluster: Cluster, group: Group, let_in: set[Worker]) -> Plan:
     if group.spec.grows or (config.spark and not group.spec.gang):
         spread = config.spark.spread if config.spark else True
         return _in_steps(group, [worker for _, worker, _ in fits], let_in, spread)
-    chosen = list(itertools.islice(fits, group.width))
-    if len(chosen) < group.width:
-        return []
-    return [(worker, worker.allocation(ask, picks)) for _, worker, picks in chosen]
+    chosen = choose_workers(((worker, picks) for _, worker, picks in fits), group.width)
+    return [(worker, worker.allocation(ask, picks)) for worker, picks in chosen.items()]
 
 
 def fitting(cluster: Cluster, group: Group, let_in: set[Worker]) -> Iterator[Fit]:

@@ -4,7 +4,7 @@ The victims are those that lose the least: the fewest GPU-seconds since they las
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuyard.model.spec import Policy
 from gpuyard.model.states import WorkerState
@@ -12,6 +12,7 @@ from gpuyard.model.states import WorkerState
 from ..lifecycle import completion
 from ..queues import fair_share, pending
 from ..records import Container
+from ..resources.selection import choose_workers
 from ..resources.worker import Worker
 from ..state import Cluster, Group, PendingList
 from . import backfill, driver_limits
@@ -70,10 +71,13 @@ class _Search:
         }
         alive = (n for n in cluster.workers.values() if n.state is WorkerState.ALIVE)
         workers = [n for n in alive if n not in taken and driver_limits.could_go(cluster, group, n)]
-        self._choose(workers, group.width if group.spec.gang else count)
-        if len(self._chosen) < group.width:
+        cheapest = self._cheapest_first(workers)
+        starts = [
+            choose_workers(cheapest, group.width) for _ in range(1 if group.spec.gang else count)
+        ]
+        if not (chosen := [worker for start in starts for worker in start]):
             return
-        backfill.reserve(cluster, group, self._chosen, for_preemption=True)
+        backfill.reserve(cluster, group, chosen, for_preemption=True)
         owner = f"application {group.app.id}, as queue {group.app.record.queue}"
         reason = f"preempted for {owner} is below its guarantee"
         for victim in self._doomed.values():
@@ -84,12 +88,15 @@ class _Search:
                     cluster, victim, reason, min(own_s, cluster.config.max_grace_s)
                 )
 
-    def _choose(self, workers: list[Worker], wanted: int) -> None:
-        """Cheapest first. A worker is priced again when it is touched, or is about to win."""
+    def _cheapest_first(self, workers: list[Worker]) -> Iterator[tuple[Worker, None]]:
+        """Yields a worker for each further container, after marking the victims that it needs.
+
+        A worker's cost is computed again when a victim ran there, or just before it is chosen.
+        """
         options = {
             worker: found for worker in workers if (found := self._victims(worker)) is not None
         }
-        while options and len(self._chosen) < wanted:
+        while options:
             worker = min(options, key=lambda each: self._loss(options[each]))
             touched = {worker.name}
             if self._victims(worker) == options[worker]:
@@ -98,6 +105,7 @@ class _Search:
                     self._doomed[fallen.id] = fallen
                     self._surplus[self._queue(fallen)] -= fallen.allocation.gpus
                     touched.add(fallen.worker or "")
+                yield worker, None
             for other in [each for each in options if each.name in touched]:
                 used_up = self._group.spec.gang and other in self._chosen
                 if used_up or (found := self._victims(other)) is None:

@@ -1,6 +1,6 @@
 """One pass: start whatever may start, in turn. `explain` says in words what is decided here.
 
-FreeResources only shrinks during a pass, so what could not start is not asked again. A pass in which
+Room only shrinks during a pass, so what could not start is not asked again. A pass in which
 nothing fits looks at each kind of line once, and at no user.
 """
 

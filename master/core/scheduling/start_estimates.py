@@ -9,6 +9,7 @@ from gpuyard.model.states import WorkerState
 
 from ..records import Container
 from ..resources.fit import shortfall
+from ..resources.selection import choose_workers
 from ..resources.worker import Worker
 from ..state import Cluster, Group
 from ..timers import TimerKind
@@ -69,9 +70,7 @@ def candidates(cluster: Cluster, group: Group) -> list[Worker]:
     if group.shape.host_id:
         others = cluster.workers_on(group.shape.host_id)
     else:
-        suitable = (
-            b for b in cluster.index.buckets() if not isinstance(b.free.hardware.wants(ask), str)
-        )
+        suitable = (b for b in cluster.index.buckets() if b.free.hardware.suits(ask))
         others = (
             worker
             for b in sorted(suitable, key=lambda b: shortfall(b.free, ask))
@@ -93,7 +92,6 @@ def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Worker]]:
         when, lacking = free_by(cluster, worker, group), shortfall(worker.free, ask)
         return when, blocked_by_older(worker, group), lacking, worker not in own, worker.name
 
-    ranked = sorted(map(nearness, candidates(cluster, group)))[: group.width]
-    if len(ranked) < group.width:
-        return math.inf, []
-    return ranked[-1][0], [cluster.workers[name] for *_, name in ranked]
+    ranked = sorted(map(nearness, candidates(cluster, group)))
+    chosen = choose_workers(((cluster.workers[n], when) for when, *_, n in ranked), group.width)
+    return max(chosen.values(), default=math.inf), list(chosen)

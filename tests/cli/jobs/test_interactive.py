@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from gpuyard.model.errors import Unavailable
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed
 from tests.support.busy_cluster import user
 from tests.support.harness import GPUYARD, http, until
 
@@ -112,7 +112,7 @@ def test_a_keeper_that_stalls_under_input_loses_neither_it_nor_its_job(yard):
     writer = threading.Thread(target=process.communicate, args=(bytes(3_000_000),))
     writer.start()
     with pytest.raises(Unavailable):
-        yard.client.call(rq.WriteChannel("1-1", "none", 0, bytes(500_000)), rq.Written)
+        yard.client.call(relayed.WriteChannel("1-1", "none", 0, bytes(500_000)), relayed.Written)
     assert yard.client.run(["true"]).wait().state == "FINISHED"
     keeper.resume()
     writer.join()

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 import gpuyard
-from gpuyard.wire.messages.requests import LogData, ReadLog, Submit
+from gpuyard.wire.messages.relayed import LogData, ReadLog
+from gpuyard.wire.messages.requests import Submit
 from gpuyard.wire.session import Session
 from tests.support.harness import GPUYARD, ROOT, alive, until
 
@@ -234,7 +235,7 @@ def test_tables_fit_80_columns_and_cut_no_value_short(master):
     for command, expected in [
         ("workers", [name, "ALIVE", "2/2 (simulated)"]),
         ("gpus", [name, "simulated", "ok"]),
-        ("apps", ["ACCEPTED", "does not have 3 GPUs"]),
+        ("apps", ["waiting", "does not have 3 GPUs"]),
     ]:
         terminal, child = pty.openpty()
         env = master.env | {"COLUMNS": "80", "TERM": "dumb"}

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import gpuyard
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed
 from tests.support.harness import ROOT, conf, until
 
 
@@ -88,7 +88,7 @@ def test_output_is_followed_from_before_a_worker_has_heard_of_its_container(yard
     with gpuyard.ApplicationMaster() as am:
         am.ask()
         container = next_event(am, "granted")
-        assert not yard.client.call(rq.ReadLog(container.id), rq.LogData).ended
+        assert not yard.client.call(relayed.ReadLog(container.id), relayed.LogData).ended
 
 
 def test_notice_of_preemption_expiry_and_a_restart_of_the_master(bare):

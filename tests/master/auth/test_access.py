@@ -14,8 +14,7 @@ from gpuyard.model.spec import AppSpec, GroupSpec, Program, Shipped
 from gpuyard.model.states import Offer
 from gpuyard.wire.address import Address
 from gpuyard.wire.codec import encode
-from gpuyard.wire.messages import control
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import control, relayed, replies, requests
 from gpuyard.wire.session import Session
 from gpuyard.wire.tokens import KeyPair, Token
 from tests.support.harness import NO_ACCOUNTS, until
@@ -73,11 +72,11 @@ def test_no_user_can_touch_anothers_application(yard):
         assert "belongs to ana" in done.err and done.out == ""
     assert "hunter2" not in yard.cli("status", job.id, "--json", env=as_bob).out
     for request in (
-        rq.GetDriverSetup(job.id),
-        rq.Finish(job.id, 0),
-        rq.SetGroup(job.id, executors(1)),
-        rq.Resize(job.id, "job", 0, "all"),
-        rq.GetApp(job.id, attach=True),
+        requests.GetDriverSetup(job.id),
+        requests.Finish(job.id, 0),
+        requests.SetGroup(job.id, executors(1)),
+        requests.Resize(job.id, "job", 0, "all"),
+        requests.GetApp(job.id, attach=True),
     ):
         with pytest.raises(gpuyard.GpuyardError, match="belongs to ana"):
             bob.call(request, object)
@@ -92,25 +91,36 @@ def test_no_user_can_touch_anothers_application(yard):
 def test_knowing_a_files_hash_does_not_give_access_to_it(yard):
     ana, bob = client_with(yard, user="ana"), client_with(yard, user="bob")
     job = ana.run(yard.gated(), files=[yard.write("private.txt", "private")])
-    (file,) = ana.call(rq.GetDriverSetup(job.id), rq.DriverSetup).spec.files()
+    (file,) = ana.call(requests.GetDriverSetup(job.id), replies.DriverSetup).spec.files()
     program = Program((b"cat", b"x"), files=(Shipped(b"x", file.digest, file.size),))
     with pytest.raises(gpuyard.GpuyardError, match="has not been uploaded"):
         bob.submit_spec(AppSpec("theft", (GroupSpec("job", ask(), program),)))
     with pytest.raises(gpuyard.GpuyardError, match="takes a worker's token"):
-        bob.call(rq.GetFile(job.id, file.digest, 0), rq.FileData)
+        bob.call(requests.GetFile(job.id, file.digest, 0), replies.FileData)
 
 
 def test_each_role_keeps_to_its_own_messages(yard):
     user, worker = client_with(yard, user="ana"), client_with(yard, worker=True)
     job = yard.running(["sh", "-c", "echo $GPUYARD_TOKEN; sleep 300"])  # an admin's
     container = Client(yard.contact._replace(token=Token.parse(job.logs(), "test")))
-    admin_only = [rq.CreateToken(KeyPair().public_text, "admin", "eve"), rq.ListTokens()]
-    admin_only += [rq.RevokeToken("ana"), rq.ListAudit(1)]
+    admin_only = [
+        requests.CreateToken(KeyPair().public_text, "admin", "eve"),
+        requests.ListTokens(),
+    ]
+    admin_only += [requests.RevokeToken("ana"), requests.ListAudit(1)]
     register = control.Register(Offer("fake", "i", "b", "h", "h", 1000, 1), [], {}, 0)
     for client, forbidden in [
         (user, [*admin_only, register]),
         (container, [*admin_only, register]),
-        (worker, [*admin_only, rq.ListApps(), rq.Kill(job.id), rq.ReadLog(f"{job.id}-1")]),
+        (
+            worker,
+            [
+                *admin_only,
+                requests.ListApps(),
+                requests.Kill(job.id),
+                relayed.ReadLog(f"{job.id}-1"),
+            ],
+        ),
     ]:
         for request in forbidden:
             with pytest.raises(gpuyard.GpuyardError, match="that takes"):
@@ -145,11 +155,11 @@ def test_without_a_key_or_with_nonsense_the_master_is_unmoved(yard):
         plain.linger = 0
         with plain.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
             plain.connect(f"tcp://127.0.0.1:{yard.port}")
-            plain.send(encode(rq.Hello(), 1), zmq.NOBLOCK)
+            plain.send(encode(requests.Hello(), 1), zmq.NOBLOCK)
             assert monitor.poll(30_000) and not plain.poll(0)
             plain.disable_monitor()
     with yard.client.session() as session:
-        session.call(rq.Hello(), rq.ClusterInfo)
+        session.call(requests.Hello(), replies.ClusterInfo)
         bodies = [
             {"type": "Kill", "app": -1},
             {"type": "Nope"},
@@ -157,7 +167,7 @@ def test_without_a_key_or_with_nonsense_the_master_is_unmoved(yard):
         ]
         for frame in (b"", os.urandom(99), *(msgspec.msgpack.encode([1, 0, b]) for b in bodies)):
             session._link._socket.send(frame)
-        assert session.call(rq.ListWorkers(), rq.Workers).rows[0].state == "ALIVE"
+        assert session.call(requests.ListWorkers(), replies.Workers).rows[0].state == "ALIVE"
     with pytest.raises(gpuyard.GpuyardError, match="limit is 8 MiB"):
         yard.client.run(["true"], env={"BIG": "x" * (9 << 20)})
 
@@ -179,7 +189,9 @@ def test_nothing_crosses_the_network_in_the_clear(yard):
         threading.Thread(target=tap, daemon=True).start()
         session = Session(yard.contact._replace(addresses=(Address(*listener.getsockname()),)))
         spec = AppSpec("plainly-named", (GroupSpec("job", ask(), Program((b"true",))),))
-        assert session.call(rq.Submit("k", spec), rq.AppStatus).app.name == "plainly-named"
+        assert (
+            session.call(requests.Submit("k", spec), replies.AppStatus).app.name == "plainly-named"
+        )
         session.close()
     assert b"CURVE" in b"".join(seen) and b"plainly-named" not in b"".join(seen)
 

@@ -98,7 +98,7 @@ def let_work_finish(sim):
                 sim.exit(report.id)
     for app in list(cluster.apps.values()):
         pool = app.groups.get("executor")
-        if app.id not in cluster.apps or (pool and pool.line and not pool.active):
+        if app.id not in cluster.apps or (pool and pool.pending_list and not pool.active):
             continue
         if app.spec.attachment and app.record.state == "RUNNING":
             sim.do(apps.finish, app.id, 0)

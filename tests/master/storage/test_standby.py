@@ -4,10 +4,11 @@ import pytest
 
 import gpuyard
 from gpuyard.driver.client.client import Client
+from gpuyard.driver.submission.job_spec import job_spec
 from gpuyard.wire.address import parse_url
 from gpuyard.wire.codec import Decoder
 from gpuyard.wire.link import Link, LinkDown
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import replies, requests
 from tests.support.harness import until
 from tests.support.postgres import Postgres
 
@@ -49,12 +50,12 @@ def test_the_standby_takes_over_and_no_job_is_lost(bare, postgres, how):
 
 def test_a_leader_that_wakes_commits_and_launches_nothing(bare, postgres):
     leader, standby = start_pair(bare, postgres.database())
-    spec = gpuyard.driver.job.job_spec(["touch", "ran"], {}, None)
-    link = Link(bare.contact.addresses[0], bare.contact.token, Decoder(rq.Reply))
-    link.send(rq.Hello(), 1)
+    spec = job_spec(["touch", "ran"], {}, None)
+    link = Link(bare.contact.addresses[0], bare.contact.token, Decoder(replies.Reply))
+    link.send(requests.Hello(), 1)
     until(lambda: link.receive(1))
     leader.send_signal(signal.SIGSTOP)
-    link.send(rq.Submit("stale", spec), 2)
+    link.send(requests.Submit("stale", spec), 2)
     standby.says("this master leads")
     leader.send_signal(signal.SIGCONT)
     try:

@@ -15,7 +15,8 @@ from gpuyard.master.storage.store import Store
 from gpuyard.model.errors import GpuyardError, NotLeading
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import GroupSpec, Program, Shipped
-from gpuyard.wire.messages.requests import CHUNK_BYTES, PutFile
+from gpuyard.wire.messages.limits import CHUNK_BYTES
+from gpuyard.wire.messages.requests import PutFile
 from tests.master.core.test_any_order import step
 from tests.support.harness import until
 from tests.support.sim import Sim, ask

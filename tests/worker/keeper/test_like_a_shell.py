@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from gpuyard.driver.client.follow import events
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import relayed
 from tests.support.harness import until
 from tests.support.machines import shell
 
@@ -105,13 +105,15 @@ def follow(yard, app, when_waiting=lambda: None):
         def taking():
             answer = take()
             data = answer[1]
-            if isinstance(data, rq.LogData) and not (data.ended or any(data.streams)):
+            # A log that appears in the middle of a read is not caught up, and is answered at once.
+            caught_up = isinstance(data, relayed.LogData) and data.caught_up
+            if caught_up and not (data.ended or any(data.streams)):
                 empty.append(data)
             return answer
 
         def posting(request):
             ref = post(request)
-            if isinstance(request, rq.ReadLog):
+            if isinstance(request, relayed.ReadLog):
                 when_waiting()
             return ref
 

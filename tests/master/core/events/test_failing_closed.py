@@ -12,7 +12,7 @@ from gpuyard.model import features
 from gpuyard.model.devices import Device
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import GroupSpec
-from gpuyard.wire.messages import requests as rq
+from gpuyard.wire.messages import requests
 from tests.support.sim import PROGRAM, ask, executors
 
 CARD = [Device("0", "GPU-same")]
@@ -130,7 +130,7 @@ def test_a_restored_master_gives_out_no_id_that_a_worker_still_holds(sim):
 
 
 def test_workers_gpus_and_usage_come_in_pages(sim, monkeypatch):
-    monkeypatch.setattr(rq, "PAGE_ROWS", 3)
+    monkeypatch.setattr(cluster_views, "PAGE_ROWS", 3)
     for number in (1, 2, 10, 11, "01"):
         sim.join(f"w{number}", gpus=2)
     for number in range(7):
@@ -138,7 +138,7 @@ def test_workers_gpus_and_usage_come_in_pages(sim, monkeypatch):
     sim.advance(10)
 
     def usage(_, after):
-        return cluster_views.usage(sim.cluster, sim.store, rq.GetUsage(0, after=after))
+        return cluster_views.usage(sim.cluster, sim.store, requests.GetUsage(0, after=after))
 
     for read, count in ((cluster_views.workers, 5), (cluster_views.gpus, 10), (usage, 7)):
         pages = [read(sim.cluster, "")]

@@ -1,0 +1,94 @@
+"""The requests that the master passes on to a worker, and the replies that it passes back."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from ...model.spec import (
+    Count,
+    Name,
+    Seconds,
+    Window,
+)
+from ...model.states import ContainerId
+from ..codec import Message
+from .limits import CHUNK_BYTES, Wait
+
+
+class ReadLog(Message, frozen=True):
+    container: ContainerId
+    offsets: tuple[Count, Count] = (0, 0)  # stdout, stderr
+    wait_s: Wait = 0
+    tail: Count | None = None  # skip to this many bytes before the end
+    live: bool = False  # set by the master, since the worker may not have heard of it yet
+
+
+class OpenChannel(Message, frozen=True):
+    """Runs a command in a live container, or connects to a port; see worker/keeper/channels.py."""
+
+    container: ContainerId
+    channel: Name
+    argv: tuple[bytes, ...] = ()
+    port: Annotated[int, Meta(gt=0, lt=65536)] | None = None
+    size: Window | None = None  # of its terminal, if it is to have one
+    term: Name | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.argv) == bool(self.port):
+            raise ValueError("a channel has either a command or a port")
+
+
+class WriteChannel(Message, frozen=True):
+    container: ContainerId
+    channel: Name
+    offset: Count
+    data: Annotated[bytes, Meta(max_length=CHUNK_BYTES)] = b""
+    eof: bool = False
+    size: Window | None = None
+    wait_s: Wait = 0
+
+
+class ReadChannel(Message, frozen=True):
+    container: ContainerId
+    channel: Name
+    offsets: tuple[Count, Count]
+    wait_s: Wait = 0
+
+
+class CloseChannel(Message, frozen=True):
+    container: ContainerId
+    channel: Name
+
+
+class ReadHistory(Message, frozen=True):
+    worker: Name
+    addresses: Annotated[tuple[str, ...], Meta(max_length=64)]
+    span_s: Seconds
+    points: Annotated[int, Meta(gt=0, le=500)]
+
+
+ChannelRequest = OpenChannel | WriteChannel | ReadChannel | CloseChannel
+Relayed = ReadLog | ReadHistory | ChannelRequest
+"""What the master passes on to a worker."""
+
+
+class LogData(Message, frozen=True):
+    streams: tuple[bytes, bytes]
+    offsets: tuple[int, int]
+    caught_up: bool
+    ended: bool  # no more will be written
+    gone: bool = False
+    exit_code: int | None = None  # of a channel's command
+
+
+class Written(Message, frozen=True):
+    offset: int
+    closed: bool = False  # it takes no more
+
+
+class History(Message, frozen=True):
+    series: dict[str, list[tuple[int, int]]]  # utilisation and MiB in use, by address
+    span_s: float
+
+
+RelayedReply = LogData | History | Written
