@@ -25,9 +25,11 @@ def test_imports_are_relative_within_a_top_level_folder_and_go_through_gpuyard_b
     for path in SOURCES:
         top = path.relative_to(ROOT).parts[0]
         own = "gpuyard.(cli|model|wire)" if top == "gpuyard" else f"gpuyard.{top}"
+        pattern = rf"(from|import) ({own}|master|worker|driver|tui)\b"
+        nodes = ast.walk(ast.parse(path.read_text()))
+        imports = [ast.unparse(n) for n in nodes if isinstance(n, ast.Import | ast.ImportFrom)]
         if path.name != "boot.py":  # It is run by path, so it belongs to no package.
-            pattern = rf"(?m)^(?:from|import) ({own}|master|worker|driver|tui)\b"
-            wrong += [(path, found[0]) for found in re.finditer(pattern, path.read_text())]
+            wrong += [(path, line) for line in imports if re.match(pattern, line)]
     assert wrong == []
 
 
