@@ -1,4 +1,4 @@
-"""The master's settings that the core acts on."""
+"""Reads the master's settings that the core uses, including the queues."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ def queues_of(settings: Settings) -> dict[str, Queue]:
 
 
 class Config(Struct, frozen=True, kw_only=True):
-    spark: SparkPlacement | None  # None: gpuyard's own placement
+    spark: SparkPlacement | None  # None selects gpuyard's own placement.
     spread_drivers: bool | None
     default_max_millicores: int | None
     max_drivers: int | None

@@ -1,4 +1,4 @@
-"""What the master remembers across a restart. These are stored as they stand, as JSON."""
+"""Defines the records that the master saves as JSON and reads back after a restart."""
 
 from enum import StrEnum
 
@@ -23,48 +23,48 @@ class Verdict(Struct, frozen=True, omit_defaults=True):
     state: AppState
     exit_code: int | None = None
     reason: str | None = None
-    at: float | None = None  # of the failure, if a container's is the cause
+    at: float | None = None  # When the container failed, if a container is the cause.
 
 
 class Container(Struct, omit_defaults=True):
     app: int
     serial: int
     group: str
-    worker: str | None  # None: a client-mode driver's own devices
+    worker: str | None  # None for a client-mode driver that uses devices of its own.
     allocation: Allocation
     placed_at: float
-    turn: int  # its place in the order in which all containers were placed
+    turn: int  # Its position in the order in which all containers were placed.
     attempt: int = 1
-    index: int | None = None  # in an array
-    rank: int | None = None  # in a gang
-    retries_used: int = 0  # by this element
+    index: int | None = None  # Its index, if it is an element of an array.
+    rank: int | None = None  # Its rank, if it is part of a gang.
+    retries_used: int = 0  # The retries that this array element has used.
     simulated: bool = False
     has_logs: bool = True
     preemptible: bool = False
-    lease_s: float | None = None  # set if its work may be run again
+    lease_s: float | None = None  # Set if its work may be run again.
     pid: int | None = None
     folder: str | None = None
     started_at: float | None = None
     ended_at: float | None = None
-    stop_grace_s: float | None = None  # set once it has been asked to stop
+    stop_grace_s: float | None = None  # Set once it has been asked to stop.
     stop_reason: str | None = None
     outcome: Outcome | None = None
-    verdict: Verdict | None = None  # its element's, unless that is to run again
+    verdict: Verdict | None = None  # How its array element ended. None if it will run again.
     stop_cause: Cause | None = None
     host: str | None = None
     port: int | None = None
-    # A grant's
+    # These fields are for a container that was granted to an application master.
     unused: bool = False
-    program: Program | None = None  # only until it has started, since its environment is secret
-    news: int | None = None  # its application's version when it last changed
-    # A replica's
+    program: Program | None = None  # Dropped at the start, because its environment is secret.
+    news: int | None = None  # The application's version when this container last changed.
+    # These fields are for a replica of a service.
     version: int = 0
     ready: bool = False
-    ready_at: float | None = None  # the first time
-    # The same two moments on `Cluster.now`. Deadlines count from these, never from a wall clock.
+    ready_at: float | None = None  # When it first became ready.
+    # These are `started_at` and `ready_at` on `Cluster.now`, the clock that deadlines count on.
     started_steady: float | None = None
     ready_steady: float | None = None
-    doubt: str | None = None  # why its worker is not believed if it says that this never started
+    doubt: str | None = None  # Why to distrust a worker that says this container never started.
 
     @property
     def id(self) -> str:
@@ -93,14 +93,14 @@ _CAUSES = {ContainerState.LOST: Cause.LOST, ContainerState.FAILED: Cause.CANNOT_
 
 
 class Elements(Struct, omit_defaults=True):
-    """An array is a cursor and some counts. Elements that have run are their containers."""
+    """Tracks an array with a cursor and counts. Started elements also have container records."""
 
     unstarted: int
-    cursor: int = 0  # every index below it has been started or killed
-    again: dict[int, tuple[int, int]] = field(default_factory=dict)  # attempt, retries used
-    killed_unrun: dict[int, str] = field(default_factory=dict)  # with the reason
+    cursor: int = 0  # Every index below the cursor has been started or killed.
+    again: dict[int, tuple[int, int]] = field(default_factory=dict)  # (attempt, retries used)
+    killed_unrun: dict[int, str] = field(default_factory=dict)  # The reason, by index.
     ended: dict[AppState, int] = field(default_factory=dict)
-    first_bad: tuple[int, Verdict] | None = None  # the lowest index that did not succeed
+    first_bad: tuple[int, Verdict] | None = None  # The lowest index that did not succeed.
 
 
 class Rerun(StrEnum):
@@ -116,34 +116,34 @@ class Skip(Struct, frozen=True):
 class Rollout(Struct, omit_defaults=True):
     """A service's versions, and how its replicas have fared."""
 
-    version: int = 1  # which new replicas get
+    version: int = 1  # The version that new replicas get.
     latest: int = 1
-    previous: int = 1  # to go back to
+    previous: int = 1  # The version to go back to if the update halts.
     updating: bool = False
     halted: str | None = None
     last_failed: str | None = None
-    resizes: tuple[str, ...] = ()  # the keys of the last few
-    failures_on: dict[str, int] = field(default_factory=dict)  # these two are by worker
+    resizes: tuple[str, ...] = ()  # The keys of recent resize requests, to detect repeats.
+    failures_on: dict[str, int] = field(default_factory=dict)  # This and `skipped` are by worker.
     skipped: dict[str, Skip] = field(default_factory=dict)
 
 
 class Progress(Struct, omit_defaults=True):
     """The part of a group that changes."""
 
-    target: int | None  # None: as many as fit
+    target: int | None  # None means as many containers as fit.
     attempt: int = 1
     retries_used: int = 0
-    succeeded: int = 0  # containers of this attempt
-    rerun: Rerun | None = None  # set while the containers of a broken attempt are ending
+    succeeded: int = 0  # How many containers of this attempt have succeeded.
+    rerun: Rerun | None = None  # Set while the containers of an abandoned attempt are ending.
     rendezvous: tuple[str, int] | None = None
     elements: Elements | None = None
     rollout: Rollout | None = None
     granted: int = 0
-    failures: int = 0  # in a row
+    failures: int = 0  # How many failures have come in a row.
     failed_at: float = 0
     last_failure: str | None = None
-    unfit: frozenset[str] = frozenset()  # workers on which its program could not start
-    among: frozenset[tuple[str, str]] = frozenset()  # see Shape
+    unfit: frozenset[str] = frozenset()  # The workers on which its program could not start.
+    among: frozenset[tuple[str, str]] = frozenset()  # See `Shape.among`.
 
 
 class AppRecord(Struct, omit_defaults=True):
@@ -154,19 +154,19 @@ class AppRecord(Struct, omit_defaults=True):
     queue: str
     history: list[Transition]
     priority: int = 0
-    root: bool = False  # it came from the master's own root identity, so it may run as root
-    parent: int | None = None  # the application whose container submitted it
+    root: bool = False  # The master's own root identity submitted it, so it may run as root.
+    parent: int | None = None  # The application whose container submitted this one.
     waits_for: frozenset[int] = frozenset()
     groups: dict[str, Progress] = field(default_factory=dict)
     launched: int = 0
     version: int = 0
-    verdict: Verdict | None = None  # it takes effect when the last container is gone
+    verdict: Verdict | None = None  # The verdict takes effect when the last container is gone.
     warnings: tuple[str, ...] = ()
-    progress: float | None = None  # as its application master last reported
+    progress: float | None = None  # What its application master last reported.
     tracking_url: str | None = None
-    running_steady: float | None = None  # on `Cluster.now`, if the whole has a time limit
-    token: str | None = None  # the id of the person's token that it, or its ancestor, came from
-    detached: bool = False  # it was attended, and has had all of its input
+    running_steady: float | None = None  # The start of an application-wide limit, on `Cluster.now`.
+    token: str | None = None  # The id of the user's token that submitted it or its ancestor.
+    detached: bool = False  # The job was attended, and has received all of its input.
 
     @property
     def state(self) -> AppState:
@@ -180,8 +180,8 @@ class AppRecord(Struct, omit_defaults=True):
 class Drain(Struct, frozen=True):
     by: str
     reason: str
-    deadline: float | None  # as it is shown
-    deadline_steady: float | None = None  # as it is kept, on `Cluster.now`
+    deadline: float | None  # The wall-clock time, for display.
+    deadline_steady: float | None = None  # The deadline that is enforced, on `Cluster.now`.
 
     def __str__(self) -> str:
         return f"drained by {self.by}" + f": {self.reason}" * bool(self.reason)
@@ -191,18 +191,18 @@ class WorkerRecord(Struct):
     offer: Offer
     state: WorkerState
     drain: Drain | None = None
-    given_up: dict[str, Allocation] = field(default_factory=dict)  # see `Worker.given_up`
+    given_up: dict[str, Allocation] = field(default_factory=dict)  # See `Worker.given_up`.
 
 
 class Account(Struct):
-    """A user's GPU-seconds, decayed up to `at`."""
+    """The GPU-seconds that a user has used, with decay applied up to the time `at`."""
 
     used_s: float
     at: float
 
 
 class ClockReading(Struct, frozen=True):
-    """The steady clock as it stood at a commit; see master/steady_clock.py."""
+    """The steady clock's reading at a commit. See master/steady_clock.py."""
 
     now: float
     boot_id: str

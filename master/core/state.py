@@ -1,4 +1,4 @@
-"""The live cluster. Ended applications are in the store only."""
+"""Holds the live cluster's state in memory. Ended applications are only in the store."""
 
 import math
 from collections import Counter, deque
@@ -22,24 +22,23 @@ from .timers import Timers
 MAX_HISTORY = 200
 _UNLIMITED = Queue()
 
-Plan = list[tuple[Worker, Allocation]]
-"""The containers to create for a group, each with its worker."""
+Plan = list[tuple[Worker, Allocation]]  # The containers to create for a group, with their workers.
 
 
 class SchedulingClass(Struct, frozen=True, cache_hash=True):
-    """All that decides whether a waiting group has room, and which claims let it in."""
+    """Everything that decides whether a waiting group fits, and which reservations it may use."""
 
     shape: Shape
-    width: int  # workers needed at once
+    width: int  # How many workers the group needs at once.
     queue: str
     priority: int
     preemptible: bool
     time_limit_s: float | None
-    apart: int | None  # its own or its parent's id, where that bears on whether it may start
+    related_app: int | None  # Its own or its parent's id, if that affects whether it may start.
 
 
 class PendingList(NamedTuple):
-    """Waiting groups that differ in nothing but age. Only the oldest of each is ever looked at."""
+    """Identifies one user's identical waiting groups. The scheduler examines only the oldest."""
 
     scheduling_class: SchedulingClass
     user: str
@@ -52,14 +51,14 @@ class Group:
     progress: Progress
     shape: Shape
     live: dict[str, Container] = field(default_factory=dict)
-    active: dict[str, Container] = field(default_factory=dict)  # live, and not asked to stop
-    millicores: int = 0  # of the active ones
-    pending_list: PendingList | None = None  # while it waits
-    waiting_from: int = 0  # `Cluster.placements` when it began to wait, or last started something
-    overtaken: float = 0.0  # by later work while it did not fit, in multiples of its own size
-    consider_from: int = 0  # in `Cluster.placements`; see claims.py
-    prepared: dict[str, int] = field(default_factory=dict)  # a gang's answers: a free port each
-    surge: bool = False  # a service wants one replica more than its target; see services.py
+    active: dict[str, Container] = field(default_factory=dict)  # Live, and not asked to stop.
+    millicores: int = 0  # The total of the active containers.
+    pending_list: PendingList | None = None  # Set while the group waits.
+    waiting_from: int = 0  # `Cluster.placements` when it began to wait, or last started something.
+    overtaken: float = 0.0  # How much later work has started first, in multiples of its own size.
+    consider_from: int = 0  # `backfill.consider` skips it until `Cluster.placements` reaches this.
+    prepared: dict[str, int] = field(default_factory=dict)  # The free port found for each rank.
+    surge: bool = False  # A service wants one replica more than its target during an update.
     surge_since: float = math.inf
 
     @property
@@ -76,8 +75,8 @@ class Group:
         return (self.spec.count or 1) if self.spec.gang else 1
 
     @property
-    def gathering(self) -> bool:
-        """A gang whose ranks have not been told to start; see launching.py."""
+    def preparing(self) -> bool:
+        """Whether this is a gang whose ranks have not yet been told to start. See launching.py."""
         return self.spec.gang and self.progress.rendezvous is None
 
     @property
@@ -106,9 +105,9 @@ class App:
     record: AppRecord
     spec: AppSpec
     groups: dict[str, Group] = field(default_factory=dict)
-    containers: dict[str, Container] = field(default_factory=dict)  # the live ones
-    warned: dict[str, float] = field(default_factory=dict)  # when each idle container is taken back
-    forwarded: frozenset[tuple[str, int]] = frozenset()  # users and ports, as audited so far
+    containers: dict[str, Container] = field(default_factory=dict)  # Only the live ones.
+    warned: dict[str, float] = field(default_factory=dict)  # When each idle container will stop.
+    forwarded: frozenset[tuple[str, int]] = frozenset()  # The (user, port) pairs audited so far.
     id: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -116,7 +115,7 @@ class App:
 
     @property
     def needs_client(self) -> bool:
-        """Whether it ends when the connection of its driver, or of its client, is gone."""
+        """Whether the application ends when its driver or its client disconnects."""
         return bool(self.spec.attachment) or (self.spec.attended and not self.record.detached)
 
     def files(self) -> list[Shipped]:
@@ -126,24 +125,24 @@ class App:
 
 @dataclass(eq=False, slots=True)
 class BackfillReservation:
-    """Workers on which what a waiting group needs is held back for it as it comes free."""
+    """Holds back resources for a waiting group on some workers, as the resources come free."""
 
     group: Group
     workers: list[Worker]
-    for_preemption: bool  # it is taking back its queue's guarantee
-    count: int  # starts
+    for_preemption: bool  # The group is taking back its queue's guarantee.
+    count: int  # How many starts of the group are reserved.
     chosen_at: float
-    due: float | None = None  # when its workers are sure to have room; worked out once in a pass
+    due: float | None = None  # When the workers are sure to have room. It is cached for one pass.
 
 
 @dataclass(slots=True)
 class GpusInUse:
-    """GPU shares in use."""
+    """Counts the GPU shares in use, for fair share and for the queues' limits."""
 
     by_user: Counter[str] = field(default_factory=Counter)
     by_queue: Counter[str] = field(default_factory=Counter)
     by_queue_and_user: Counter[tuple[str, str]] = field(default_factory=Counter)
-    non_preemptible: Counter[str] = field(default_factory=Counter)  # by queue, and not preemptible
+    non_preemptible: Counter[str] = field(default_factory=Counter)  # Counted by queue.
 
     def add(self, app: AppRecord, shares: int, preemptible: bool) -> None:
         self.by_user[app.user] += shares
@@ -151,48 +150,42 @@ class GpusInUse:
         self.by_queue_and_user[app.queue, app.user] += shares
         self.non_preemptible[app.queue] += 0 if preemptible else shares
 
-    def bearing_on(self, app: AppRecord) -> "GpusInUse":
-        """A copy with all that decides this application's limits."""
+    def copy_for(self, app: AppRecord) -> "GpusInUse":
+        """Returns a copy that has only the counts on which this application's limits depend."""
         own = Counter({(app.queue, app.user): self.by_queue_and_user[app.queue, app.user]})
         return GpusInUse(Counter(), self.by_queue.copy(), own, self.non_preemptible.copy())
 
 
-@dataclass(frozen=True, slots=True)
-class Prepare:
+class Prepare(Struct, frozen=True):
     worker: str
     container: Container
 
 
-@dataclass(frozen=True, slots=True)
-class Start:
+class Start(Struct, frozen=True):
     worker: str
     container: Container
     group: Group
 
 
-@dataclass(frozen=True, slots=True)
-class Recover:
+class Recover(Struct, frozen=True):
     worker: str
     container_id: str
     allocation: Allocation
-    otherwise: Outcome
+    otherwise: Outcome  # The outcome to report if the worker finds no trace of the container.
 
 
-@dataclass(frozen=True, slots=True)
-class Stop:
+class Stop(Struct, frozen=True):
     worker: str
     container_id: str
     grace_s: float
 
 
-@dataclass(frozen=True, slots=True)
-class Forget:
+class Forget(Struct, frozen=True):
     worker: str
     container_id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Pardon:
+class Pardon(Struct, frozen=True):
     worker: str
     gpus: tuple[str, ...]
 
@@ -210,19 +203,19 @@ class Usage(NamedTuple):
 
 @dataclass(slots=True)
 class Effects:
-    """What a batch of events changed. Saved first; the orders go out afterwards."""
+    """What a batch of events changed. The caller saves the changes, and then sends the orders."""
 
     apps: dict[int, App] = field(default_factory=dict)
-    specs: set[int] = field(default_factory=set)  # those of `apps` whose spec changed too
+    specs: set[int] = field(default_factory=set)  # The ids in `apps` whose spec also changed.
     containers: dict[str, Container] = field(default_factory=dict)
-    workers: dict[str, Worker | None] = field(default_factory=dict)  # None: forgotten
+    workers: dict[str, Worker | None] = field(default_factory=dict)  # None deletes the worker.
     accounts: dict[str, Account] = field(default_factory=dict)
     usage: list[Usage] = field(default_factory=list)
     audit: list[AuditEntry] = field(default_factory=list)
-    reserved: dict[int, str] = field(default_factory=dict)  # ids, with their users
+    reserved: dict[int, str] = field(default_factory=dict)  # The user of each reserved app id.
     orders: list[Order] = field(default_factory=list)
-    notes: list[Event] = field(default_factory=list)  # for the master's log, and for viewers
-    touched: set[str] = field(default_factory=set)  # workers that look different to a viewer
+    notes: list[Event] = field(default_factory=list)  # Lines for the master's log and for viewers.
+    touched: set[str] = field(default_factory=set)  # The workers that viewers must refresh.
 
     @property
     def must_be_saved(self) -> bool:
@@ -232,41 +225,40 @@ class Effects:
 class Cluster:
     def __init__(self, config: Config, queues: dict[str, Queue], wall: float) -> None:
         self.config, self.queues = config, queues
-        self.now = 0.0  # steady, for deadlines; it carries on across restarts of the master
-        self.wall = wall  # epoch seconds, for the record
-        self.read_only: str | None = None  # why nothing can be saved, and so nothing may change
+        self.now = 0.0  # The steady clock, for deadlines. It continues across restarts.
+        self.wall = wall  # Seconds since the epoch, for records and display.
+        self.read_only: str | None = None  # Why nothing can be saved. If set, nothing may change.
         self.timers = Timers()
         self.effects = Effects()
 
         self.workers: dict[str, Worker] = {}
-        self.names: dict[str, str] = {}  # a worker's, by its instance
-        self.names_by_folder: dict[tuple[str, str], str] = {}  # see identity.py
-        self.offered_by: dict[str, list[Worker]] = {}  # by a GPU's UUID; see duplicates.py
+        self.names: dict[str, str] = {}  # Each worker's name, by its instance id.
+        self.names_by_folder: dict[tuple[str, str], str] = {}  # See worker_identity.py.
+        self.offered_by: dict[str, list[Worker]] = {}  # By GPU UUID. See duplicate_gpus.py.
         self.offered_twice: set[str] = set()
-        self.capacity = 0  # GPU shares, on workers that are not dead
-        self.index = WorkerIndex(
-            RequestProfile(config.millicores_per_gpu, config.memory_mib_per_gpu)
-        )
+        self.capacity = 0  # The GPU shares of all workers that are not dead.
+        profile = RequestProfile(config.millicores_per_gpu, config.memory_mib_per_gpu)
+        self.index = WorkerIndex(profile)
 
         self.last_app_id = 0
         self.apps: dict[int, App] = {}
-        self.admitted: Counter[str] = Counter()  # live applications, by queue
-        self.running: Counter[str] = Counter()  # those of them that have a container
+        self.admitted: Counter[str] = Counter()  # The live applications in each queue.
+        self.running: Counter[str] = Counter()  # The applications with a container, by queue.
         self.services: dict[str, App] = {}
-        self.unreconciled: dict[App, None] = {}  # services that have changed
+        self.unreconciled: dict[App, None] = {}  # The services that have changed.
         self.dependants: dict[int, list[int]] = {}
-        self.just_ended: deque[AppRecord] = deque()  # whose dependants have yet to hear
-        self.unmanaged: dict[str, dict[str, Container]] = {}  # by host id
+        self.just_ended: deque[AppRecord] = deque()  # Their dependants have yet to be told.
+        self.unmanaged: dict[str, dict[str, Container]] = {}  # Drivers on no worker, by host id.
         self.drivers: dict[str, Container] = {}
-        self.placements = 0  # containers placed
-        self.time_limited = self.preemptible = 0  # how many live containers are so
+        self.placements = 0  # How many containers have been placed.
+        self.time_limited = self.preemptible = 0  # These count live containers.
         self.accounts: dict[str, Account] = {}
         self.held = GpusInUse()
 
-        self.pending: dict[PendingList, list[Group]] = {}  # each in the order of submission
+        self.pending: dict[PendingList, list[Group]] = {}  # Each list is in order of submission.
         self.classes: dict[SchedulingClass, dict[PendingList, None]] = {}
         self.reservations: dict[Group, BackfillReservation] = {}
-        self.driver_turn = 0
+        self.driver_turn = 0  # The round-robin counter that spreads drivers over workers.
         self.worth_scheduling = False
 
     def take_effects(self) -> Effects:
@@ -311,7 +303,7 @@ class Cluster:
         record = app.record
         assert to in NEXT_APP_STATES.get(record.state, ()), f"{app.id}: {record.history} -> {to}"
         record.history.append(Transition(to, max(self.wall, record.history[-1].at)))
-        if len(record.history) > MAX_HISTORY:  # a crash loop: the oldest rerun goes
+        if len(record.history) > MAX_HISTORY:  # In a crash loop, drop the oldest rerun.
             del record.history[5:7]
         self.changed(app)
 

@@ -1,28 +1,31 @@
-"""Deadlines on the core's own clock. None is stored: a restart sets each one afresh."""
+"""Keeps deadlines on the core's clock. They are not stored, so a restart sets them again."""
 
 import heapq
 from enum import IntEnum
 
 
 class TimerKind(IntEnum):
-    WORKER_SILENT = 1  # by worker name
-    WORKER_FORGOTTEN = 2  # by worker name
-    CONTAINER_LOST = 3  # by container id
-    DRIVER_GONE = 4  # by application id
-    BACKOFF_OVER = 5  # by "application/group"
-    CONTAINER_TIME_UP = 6  # by container id
-    APP_TIME_UP = 7  # by application id, where its driver is no container
-    DRAIN_DUE = 8  # by worker name
-    GRANT_UNUSED = 9  # by container id
-    NOT_READY = 10  # by container id
-    SERVICE_DUE = 11  # by application id
+    # The subject of these timers is a worker's name.
+    WORKER_SILENT = 1
+    WORKER_FORGOTTEN = 2
+    DRAIN_DUE = 8
+    # The subject of these timers is a container's id.
+    CONTAINER_LOST = 3
+    CONTAINER_TIME_UP = 6
+    GRANT_UNUSED = 9
+    NOT_READY = 10
+    # The subject of these timers is an application's id.
+    DRIVER_GONE = 4
+    APP_TIME_UP = 7  # The time limit of a service or a client-mode application.
+    SERVICE_DUE = 11
+    BACKOFF_OVER = 5  # The id is followed by "/" and the group's name.
 
 
 Key = tuple[TimerKind, str]
 
 
 class Timers:
-    """Putting a deadline off, as every heartbeat does, is one dictionary write."""
+    """A heap of deadlines. Postponing one, as every heartbeat does, is only a dictionary write."""
 
     def __init__(self) -> None:
         self._due: dict[Key, float] = {}
@@ -39,7 +42,7 @@ class Timers:
 
     def cancel(self, kind: TimerKind, subject: object) -> None:
         self._due.pop((kind, str(subject)), None)
-        if len(self._heap) > 2 * len(self._due) + 1000:  # short jobs with long time limits
+        if len(self._heap) > 2 * len(self._due) + 1000:  # Cancelled timers have piled up.
             self._heap = sorted((at, key) for key, at in self._due.items())
 
     def pop(self, now: float) -> Key | None:

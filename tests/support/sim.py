@@ -240,7 +240,7 @@ class Sim:
             group
             for app in cluster.apps.values()
             for group in app.groups.values()
-            if pending.missing(group) and not pending.not_yet(cluster, group)
+            if pending.missing(group) and not pending.why_deferred(cluster, group)
         }
         assert wanting == {group for alike in cluster.pending.values() for group in alike}
         for first, *_ in cluster.pending.values():  # nothing waits that could start

@@ -1,8 +1,8 @@
-"""Events that come from an application master.
+"""Applies the events that come from an application master.
 
-It asks for containers by the total that it has wanted of each group so far, so a request that is
-sent twice asks for nothing more. A grant is a container with no program yet: the master holds its
-resources, and its worker hears of it only when it is started.
+An application master states the total number of containers that it has wanted of each group, so a
+repeated request asks for nothing more. A grant is a container with no program yet. The master holds
+the grant's resources, and tells the worker only when the grant is started.
 """
 
 from gpuyard.model.errors import BadInput, GpuyardError
@@ -18,7 +18,7 @@ from . import apps
 
 
 def check_attempt(app: App, attempt: int) -> None:
-    """One that was given up for lost may still be running, and must steer nothing."""
+    """Refuses the application master of an earlier attempt, which may still be running."""
     driver = app.groups.get(DRIVER)
     if not (driver or app.spec.attachment):
         raise GpuyardError(f"application {app.id} has no driver, so it has no application master")
@@ -48,7 +48,7 @@ def ask(cluster: Cluster, app: App, spec: GroupSpec) -> None:
 
 
 def start(cluster: Cluster, app: App, container_id: str, program: Program) -> None:
-    """A grant may have expired, or been lost, on the way. Its application master hears of that."""
+    """Starts a grant. One that expired or was lost is ignored, since its end is reported."""
     container = app.containers.get(container_id)
     if container and container.unused:
         containers.give_program(cluster, container, program)
@@ -67,9 +67,8 @@ def expire(cluster: Cluster, container: Container) -> None:
 
 
 def finish(cluster: Cluster, app: App, state: AppState, reason: str | None) -> None:
-    """It is given a while to exit by itself."""
+    """Ends the application, but gives the application master a while to exit by itself."""
     code = {AppState.FINISHED: 0, AppState.FAILED: 1}.get(state)
-    verdict = Verdict(
-        state, code, reason or (f"its application master said {state}" if code != 0 else None)
-    )
+    reason = reason or (f"its application master said {state}" if code != 0 else None)
+    verdict = Verdict(state, code, reason)
     completion.conclude(cluster, app, verdict, spare_driver=app.spec.attachment is None)

@@ -1,4 +1,4 @@
-"""Events that come from users and their drivers."""
+"""Applies the events that come from users and their drivers."""
 
 import dataclasses
 import re
@@ -20,8 +20,7 @@ from ..scheduling import client_driver
 from ..state import App, Cluster, Group
 from ..timers import TimerKind
 
-REATTACH_S = 3.0
-"""How long a client-mode driver whose connection closed has to open another."""
+REATTACH_S = 3.0  # How long a client-mode driver whose connection closed has to open another.
 
 
 def submit(
@@ -34,7 +33,7 @@ def submit(
     after: Sequence[AppRecord] = (),
     reserved_id: int | None = None,
 ) -> App:
-    """`after` has the record, live or ended, of each application in `spec.after`."""
+    """Admits an application. `after` has the live or ended record of each id in `spec.after`."""
     spec = admission.into_queue(cluster, user, is_admin, spec)
     spec = replace(spec, groups=tuple(admission.with_defaults(cluster, g) for g in spec.groups))
     mains = [group for group in spec.groups if group.serving or not group.pool]
@@ -52,9 +51,8 @@ def submit(
     if mains and mains[0].serving:
         _check_service_name(cluster, spec.name)
     history = [Transition(AppState.NEW, cluster.wall)]
-    record = AppRecord(
-        reserved_id or cluster.last_app_id + 1, user, key, spec.name, spec.queue, history
-    )
+    app_id = reserved_id or cluster.last_app_id + 1
+    record = AppRecord(app_id, user, key, spec.name, spec.queue, history)
     record.priority, record.parent = spec.priority, parent
     record.waits_for = frozenset(other.id for other in after)
     app, own = App(record, spec), None
@@ -77,7 +75,8 @@ def submit(
     for group in placed:
         cluster.index.learn(group.spec.ask)
     if own:
-        containers.started(cluster, containers.create(cluster, app.groups[DRIVER], None, own), None)
+        driver = containers.create(cluster, app.groups[DRIVER], None, own)
+        containers.started(cluster, driver, pid=None, folder=None, port=None)
     elif spec.attachment and not mains:
         containers.mark_running(cluster, app)
     for other in after:
@@ -127,7 +126,7 @@ def _check_possible(cluster: Cluster, app: App, groups: list[Group]) -> None:
 def kill(
     cluster: Cluster, app: App, by: str, grace_s: float | None = None, index: int | None = None
 ) -> None:
-    """The whole application, or one element of an array."""
+    """Kills the whole application or, given an `index`, one element of an array."""
     reason = f"killed by {by}"
     if index is None:
         if app.record.verdict is None:
@@ -160,7 +159,7 @@ def set_queues(cluster: Cluster, by: str, queues: dict[str, Queue]) -> None:
 
 
 def finish(cluster: Cluster, app: App, exit_code: int, reason: str | None = None) -> None:
-    """A client-mode driver says that it is done."""
+    """Ends an application whose client-mode driver says that it is done."""
     if app.spec.attachment is None:
         raise GpuyardError(f"application {app.id} runs on the cluster, and ends when it exits")
     if exit_code == 0:
@@ -176,14 +175,14 @@ def attached(cluster: Cluster, app: App) -> None:
 
 
 def detached(cluster: Cluster, app: App, at_least_s: float = 0) -> None:
-    """The connection of its client-mode driver, or of the client that attends it, is gone."""
+    """Starts the wait for a disconnected client-mode driver or attending client to return."""
     if app.needs_client and app.record.verdict is None:
         patience_s = REATTACH_S if app.spec.attachment else cluster.config.client_grace_s
         cluster.timers.set(TimerKind.DRIVER_GONE, app.id, cluster.now + max(patience_s, at_least_s))
 
 
 def detach(cluster: Cluster, app: App) -> None:
-    """An attended job has had all of its input, so it runs on whatever becomes of its client."""
+    """Lets an attended job run on without its client, because it has had all of its input."""
     if app.spec.attended and not app.record.detached:
         app.record.detached = True
         cluster.timers.cancel(TimerKind.DRIVER_GONE, app.id)
@@ -203,7 +202,7 @@ def driver_gone(cluster: Cluster, app: App) -> None:
 
 
 def set_group(cluster: Cluster, app: App, spec: GroupSpec) -> None:
-    """A driver's executors. Those of an earlier, different definition are stopped."""
+    """Defines a driver's executors, and stops any that have an earlier, different definition."""
     spec = admission.with_defaults(cluster, spec)
     old = app.groups.get(spec.name)
     if app.record.verdict or (old and old.spec == spec):
@@ -248,9 +247,7 @@ def resize(cluster: Cluster, app: App, name: str, count: int, release: Collectio
     if group.spec.serving and count > MAX_REPLICAS:
         raise BadInput(f"a service has at most {MAX_REPLICAS:,} replicas")
     group.progress.target = count
-    completion.stop(
-        cluster, [container for container in group.active.values() if container.id in release]
-    )
+    completion.stop(cluster, [c for c in group.active.values() if c.id in release])
     cluster.worth_scheduling = True
     cluster.changed(app)
     pending.reconsider(cluster, app)

@@ -1,4 +1,4 @@
-"""Draining a worker: it gets nothing new, and at the deadline, if any, what is left is stopped."""
+"""Drains and resumes workers. A drain stops new work, and its deadline evicts what is left."""
 
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError, NotFound
@@ -33,13 +33,12 @@ def set_drain(cluster: Cluster, worker: Worker, order: Drain | None) -> None:
     if order and order.deadline_steady is not None:
         cluster.timers.set(TimerKind.DRAIN_DUE, worker.name, order.deadline_steady)
     elif order and order.deadline is not None:  # Release 0.1.0 kept only the date.
-        cluster.timers.set(
-            TimerKind.DRAIN_DUE, worker.name, cluster.now + order.deadline - cluster.wall
-        )
+        deadline = cluster.now + order.deadline - cluster.wall
+        cluster.timers.set(TimerKind.DRAIN_DUE, worker.name, deadline)
 
 
 def resume(cluster: Cluster, worker: Worker, by: str, gpus: tuple[str, ...]) -> None:
-    """Ends a drain and lifts the GPUs' faults; or, given some GPUs, only lifts theirs."""
+    """Ends a drain and clears all GPU faults. If `gpus` is given, it only clears their faults."""
     offered = tuple(device.address for device in worker.devices.get(GPU, ()))
     if unknown := set(gpus) - set(offered):
         raise GpuyardError(f"worker {worker.name} has no GPU {min(unknown)}; see `gpuyard gpus`")
@@ -49,9 +48,8 @@ def resume(cluster: Cluster, worker: Worker, by: str, gpus: tuple[str, ...]) -> 
         set_drain(cluster, worker, None)
         cluster.effects.workers[worker.name] = worker
     cluster.effects.orders.append(Pardon(worker.name, gpus or offered))
-    cluster.audit(
-        by, "resume", None, f"{worker.name}, GPU {','.join(gpus)}" if gpus else worker.name
-    )
+    detail = f"{worker.name}, GPU {','.join(gpus)}" if gpus else worker.name
+    cluster.audit(by, "resume", None, detail)
 
 
 def deadline_reached(cluster: Cluster, worker: Worker) -> None:

@@ -1,4 +1,4 @@
-"""A restart: the stored records become a live cluster again, with no worker connected yet."""
+"""Rebuilds the live cluster from the stored records after a restart, before workers connect."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Stored(NamedTuple):
 
 
 def recover(cluster: Cluster, stored: Stored) -> None:
-    """Nobody is blamed for the time that the master was away. Only time limits count it."""
+    """Restarts every timeout from now. Only time limits count the time the master was away."""
     cluster.last_app_id, cluster.accounts = stored.last_app_id, stored.accounts
     dead = []
     for saved in stored.workers:
@@ -48,7 +48,7 @@ def recover(cluster: Cluster, stored: Stored) -> None:
         apps.detached(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
         containers.set_whole_time_limit(cluster, app)
     for container in stored.containers:
-        containers.index(cluster, cluster.group_of(container), container)
+        containers.track(cluster, cluster.group_of(container), container)
     for app in cluster.apps.values():
         pending.reconsider(cluster, app)
     for worker in dead:

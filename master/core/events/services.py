@@ -1,4 +1,4 @@
-"""Events of a service: users resize, update or stop it, and its replicas become ready."""
+"""Applies a service's events: a resize, an update, a stop, or a change in readiness."""
 
 import math
 
@@ -15,7 +15,7 @@ from ..state import App, Cluster, Group
 from ..timers import TimerKind
 from . import apps
 
-ASK_AGAIN_S = 2.0
+RECHECK_S = 2.0
 
 
 def _replicas_of(app: App) -> Group:
@@ -62,7 +62,7 @@ def update(cluster: Cluster, app: App, by: str, spec: GroupSpec) -> None:
     pending.reconsider(cluster, app)
 
 
-def heard(cluster: Cluster, container: Container, ready: bool) -> None:
+def readiness_reported(cluster: Cluster, container: Container, ready: bool) -> None:
     group = cluster.group_of(container)
     if ready == container.ready or not group.spec.serving:
         return
@@ -81,8 +81,9 @@ def heard(cluster: Cluster, container: Container, ready: bool) -> None:
 
 def not_ready(cluster: Cluster, container: Container) -> None:
     group = cluster.group_of(container)
-    if cluster.workers[container.worker or ""].state is not WorkerState.ALIVE:  # so nobody knows
-        cluster.timers.set(TimerKind.NOT_READY, container.id, cluster.now + ASK_AGAIN_S)
+    if cluster.workers[container.worker or ""].state is not WorkerState.ALIVE:
+        # The replica's readiness is unknown while its worker is unreachable.
+        cluster.timers.set(TimerKind.NOT_READY, container.id, cluster.now + RECHECK_S)
     elif not container.stopping:
         how = "stopped answering" if container.ready_at else "was not ready in time"
         replicas.failed(cluster, group, container, f"{how} on {container.worker}")

@@ -1,4 +1,4 @@
-"""The passing of time."""
+"""Passes each expired timer to the function that handles it."""
 
 from typing import assert_never
 

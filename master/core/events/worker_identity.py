@@ -1,7 +1,7 @@
-"""Which known worker, if any, a registration comes from, and so what its name is.
+"""Decides which known worker, if any, a registration comes from, and so what its name is.
 
-A worker is known by the instance id in its work folder. If that folder has been wiped while the
-machine stayed up, it is known by the folder's place instead, because its jobs may still be running.
+A worker is identified by the instance id in its work folder. If the folder was wiped while the
+machine stayed up, the folder's location identifies it instead, because its jobs may still run.
 """
 
 import itertools
@@ -29,7 +29,7 @@ def remove(cluster: Cluster, offer: Offer) -> None:
 
 
 def predecessor(cluster: Cluster, offer: Offer) -> str | None:
-    """The worker that ran from the same folder on the same boot of the same machine."""
+    """Returns the worker that ran from the same folder on the same boot of the same machine."""
     if features.RECOVER not in offer.features or not offer.folder_key:
         return None
     known = cluster.names_by_folder
@@ -49,8 +49,8 @@ def name_for(cluster: Cluster, offer: Offer) -> str:
             return name
         if not offer.name_is_default:
             break
+    host = cluster.workers[name].offer.host
     raise GpuyardError(
-        f"a worker named {offer.name} is registered already, "
-        f"at {cluster.workers[name].offer.host}. "
+        f"a worker named {offer.name} is registered already, at {host}. "
         "Give this one another --name, or first stop that one and kill its applications"
     )

@@ -1,4 +1,4 @@
-"""Events that come from workers, or from their silence."""
+"""Applies the events that come from workers, or from their silence."""
 
 from msgspec.structs import replace
 
@@ -15,14 +15,13 @@ from ..state import Cluster, Forget, Recover, Stop
 from ..timers import TimerKind
 from . import duplicate_gpus, services, worker_identity
 
-LEASE_MARGIN_S = 2.0
-"""Covers a keeper's last SIGKILL, and clocks that run at slightly different rates."""
+LEASE_MARGIN_S = 2.0  # Allows for a keeper's last SIGKILL, and for clocks whose rates differ.
 
 
 def register(
     cluster: Cluster, offer: Offer, reports: list[Report], readings: dict[str, Reading]
 ) -> Worker:
-    """A worker says all that it has and runs, and the master's view is made to match."""
+    """Makes the master's view of a worker match the devices and containers that it reports."""
     offer = replace(offer, name=worker_identity.name_for(cluster, offer))
     before = cluster.workers[offer.name].offer if offer.name in cluster.workers else offer
     worker = enrol(cluster, offer)
@@ -41,7 +40,7 @@ def register(
 
     reported = {each.id for each in reports}
     _end_given_up(cluster, worker, before, reported)
-    _account_for_unreported(cluster, worker, before, reported)
+    _check_unreported(cluster, worker, before, reported)
     for container in worker.containers.values():
         cluster.timers.cancel(TimerKind.CONTAINER_LOST, container.id)
         if container.stop_grace_s is not None:
@@ -55,7 +54,7 @@ def register(
 
 
 def visit(cluster: Cluster, worker: Worker, readings: dict[str, Reading]) -> Worker:
-    """A known worker connects to a read-only master, which can renew leases and relay logs."""
+    """Connects a known worker to a read-only master, which can renew leases and relay logs."""
     set_state(cluster, worker, WorkerState.ALIVE)
     worker.heard_at = cluster.now
     worker.set_readings(readings)
@@ -63,24 +62,23 @@ def visit(cluster: Cluster, worker: Worker, readings: dict[str, Reading]) -> Wor
 
 
 def _end_given_up(cluster: Cluster, worker: Worker, before: Offer, reported: set[str]) -> None:
-    """A worker that has lost its records may still run what the master has given up."""
-    can_look = features.RECOVER in worker.offer.features and before.boot_id == worker.offer.boot_id
+    """Stops given-up containers, which may still run on a worker that has lost its records."""
+    same_boot = before.boot_id == worker.offer.boot_id
     for name in sorted(worker.given_up.keys() - reported):
-        if can_look:
+        if same_boot and features.RECOVER in worker.offer.features:
             worker.hold(name, worker.given_up[name])
-            look = Recover(worker.name, name, worker.given_up[name], Outcome(ContainerState.LOST))
-            cluster.effects.orders += [look, Stop(worker.name, name, DEFAULT_GRACE_S)]
+            search = Recover(worker.name, name, worker.given_up[name], Outcome(ContainerState.LOST))
+            cluster.effects.orders += [search, Stop(worker.name, name, DEFAULT_GRACE_S)]
         else:
             del worker.given_up[name]
 
 
-def _account_for_unreported(
-    cluster: Cluster, worker: Worker, before: Offer, reported: set[str]
-) -> None:
-    """The launch may never have arrived, or the worker may have lost its record.
+def _check_unreported(cluster: Cluster, worker: Worker, before: Offer, reported: set[str]) -> None:
+    """Handles the containers that the master expects on this worker but that it did not report.
 
-    A master that was restored from a backup also lacks ends that the worker has long forgotten.
-    So a worker that is able to is asked to look, and the resources stay booked until it answers.
+    The launch may never have arrived, the worker may have lost its record, or the master may have
+    been restored from a backup that lacks the container's end. A worker that is able to search is
+    asked to, and the resources stay booked until it answers.
     """
     offer, lost = worker.offer, []
     what = "has no record of it" if before.boot_id == offer.boot_id else "was rebooted"
@@ -99,9 +97,8 @@ def _account_for_unreported(
         elif features.RECOVER in offer.features and not (never_came and belongs_here):
             otherwise = Outcome(ContainerState.LOST, reason=container.doubt or reason)
             otherwise = Outcome(ContainerState.WITHDRAWN) if never_came else otherwise
-            cluster.effects.orders.append(
-                Recover(worker.name, container.id, container.allocation, otherwise)
-            )
+            search = Recover(worker.name, container.id, container.allocation, otherwise)
+            cluster.effects.orders.append(search)
         elif never_came:
             launching.withdraw(cluster, container)
         else:
@@ -110,14 +107,13 @@ def _account_for_unreported(
 
 
 def enrol(cluster: Cluster, offer: Offer) -> Worker:
-    """Enters a worker, or its new offer, in everything that counts it."""
+    """Adds a worker, or its new offer, to all of the cluster's indexes and counters."""
     hardware = cluster.index.hardware(offer)
     if worker := cluster.workers.get(offer.name):
         _count(cluster, worker, -1)
         worker_identity.remove(cluster, worker.offer)
-        duplicate_gpus.remove(
-            cluster, worker, frozenset(d.uuid for d in offer.devices.get(GPU, ()))
-        )
+        still_offered = frozenset(device.uuid for device in offer.devices.get(GPU, ()))
+        duplicate_gpus.remove(cluster, worker, still_offered)
         worker.duplicates = {}
         worker.set_offer(offer, hardware)
     else:
@@ -164,34 +160,35 @@ def _note_health(cluster: Cluster, worker: Worker, readings: dict[str, Reading])
             cluster.note(f"GPU {address} of {worker.name} {how}", now.health is not Health.OK)
 
 
-def report(cluster: Cluster, worker: Worker, news: Report) -> None:
-    if container := worker.containers.get(news.id):
-        if news.started:
-            containers.started(cluster, container, news.pid, news.folder, news.port)
-        if news.outcome is None:
-            if news.ready is not None:
-                services.heard(cluster, container, news.ready)
+def report(cluster: Cluster, worker: Worker, reported: Report) -> None:
+    if container := worker.containers.get(reported.id):
+        if reported.started:
+            containers.started(cluster, container, reported.pid, reported.folder, reported.port)
+        if reported.outcome is None:
+            if reported.ready is not None:
+                services.readiness_reported(cluster, container, reported.ready)
             return
-        outcome = news.outcome
+        outcome = reported.outcome
         begun = container.started_at is not None or container.rank is not None
         if outcome.state is ContainerState.WITHDRAWN and begun:
             reason = outcome.reason or f"worker {worker.name} lost track of it"
             outcome = Outcome(ContainerState.LOST, reason=reason)
         completion.ended(cluster, container, outcome)
     else:
-        _never_reuse(cluster, news.id)
-    if news.holding:
-        # It is over for the master, but what it holds is not free until the worker says so.
-        worker.hold(news.id, news.allocation)
-        if news.id not in worker.given_up:
-            worker.given_up[news.id], cluster.effects.workers[worker.name] = news.allocation, worker
-        if news.outcome is None:
-            cluster.effects.orders.append(Stop(worker.name, news.id, DEFAULT_GRACE_S))
-    else:
-        cluster.worth_scheduling |= worker.release(news.id)
-        if worker.given_up.pop(news.id, None) is not None:
+        _never_reuse(cluster, reported.id)
+    if reported.holding:
+        # The master has ended the container, but its resources are free only when the worker says.
+        worker.hold(reported.id, reported.allocation)
+        if reported.id not in worker.given_up:
+            worker.given_up[reported.id] = reported.allocation
             cluster.effects.workers[worker.name] = worker
-        cluster.effects.orders.append(Forget(worker.name, news.id))
+        if reported.outcome is None:
+            cluster.effects.orders.append(Stop(worker.name, reported.id, DEFAULT_GRACE_S))
+    else:
+        cluster.worth_scheduling |= worker.release(reported.id)
+        if worker.given_up.pop(reported.id, None) is not None:
+            cluster.effects.workers[worker.name] = worker
+        cluster.effects.orders.append(Forget(worker.name, reported.id))
 
 
 def _never_reuse(cluster: Cluster, container_id: str) -> None:
@@ -203,7 +200,7 @@ def _never_reuse(cluster: Cluster, container_id: str) -> None:
 
 
 def disconnected(cluster: Cluster, worker: Worker) -> None:
-    """Its containers run on. It gets no more, and has until the timeout to come back."""
+    """Stops placing work on the worker. Its containers run on, and it has a timeout to return."""
     if worker.state is WorkerState.ALIVE:
         set_state(cluster, worker, WorkerState.UNKNOWN)
         cluster.note(f"worker {worker.name} is disconnected", warning=True)
@@ -216,7 +213,7 @@ def goodbye(cluster: Cluster, worker: Worker) -> None:
 
 
 def declare_dead(cluster: Cluster, worker: Worker) -> None:
-    """Executors are replaced at once. A job or a rank may well be running, so it is waited for."""
+    """Replaces the worker's executors at once, but waits for jobs, which may still be running."""
     set_state(cluster, worker, WorkerState.DEAD)
     cluster.effects.workers[worker.name] = worker
     cluster.note(f"worker {worker.name} is dead", warning=True)
@@ -228,7 +225,7 @@ def declare_dead(cluster: Cluster, worker: Worker) -> None:
         if container.outcome:
             continue
         group = cluster.group_of(container)
-        if group.gathering:
+        if group.preparing:
             launching.withdraw(cluster, container)
         elif completion.awaits_lease(cluster, container):
             wait_s = (container.lease_s or 0) + group.app.spec.stopping.grace_s + LEASE_MARGIN_S
@@ -247,7 +244,7 @@ def give_up(cluster: Cluster, container: Container) -> None:
 
 
 def forget(cluster: Cluster, worker: Worker) -> None:
-    if worker.containers or worker.drain:  # one that is away for repair must come back drained
+    if worker.containers or worker.drain:  # A worker under repair must come back drained.
         again = cluster.now + cluster.config.dead_persistence_s
         cluster.timers.set(TimerKind.WORKER_FORGOTTEN, worker.name, again)
         return
@@ -263,9 +260,8 @@ def forget(cluster: Cluster, worker: Worker) -> None:
 def _lose(cluster: Cluster, lost: list[Container], reason: str) -> None:
     """One lost worker is one failure for a group, however many of its executors were there."""
     last = {(container.app, container.group): container for container in lost}
+    outcome = Outcome(ContainerState.LOST, reason=reason)
     for container in lost:
         if container.outcome is None:
             counts = last[container.app, container.group] is container
-            completion.ended(
-                cluster, container, Outcome(ContainerState.LOST, reason=reason), counts
-            )
+            completion.ended(cluster, container, outcome, counts)

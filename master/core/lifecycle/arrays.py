@@ -1,4 +1,4 @@
-"""An array's bookkeeping: which element is next, and how the rest have ended."""
+"""Tracks which element of an array is next, and how the other elements have ended."""
 
 from gpuyard.model.arrays import Indices
 from gpuyard.model.states import AppState
@@ -7,7 +7,7 @@ from ..records import Container, Elements, Verdict
 
 
 def assign(elements: Elements, indices: Indices, container: Container) -> None:
-    """Gives a new container the next element. Those that are to run again go first."""
+    """Gives a new container the next element. Elements that must run again go first."""
     if elements.again:
         container.index = min(elements.again)
         container.attempt, container.retries_used = elements.again.pop(container.index)
@@ -25,27 +25,23 @@ def conclude(elements: Elements, index: int, verdict: Verdict) -> None:
         elements.first_bad = index, verdict
 
 
-def is_waiting(elements: Elements, index: int) -> bool:
-    unstarted = index >= elements.cursor and index not in elements.killed_unrun
-    return unstarted or index in elements.again
-
-
-def kill_waiting(elements: Elements, index: int, reason: str) -> None:
+def kill_if_waiting(elements: Elements, index: int, reason: str) -> bool:
     if elements.again.pop(index, None) is None:
+        if index < elements.cursor or index in elements.killed_unrun:
+            return False
         elements.unstarted -= 1
     elements.killed_unrun[index] = reason
     conclude(elements, index, Verdict(AppState.KILLED, reason=reason))
+    return True
 
 
 def verdict(elements: Elements, app_id: int) -> Verdict:
-    """Of the whole array, once every element has ended."""
+    """Returns the verdict of the whole array, once every element has ended."""
     if elements.first_bad is None:
         return Verdict(AppState.FINISHED, 0)
     (index, first), ended = elements.first_bad, elements.ended
     total = sum(ended.values())
     bad = total - ended.get(AppState.FINISHED, 0)
     state = AppState.FAILED if AppState.FAILED in ended else AppState.KILLED
-    reason = (
-        f"{bad} of {total} elements did not succeed; the first, {app_id}.{index}: {first.reason}"
-    )
-    return Verdict(state, first.exit_code, reason)
+    summary = f"{bad} of {total} elements did not succeed; the first, {app_id}.{index}"
+    return Verdict(state, first.exit_code, f"{summary}: {first.reason}")

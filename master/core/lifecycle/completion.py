@@ -1,7 +1,7 @@
-"""What a container's end means for its application, and how an application ends.
+"""Decides what a container's end means for its application, and ends applications.
 
-Work is run again only if it asked for that. Its own failures use up its retries; a lost worker or
-a preemption uses up none.
+Work is run again only if its spec allows a rerun. A failure of the work itself uses up a retry,
+but a lost worker or a preemption does not.
 """
 
 from msgspec.structs import replace
@@ -17,9 +17,9 @@ from ..state import App, Cluster, Group
 from ..timers import TimerKind
 from . import arrays, containers, replicas
 
-STEADY_RUN_S = 5  # as in Spark: a run this long resets the back-off
-STEADY_POOL_S = 600  # executors' failures this far apart are not in a row
-HOPELESS_ELEMENTS = 20  # an array is given up if this many cannot start before any does
+STEADY_RUN_S = 5  # As in Spark, a run that lasts this long resets the back-off.
+STEADY_POOL_S = 600  # Executor failures that are this far apart do not count as in a row.
+MAX_FAILED_STARTS = 20  # An array fails if this many elements cannot start before any has started.
 
 
 def conclude(
@@ -47,37 +47,37 @@ def conclude(
 
 def stop(
     cluster: Cluster,
-    doomed: list[Container],
+    targets: list[Container],
     grace_s: float | None = None,
     reason: str | None = None,
     cause: Cause = Cause.STOPPED,
 ) -> None:
-    for container in doomed:
+    for container in targets:
         usual_s = cluster.apps[container.app].spec.stopping.grace_s
         containers.stop(cluster, container, usual_s if grace_s is None else grace_s, reason, cause)
-    for container in doomed:  # no worker will report the end of these
+    for container in targets:  # End here the containers whose end no worker will report.
         if container.outcome:
             continue
-        if container.unused or cluster.group_of(container).gathering:
+        if container.unused or cluster.group_of(container).preparing:
             ended(cluster, container, Outcome(ContainerState.WITHDRAWN))
-        elif not (_within_reach(cluster, container) or awaits_lease(cluster, container)):
+        elif not (_reachable(cluster, container) or awaits_lease(cluster, container)):
             ended(cluster, container, Outcome(ContainerState.LOST, reason="its worker is dead"))
 
 
-def _within_reach(cluster: Cluster, container: Container) -> bool:
+def _reachable(cluster: Cluster, container: Container) -> bool:
     worker = cluster.workers.get(container.worker or "")
     return worker is not None and worker.state is not WorkerState.DEAD
 
 
 def awaits_lease(cluster: Cluster, container: Container) -> bool:
-    """Its work is to run again, so it may be given up only when it cannot still be running."""
+    """Whether the work will run again, and so must not be given up before its lease expires."""
     final = container.verdict or cluster.apps[container.app].record.verdict
     return container.lease_s is not None and not final
 
 
 def time_up(cluster: Cluster, app: App, container: Container | None = None) -> None:
     worker = cluster.workers.get(container.worker or "") if container else None
-    if container and worker and worker.state is WorkerState.UNKNOWN:  # it may have ended long since
+    if container and worker and worker.state is WorkerState.UNKNOWN:  # It may have ended in time.
         cluster.timers.set(TimerKind.CONTAINER_TIME_UP, container.id, cluster.now + 1)
         return
     limit = format_duration(app.spec.time_limit_s or 0)
@@ -105,7 +105,7 @@ def end_work(cluster: Cluster, container: Container, verdict: Verdict) -> None:
 
 
 def evict(cluster: Cluster, container: Container, reason: str) -> None:
-    """The container cannot stay where it is. Its work moves, if it may be run again."""
+    """Removes a container from its worker. The work moves elsewhere if it may be run again."""
     group = cluster.group_of(container)
     if group.may_rerun or group.spec.pool:
         interrupt(cluster, container, reason)
@@ -116,7 +116,7 @@ def evict(cluster: Cluster, container: Container, reason: str) -> None:
 def interrupt(
     cluster: Cluster, container: Container, reason: str, grace_s: float | None = None
 ) -> None:
-    """Stops work that is to run again through no fault of its own."""
+    """Stops work that has not failed. The work will run again without using up a retry."""
     group = cluster.group_of(container)
     if group.spec.policy is Policy.DECIDE:
         _abandon_attempt(cluster, group, Rerun.AT_ONCE, reason, grace_s)
@@ -126,53 +126,48 @@ def interrupt(
 
 
 def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool = True) -> None:
-    """`counts` is False for all but the last of the executors that were lost together."""
+    """Applies a container's end. Of executors that are lost together, only the last `counts`."""
     app, group = cluster.apps[container.app], cluster.group_of(container)
-    if group.spec.policy is Policy.GRANT and outcome.state is ContainerState.WITHDRAWN:
+    withdrawn = outcome.state is ContainerState.WITHDRAWN
+    if group.spec.policy is Policy.GRANT and withdrawn:
         state = ContainerState.KILLED if container.stopping else ContainerState.LOST
-        outcome = replace(outcome, state=state)  # its application master must hear of it
-    containers.end(
-        cluster, container, _as_told(app, outcome) if group.spec.is_client_driver else outcome
-    )
+        outcome = replace(outcome, state=state)  # The application master must be told.
+    recorded = _client_driver_outcome(app, outcome) if group.spec.is_client_driver else outcome
+    containers.end(cluster, container, recorded)
     if elements := group.progress.elements:
-        _element_ended(group, elements, container, outcome)
-        hopeless = elements.ended.get(AppState.FAILED, 0) >= HOPELESS_ELEMENTS
-        if hopeless and app.record.state is AppState.ACCEPTED and container.verdict:
+        _rerun_or_end(group, elements, container, outcome)
+        too_many = elements.ended.get(AppState.FAILED, 0) >= MAX_FAILED_STARTS
+        if too_many and app.record.state is AppState.ACCEPTED and container.verdict:
             conclude(cluster, app, container.verdict)
     elif verdict := app.record.verdict:
         if _failed_sooner(container, outcome, verdict):
             app.record.verdict = _verdict(container, outcome)
-        elif verdict.exit_code is None and container.stopping and _speaks_for_app(group, verdict):
+        elif verdict.exit_code is None and container.stopping and _sets_exit_code(group, verdict):
             reason = "; ".join(filter(None, [verdict.reason, outcome.reason]))
             app.record.verdict = Verdict(verdict.state, outcome.exit_code, reason)
     elif group.spec.policy is Policy.DECIDE:
-        _decider_ended(cluster, group, container, outcome)
+        _main_ended(cluster, group, container, outcome)
     elif group.spec.serving:
         replicas.ended(cluster, group, container, outcome, _describe(container, outcome))
-    elif (
-        group.spec.policy is Policy.REPLACE
-        and counts
-        and not container.stopping
-        and outcome.state is not ContainerState.WITHDRAWN
-    ):
-        _replace(cluster, group, container, outcome)
+    elif group.spec.policy is Policy.REPLACE and counts and not (container.stopping or withdrawn):
+        _pool_failure(cluster, group, container, outcome)
     _settle(cluster, app)
 
 
 def _failed_sooner(container: Container, outcome: Outcome, verdict: Verdict) -> bool:
-    """After an outage, ranks' failures are heard of in the order in which workers return."""
+    """Whether this rank failed before the blamed one. An outage can reorder workers' reports."""
     failed = outcome.state is ContainerState.EXITED and bool(outcome.exit_code)
     return failed and container.rank is not None and (container.ended_at or 0) < (verdict.at or 0)
 
 
-def _speaks_for_app(group: Group, verdict: Verdict) -> bool:
-    """The ranks that a gang's failure takes down say nothing about that failure."""
+def _sets_exit_code(group: Group, verdict: Verdict) -> bool:
+    """Whether the group's exit code is the app's. It is not for ranks stopped after a failure."""
     bystander = group.width > 1 and verdict.state is AppState.FAILED
     return group.spec.policy is Policy.DECIDE and group.spec.program is not None and not bystander
 
 
-def _as_told(app: App, outcome: Outcome) -> Outcome:
-    """No keeper sees a client-mode driver exit, so its application's verdict speaks for it."""
+def _client_driver_outcome(app: App, outcome: Outcome) -> Outcome:
+    """No keeper sees a client-mode driver exit, so its outcome is derived from the verdict."""
     if (verdict := app.record.verdict) is None:
         return outcome
     if verdict.exit_code is not None:
@@ -182,7 +177,7 @@ def _as_told(app: App, outcome: Outcome) -> Outcome:
 
 
 def _settle(cluster: Cluster, app: App) -> None:
-    """Takes the step that was waiting for containers to be gone, if there is one."""
+    """Begins the next attempt or ends the application, if the containers in the way are gone."""
     if app.id not in cluster.apps:
         return
     record = app.record
@@ -214,8 +209,7 @@ def kill_element(
     cluster: Cluster, group: Group, index: int, reason: str, grace_s: float | None
 ) -> None:
     assert group.progress.elements
-    if arrays.is_waiting(group.progress.elements, index):
-        arrays.kill_waiting(group.progress.elements, index, reason)
+    if arrays.kill_if_waiting(group.progress.elements, index, reason):
         cluster.changed(group.app)
     for running in [container for container in group.live.values() if container.index == index]:
         end_element(cluster, running, Verdict(AppState.KILLED, reason=reason), grace_s)
@@ -241,22 +235,20 @@ def _verdict(container: Container, outcome: Outcome) -> Verdict:
 
 
 def _retries_for(group: Group, outcome: Outcome, used: int) -> int | None:
-    """How many retries another run would use up, or None if there is to be no other."""
+    """Returns how many retries another run would use up, or None if there will be no rerun."""
     if outcome.state is ContainerState.EXITED:
         left = group.spec.retries is None or used < group.spec.retries
         return 1 if left and not _succeeded(outcome) else None
     return 0 if group.may_rerun and outcome.state is not ContainerState.FAILED else None
 
 
-def _element_ended(
-    group: Group, elements: Elements, container: Container, outcome: Outcome
-) -> None:
+def _rerun_or_end(group: Group, elements: Elements, container: Container, outcome: Outcome) -> None:
     assert container.index is not None
     attempt, used = container.attempt, container.retries_used
     verdict = container.verdict or group.app.record.verdict
     if verdict and not _succeeded(outcome):
         verdict = replace(verdict, exit_code=outcome.exit_code)
-        if outcome.state is ContainerState.WITHDRAWN and container.verdict:  # it leaves no record
+        if outcome.state is ContainerState.WITHDRAWN and container.verdict:  # It leaves no record.
             elements.killed_unrun[container.index] = verdict.reason or "killed"
     elif outcome.state is ContainerState.WITHDRAWN:
         elements.again[container.index] = attempt, used
@@ -270,22 +262,19 @@ def _element_ended(
     arrays.conclude(elements, container.index, verdict)
 
 
-def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
+def _main_ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
     progress = group.progress
     progress.succeeded += _succeeded(outcome)
-    silent = (each for each in group.live.values() if not _within_reach(cluster, each))
-    if (
-        outcome.state is ContainerState.EXITED
-        and outcome.exit_code
-        and (peer := next(silent, None))
-    ):
+    silent = (each for each in group.live.values() if not _reachable(cluster, each))
+    failed = outcome.state is ContainerState.EXITED and outcome.exit_code
+    if failed and (peer := next(silent, None)):
         # A rank fails when its peer dies, so this counts as a lost worker and uses up no retry.
         reason = (
             f"exited with code {outcome.exit_code} on {container.worker}, "
             f"after worker {peer.worker} of rank {peer.rank} went silent"
         )
         outcome = Outcome(ContainerState.LOST, outcome.exit_code, reason)
-    if progress.succeeded == group.width:  # even if a preemption was on its way
+    if progress.succeeded == group.width:  # Success counts even if a preemption had begun.
         conclude(cluster, group.app, _verdict(container, outcome))
     elif progress.rerun or _succeeded(outcome) or outcome.state is ContainerState.WITHDRAWN:
         return
@@ -301,7 +290,7 @@ def _decider_ended(cluster: Cluster, group: Group, container: Container, outcome
 def _abandon_attempt(
     cluster: Cluster, group: Group, rerun: Rerun, why: str, grace_s: float | None = None
 ) -> None:
-    """The next attempt has no use for this one's other ranks, or for its driver's executors."""
+    """Stops the attempt's other ranks or executors, since the next attempt cannot use them."""
     app, progress = group.app, group.progress
     if progress.rerun is None:
         progress.rerun, progress.last_failure = rerun, f"attempt {progress.attempt}: {why}"
@@ -309,15 +298,12 @@ def _abandon_attempt(
             if other is not group:
                 other.progress.target = 0
         cluster.changed(app)
-        kept = {
-            c.id
-            for c in app.containers.values()
-            if c.news and not c.unused and app.spec.keep_containers
-        }
-        stop(cluster, [c for c in app.containers.values() if c.id not in kept], grace_s, why)
+        live = app.containers.values()
+        kept = {c.id for c in live if c.news and not c.unused and app.spec.keep_containers}
+        stop(cluster, [c for c in live if c.id not in kept], grace_s, why)
 
 
-def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
+def _pool_failure(cluster: Cluster, group: Group, container: Container, outcome: Outcome) -> None:
     progress, name = group.progress, group.spec.name
     what = progress.last_failure = f"{name} {container.id}: {_describe(container, outcome)}"
     recent = cluster.wall - progress.failed_at < STEADY_POOL_S
@@ -327,21 +313,20 @@ def _replace(cluster: Cluster, group: Group, container: Container, outcome: Outc
     give_up = None
     if outcome.state is ContainerState.FAILED and container.worker:
         progress.unfit |= {container.worker}
-        if not admission.could_hold(
-            cluster, replace(group.shape, unfit=progress.unfit), alive=True
-        ):
+        elsewhere = replace(group.shape, unfit=progress.unfit)
+        if not admission.could_hold(cluster, elsewhere, alive=True):
             give_up = f"no worker can start its {name}s; {what}"
     if 0 <= limit <= failures:
         key = keys.MAX_EXECUTOR_RETRIES.name
         give_up = give_up or f"{plural(failures, f'{name} failure')} ({key}={limit}); {what}"
     if give_up and not group.active:
         conclude(cluster, group.app, Verdict(AppState.FAILED, reason=give_up))
-    elif failures >= abs(limit):  # nothing else bounds the retries now, so slow a crash loop down
+    elif failures >= abs(limit):  # Nothing else bounds the retries, so slow down a crash loop.
         pending.back_off(cluster, group, failures - abs(limit))
 
 
 def tell_dependants(cluster: Cluster) -> None:
-    """From a queue and not by recursion, since a chain of dependants may be very long."""
+    """Tells dependants of each end. It does not recurse, since a chain may be very long."""
     while cluster.just_ended:
         record = cluster.just_ended.popleft()
         for app in filter(None, map(cluster.apps.get, cluster.dependants.pop(record.id))):

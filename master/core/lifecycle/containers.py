@@ -1,7 +1,7 @@
-"""A container's life: placed, started, asked to stop, ended. What an end means is in `policy`.
+"""Creates, starts, stops and ends containers. completion.py decides what an end means.
 
-Resources are released in one place, `end`, and a container ends only when its worker has seen
-every process die, or is itself given up. So a device never has two owners.
+Only `end` releases resources. A container ends only when its worker has seen all of its processes
+die, or when the master gives the worker up. A device therefore never has two owners.
 """
 
 from msgspec.structs import replace
@@ -16,8 +16,7 @@ from ..resources.worker import Worker
 from ..state import App, Cluster, Group, Stop
 from ..timers import TimerKind
 
-FAREWELL_S = 30.0
-"""How long an application master that has said it is finished has to exit."""
+EXIT_TIMEOUT_S = 30.0  # How long an application master has to exit after saying it is finished.
 
 
 def create(
@@ -52,13 +51,13 @@ def create(
             container.unused, container.news = True, 0
             group.progress.granted += 1
     fair_share.update_account(cluster, app.record.user)
-    index(cluster, group, container)
+    track(cluster, group, container)
     cluster.changed(app, container)
     return container
 
 
-def index(cluster: Cluster, group: Group, container: Container) -> None:
-    """Enters a live container, new or recovered, in everything that counts it."""
+def track(cluster: Cluster, group: Group, container: Container) -> None:
+    """Adds a new or recovered container to all of the cluster's indexes and counters."""
     app = group.app
     cluster.running[app.record.queue] += not app.containers
     app.containers[container.id] = group.live[container.id] = container
@@ -70,7 +69,7 @@ def index(cluster: Cluster, group: Group, container: Container) -> None:
             cluster.drivers[container.id] = container
     elif app.spec.attachment:
         cluster.unmanaged.setdefault(app.spec.attachment.host_id, {})[container.id] = container
-    for worker in _charged(cluster, container):
+    for worker in _charged_workers(cluster, container):
         worker.hold(container.id, container.allocation)
     fair_share.charge(cluster, app, container, 1)
     cluster.time_limited += app.spec.time_limit_s is not None
@@ -81,20 +80,21 @@ def index(cluster: Cluster, group: Group, container: Container) -> None:
 
 def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
     limit_s, since = group.app.spec.time_limit_s, container.started_at
-    deadlines = {}
     if container.unused:
-        deadlines[TimerKind.GRANT_UNUSED] = cluster.config.grant_timeout_s
+        kind, within_s = TimerKind.GRANT_UNUSED, cluster.config.grant_timeout_s
     elif group.spec.serving and since is not None and not container.ready:
-        deadlines[TimerKind.NOT_READY] = group.spec.serving.ready_timeout_s
+        kind, within_s = TimerKind.NOT_READY, group.spec.serving.ready_timeout_s
     elif group.app.record.verdict and not container.stopping:
-        deadlines[TimerKind.CONTAINER_TIME_UP] = FAREWELL_S
+        kind, within_s = TimerKind.CONTAINER_TIME_UP, EXIT_TIMEOUT_S
     elif limit_s is not None and since is not None and group.spec.program and not group.spec.pool:
         if container.started_steady is None:  # Release 0.1.0 started it, so it counts from now.
             container.started_steady = cluster.now
             cluster.changed(group.app, container)
-        deadlines[TimerKind.CONTAINER_TIME_UP] = container.started_steady + limit_s - cluster.now
-    for kind, within_s in deadlines.items():
-        cluster.timers.set(kind, container.id, cluster.now + within_s)
+        kind = TimerKind.CONTAINER_TIME_UP
+        within_s = container.started_steady + limit_s - cluster.now
+    else:
+        return
+    cluster.timers.set(kind, container.id, cluster.now + within_s)
 
 
 def give_program(cluster: Cluster, container: Container, program: Program) -> None:
@@ -104,11 +104,7 @@ def give_program(cluster: Cluster, container: Container, program: Program) -> No
 
 
 def started(
-    cluster: Cluster,
-    container: Container,
-    pid: int | None,
-    folder: str | None = None,
-    port: int | None = None,
+    cluster: Cluster, container: Container, pid: int | None, folder: str | None, port: int | None
 ) -> None:
     if container.started_at is not None:
         return
@@ -142,13 +138,13 @@ def set_whole_time_limit(cluster: Cluster, app: App) -> None:
 def stop(
     cluster: Cluster, container: Container, grace_s: float, reason: str | None, cause: Cause
 ) -> None:
-    """Asks for a container's end. Asking again can only shorten the grace period."""
+    """Asks a container to stop. Asking again can only shorten the grace period."""
     if container.stop_grace_s is not None and container.stop_grace_s <= grace_s:
         return
     container.stop_grace_s, container.stop_reason = grace_s, container.stop_reason or reason
     container.stop_cause = container.stop_cause or cause
     cluster.group_of(container).deactivate(container)
-    cluster.worth_scheduling |= bool(cluster.reservations)  # which may now know when they can start
+    cluster.worth_scheduling |= bool(cluster.reservations)  # Their start estimates may change.
     cluster.changed(cluster.apps[container.app], container)
     if container.worker is not None:
         cluster.effects.orders.append(Stop(container.worker, container.id, grace_s))
@@ -164,7 +160,7 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     fair_share.charge(cluster, app, container, -1)
     cluster.time_limited -= app.spec.time_limit_s is not None
     cluster.preemptible -= container.preemptible
-    for worker in _charged(cluster, container):
+    for worker in _charged_workers(cluster, container):
         worker.release(container.id)
         if worker.containers.pop(container.id, None) and worker.state is WorkerState.DEAD:
             worker.given_up[container.id] = container.allocation
@@ -179,19 +175,16 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     group.deactivate(container)
     app.warned.pop(container.id, None)
     cluster.drivers.pop(container.id, None)
-    for kind in (
-        TimerKind.CONTAINER_LOST,
-        TimerKind.CONTAINER_TIME_UP,
-        TimerKind.GRANT_UNUSED,
-        TimerKind.NOT_READY,
-    ):
-        cluster.timers.cancel(kind, container.id)
+    cluster.timers.cancel(TimerKind.CONTAINER_LOST, container.id)
+    cluster.timers.cancel(TimerKind.CONTAINER_TIME_UP, container.id)
+    cluster.timers.cancel(TimerKind.GRANT_UNUSED, container.id)
+    cluster.timers.cancel(TimerKind.NOT_READY, container.id)
     cluster.worth_scheduling = True
     cluster.changed(app, container)
 
 
-def _charged(cluster: Cluster, container: Container) -> list[Worker]:
-    """An unmanaged driver's addresses are kept from every worker on its host."""
+def _charged_workers(cluster: Cluster, container: Container) -> list[Worker]:
+    """Returns the container's worker or, for an unmanaged driver, every worker on its host."""
     if container.worker is not None:
         return [cluster.workers[container.worker]]
     attachment = cluster.apps[container.app].spec.attachment

@@ -1,4 +1,8 @@
-"""GPUs that are held and do nothing. Heartbeats are the clock, so a silent worker blames nobody."""
+"""Finds GPUs that are held but idle, and takes them back if the queue has a `maxIdle`.
+
+Idle time is checked only when a heartbeat arrives, so no job is marked idle while its worker is
+unreachable.
+"""
 
 import math
 
@@ -23,15 +27,9 @@ def review(cluster: Cluster, worker: Worker) -> None:
         and reading.utilization is not None
         and reading.utilization < BUSY_PERCENT
     }
-    soonest_s = min(
-        cluster.config.idle_after_s,
-        *(q.max_idle_s / 2 for q in cluster.queues.values() if q.max_idle_s),
-        math.inf,
-    )
-    longest_s = cluster.now - min(
-        [*worker.quiet_since.values(), *before.values()], default=math.inf
-    )
-    if longest_s < soonest_s:
+    warn_after_s = [queue.max_idle_s / 2 for queue in cluster.queues.values() if queue.max_idle_s]
+    earliest = min([*worker.quiet_since.values(), *before.values()], default=math.inf)
+    if cluster.now - earliest < min([cluster.config.idle_after_s, *warn_after_s]):
         return
     idle = set()
     for container in list(worker.containers.values()):
@@ -40,10 +38,8 @@ def review(cluster: Cluster, worker: Worker) -> None:
             idle |= {at for at, seconds in quiet.items() if seconds >= cluster.config.idle_after_s}
             _enforce(cluster, container)
     if idle != worker.idle:
-        if new := idle - worker.idle:
-            cluster.note(
-                f"GPU {','.join(sorted(new))} of {worker.name}: held but idle", warning=True
-            )
+        if new := sorted(idle - worker.idle):
+            cluster.note(f"GPU {','.join(new)} of {worker.name}: held but idle", warning=True)
         worker.idle = idle
         cluster.effects.touched.add(worker.name)
 
@@ -60,7 +56,7 @@ def _quiet_s(cluster: Cluster, container: Container) -> dict[str, float]:
 
 
 def _enforce(cluster: Cluster, container: Container) -> None:
-    """Half of a queue's `maxIdle` earns a warning, and the other half runs from that warning."""
+    """Warns after half of the queue's `maxIdle`, and ends the work if it idles as long again."""
     app = cluster.apps[container.app]
     limit_s = cluster.queue(app.record.queue).max_idle_s
     if not (limit_s and container.allocation.gpus) or container.stopping or app.record.service:

@@ -1,8 +1,8 @@
-"""From a plan to orders. A gang takes two steps, so that none of it starts unless all can.
+"""Turns a plan into containers, and into orders for their workers.
 
-Every rank's worker is first asked whether it is there, and for a free port. Until all have
-answered nothing has run, and the gang can be withdrawn and placed again. Then rank 0's port is
-saved as the rendezvous, and all are started.
+A gang starts in two steps, so that no rank starts unless all can. Each rank's worker is first asked
+for a free port. Until all have answered, nothing has run, and the gang can be withdrawn and placed
+again. Then rank 0's port is saved as the rendezvous, and every rank is started.
 """
 
 from gpuyard.model import features
@@ -57,11 +57,11 @@ def prepared(cluster: Cluster, container: Container, port: int) -> None:
 
 
 def withdraw(cluster: Cluster, container: Container) -> None:
-    """The container is certain not to have started, so it is placed again."""
+    """Handles a container that is certain not to have started, by placing or sending it again."""
     if container.outcome:
         return
     group, worker = cluster.group_of(container), cluster.workers[container.worker or ""]
-    if group.gathering:
+    if group.preparing:
         for rank in list(group.live.values()):
             completion.ended(cluster, rank, Outcome(ContainerState.WITHDRAWN))
     elif container.stopping or not (group.spec.gang or container.program):
@@ -70,4 +70,4 @@ def withdraw(cluster: Cluster, container: Container) -> None:
         reason = f"worker {worker.name} does not offer its devices any more"
         completion.ended(cluster, container, Outcome(ContainerState.LOST, reason=reason))
     elif worker.state is WorkerState.ALIVE:
-        start(cluster, container)  # the other ranks, or its application master, expect it here
+        start(cluster, container)  # The other ranks or its application master expect it here.

@@ -1,4 +1,4 @@
-"""What a replica's end means for its service, which never gives up."""
+"""Decides what a replica's end means for its service. A service never gives up."""
 
 import math
 
@@ -10,31 +10,31 @@ from ..queues import admission, pending
 from ..records import Container, Skip
 from ..state import Cluster, Group
 
-STEADY_S = 60  # a replica that lasted this long starts the count of failures afresh
+STEADY_S = 60  # A replica that was ready for this long resets the count of failures.
 FAILURES_TO_AVOID = 3
 AVOID_S = 600
-STRAY_RETRY_S = 15
+PORT_RETRY_S = 15
 
 
 def ended(cluster: Cluster, group: Group, container: Container, outcome: Outcome, how: str) -> None:
+    blameless = outcome.state in (ContainerState.WITHDRAWN, ContainerState.LOST)
     if outcome.cause is Cause.PORT_TAKEN:
-        _skip(cluster, group, container, outcome.reason or "its port is taken", STRAY_RETRY_S)
-    elif not container.stopping and outcome.state not in (
-        ContainerState.WITHDRAWN,
-        ContainerState.LOST,
-    ):
+        skip = Skip(outcome.reason or "its port is taken", cluster.wall + PORT_RETRY_S)
+        group.rollout.skipped[container.worker or ""] = skip
+    elif not (container.stopping or blameless):
         failed(cluster, group, container, how)
 
 
 def failed(cluster: Cluster, group: Group, container: Container, how: str) -> None:
-    app, progress, rollout = group.app, group.progress, group.rollout
+    app, progress, rollout, serving = group.app, group.progress, group.rollout, group.spec.serving
+    assert serving
     cluster.changed(app)
     progress.last_failure, rollout.last_failed = f"replica {container.id} {how}", container.id
     if rollout.updating and container.version == rollout.version:
         end_update(cluster, group, progress.last_failure)
         return
     lasted = container.ready_at and cluster.wall - container.ready_at > STEADY_S
-    if lasted or cluster.wall - progress.failed_at > AVOID_S + _ready_timeout_s(group):
+    if lasted or cluster.wall - progress.failed_at > AVOID_S + serving.ready_timeout_s:
         progress.failures, rollout.failures_on = 0, {}
     progress.failures, progress.failed_at = progress.failures + 1, cluster.wall
     if progress.failures > 1:
@@ -42,14 +42,13 @@ def failed(cluster: Cluster, group: Group, container: Container, how: str) -> No
     if progress.failures == FAILURES_TO_AVOID:
         cluster.note(f"service {app.record.name} keeps failing: {progress.last_failure}", True)
 
-    worker_name, serving = container.worker or "", group.spec.serving
+    worker_name = container.worker or ""
     count = rollout.failures_on[worker_name] = rollout.failures_on.get(worker_name, 0) + 1
-    if serving and serving.avoid_failing and count >= FAILURES_TO_AVOID:
-        elsewhere = replace(
-            group.shape, unfit=frozenset({*pending.barred(cluster, group), worker_name})
-        )
-        if admission.could_hold(cluster, elsewhere, alive=True):
-            _skip(cluster, group, container, f"{count} replicas in a row failed there", AVOID_S)
+    if serving.avoid_failing and count >= FAILURES_TO_AVOID:
+        unfit = frozenset({*pending.excluded(cluster, group), worker_name})
+        if admission.could_hold(cluster, replace(group.shape, unfit=unfit), alive=True):
+            why = f"{count} replicas in a row failed there"
+            rollout.skipped[worker_name] = Skip(why, cluster.wall + AVOID_S)
 
 
 def end_update(cluster: Cluster, group: Group, halted: str | None = None) -> None:
@@ -66,24 +65,14 @@ def end_update(cluster: Cluster, group: Group, halted: str | None = None) -> Non
     cluster.changed(app)
 
 
-def _ready_timeout_s(group: Group) -> float:
-    return group.spec.serving.ready_timeout_s if group.spec.serving else 0
-
-
-def _skip(cluster: Cluster, group: Group, container: Container, why: str, for_s: float) -> None:
-    group.rollout.skipped[container.worker or ""] = Skip(why, cluster.wall + for_s)
-
-
 def next_retry(cluster: Cluster, group: Group) -> float:
-    """When a skipped worker may next be tried. It stays in view for a while after that."""
+    """Returns when a skipped worker may next be tried. An expired skip stays listed for a while."""
     skipped = group.rollout.skipped
-    for worker_name in [
-        name for name, skip in skipped.items() if skip.until + AVOID_S <= cluster.wall
-    ]:
-        del skipped[worker_name]
-        cluster.changed(group.app)
-    for worker_name, skip in skipped.items():
-        if skip.until > cluster.wall + AVOID_S:  # The wall clock has been set back.
+    for worker_name, skip in list(skipped.items()):
+        if skip.until + AVOID_S <= cluster.wall:
+            del skipped[worker_name]
+            cluster.changed(group.app)
+        elif skip.until > cluster.wall + AVOID_S:  # The wall clock has been set back.
             skipped[worker_name] = Skip(skip.why, cluster.wall + AVOID_S)
             cluster.changed(group.app)
     waits = (skip.until - cluster.wall for skip in skipped.values())

@@ -1,4 +1,4 @@
-"""What is settled before an application is accepted: its defaults, and that it could run."""
+"""Fills in an application's defaults, and refuses one that is malformed or could never run."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ from ..state import App, Cluster, GpusInUse, Group
 from . import fair_share
 
 MAX_NODES = 100_000
-_WAY_FORWARD = "Ask for less, or pass --wait-for-workers if such a worker will join"
+_ADVICE = "Ask for less, or pass --wait-for-workers if such a worker will join"
 
 
 def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
@@ -42,22 +42,19 @@ def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
 
 def _malformed(group: GroupSpec) -> str | None:
     decides, limit = group.policy is Policy.DECIDE, group.max_millicores
-    granted = group.policy is Policy.GRANT
+    granted, replaces = group.policy is Policy.GRANT, group.policy is Policy.REPLACE
     if not group.is_client_driver and not group.ask.millicores:
         return "runs a program, so it needs some part of a core"
     if granted and (group.program or group.count is None or group.retries != 0):
         return "is granted, so it has a count, and neither a program nor retries"
-    if group.serving and (
-        group.name != REPLICA or group.policy is not Policy.REPLACE or group.grows
-    ):
+    if group.serving and (group.name != REPLICA or not replaces or group.grows):
         return "serves, so it is a pool of replicas"
     if group.serving and not 0 <= (-1 if group.count is None else group.count) <= MAX_REPLICAS:
         return f"has 0 to {MAX_REPLICAS:,} replicas"
     if not (group.program or granted) and (group.gang or group.retries != 0 or not decides):
         return "has no program, so it can only be a driver's reservation"
-    if (group.array is not None) != (group.policy is Policy.EACH) or (
-        group.array and group.count == 0
-    ):
+    runs_each = group.policy is Policy.EACH
+    if (group.array is not None) != runs_each or (group.array and group.count == 0):
         return "is an array without indices, or the reverse"
     if group.gang and not (decides and 0 < (group.count or 0) <= MAX_NODES):
         return f"runs on several nodes, so it is no array and has 1 to {MAX_NODES:,} of them"
@@ -65,7 +62,7 @@ def _malformed(group: GroupSpec) -> str | None:
         return "is one container"
     if decides and not group.gang and group.count != 1:
         return "decides how the application ends, so its count is 1"
-    if group.policy is not Policy.REPLACE and (group.grows or limit is not None):
+    if not replaces and (group.grows or limit is not None):
         return "is no pool of executors, so its size is fixed"
     if limit is not None and limit < group.ask.millicores:
         return f"takes more cores than {keys.CORES_MAX.name} or {keys.DEFAULT_CORES.name} allows"
@@ -79,12 +76,7 @@ def into_queue(cluster: Cluster, user: str, is_admin: bool, spec: AppSpec) -> Ap
         known = ", ".join(sorted({*cluster.queues, DEFAULT_QUEUE}))
         raise GpuyardError(f"there is no queue {spec.queue}; the queues are {known}")
     queue = cluster.queue(name)
-    if (
-        queue.users is not None
-        and user not in queue.users
-        and "*" not in queue.users
-        and not is_admin
-    ):
+    if not (is_admin or queue.users is None or user in queue.users or "*" in queue.users):
         raise GpuyardError(f"{user} may not submit to queue {name}; see `gpuyard queues`")
     check_priority(cluster, name, spec.priority, is_admin)
     limit_s = spec.time_limit_s or queue.max_time_s
@@ -105,7 +97,7 @@ def check_priority(cluster: Cluster, queue: str, priority: int, is_admin: bool) 
 
 
 def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
-    """Some limits are parts of the cluster, so they are judged only once it has workers."""
+    """Checks the queue's limits once there are workers, since a limit may be a percentage."""
     if cluster.workers and not app.spec.wait_for_workers:
         gpus = sum(fair_share.least_gpus(cluster, group) for group in groups)
         if why := fair_share.over_limit(cluster, GpusInUse(), app, gpus, app.spec.preemptible):
@@ -113,7 +105,7 @@ def refuse_over_limit(cluster: Cluster, app: App, groups: list[Group]) -> None:
 
 
 def could_hold(cluster: Cluster, shape: Shape, width: int = 1, alive: bool = False) -> bool:
-    """Whether enough known workers could hold this shape, were they idle."""
+    """Whether enough known workers could hold this shape if they were idle."""
     if shape == Shape(shape.ask) and not alive:
         return _count_suitable(cluster, shape) >= width
     return bool(choose_workers(_suitable(cluster, shape, alive), width))
@@ -135,9 +127,9 @@ def _count_suitable(cluster: Cluster, shape: Shape) -> int:
 
 
 def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
-    """An application needs one start of each of its groups at the same time.
+    """Refuses an application unless one start of each of its groups could run at the same time.
 
-    A worker that is only too old counts, since the application can wait for its upgrade.
+    A worker that is only too old still counts, since the application can wait for its upgrade.
     """
     if not cluster.workers:
         return
@@ -148,11 +140,11 @@ def refuse_impossible(cluster: Cluster, groups: list[Group]) -> None:
         if holders < group.width:
             raise GpuyardError(
                 f"--nodes {group.width} takes that many workers with {group.spec.ask} each, and "
-                f"the cluster has {holders}. {_WAY_FORWARD}"
+                f"the cluster has {holders}. {_ADVICE}"
             )
     if len(groups) == 2 and not _fit_together(cluster, *shapes):
         both = " and ".join(f"one {group.spec.name} ({group.spec.ask})" for group in groups)
-        raise GpuyardError(f"{both} do not fit in this cluster at the same time. {_WAY_FORWARD}")
+        raise GpuyardError(f"{both} do not fit in this cluster at the same time. {_ADVICE}")
 
 
 def _fit_together(cluster: Cluster, first: Shape, second: Shape) -> bool:
@@ -160,10 +152,8 @@ def _fit_together(cluster: Cluster, first: Shape, second: Shape) -> bool:
         if (picks := worker.pick(worker.hardware.empty, first)) is not None:
             left = worker.hardware.empty.less(first.ask.millicores, first.ask.memory_mib, picks)
             for other in cluster.workers.values():
-                if (
-                    other.pick(left if other is worker else other.hardware.empty, second)
-                    is not None
-                ):
+                free = left if other is worker else other.hardware.empty
+                if other.pick(free, second) is not None:
                     return True
     return False
 
@@ -183,26 +173,26 @@ def _too_large(cluster: Cluster, name: str, shape: Shape) -> str:
         amounts = [(r, len(worker.devices.get(r, ())) * WHOLE) for r, _ in ask.resources]
         return Ask(worker.offer.millicores, worker.offer.memory_mib, tuple(amounts))
 
-    def likeness(worker: Worker) -> tuple[int, list[int], int, int]:
+    def closeness(worker: Worker) -> tuple[int, list[int], int, int]:
         has = size(worker)
         wanted = [ask.millicores, ask.memory_mib, *dict(ask.resources).values()]
         there = [has.millicores, has.memory_mib, *dict(has.resources).values()]
         lacking = [have for have, want in zip(there, wanted, strict=True) if have < want]
         return -len(lacking), lacking, has.millicores, has.memory_mib
 
-    largest = max(workers, key=likeness)
+    largest = max(workers, key=closeness)
     where = " on the driver's host" if shape.host_id else ""
     if shape.unfit and _count_suitable(cluster, Shape(ask)):
         return f"the {name} ({ask}) fits only on workers that it is to avoid"
     remarks = "".join(f". {remark}" for remark in _remarks(ask, workers, largest))
     return (
         f"the {name} ({ask}) fits on no worker{where}: the largest, {largest.name}, has "
-        f"{size(largest)}{remarks}. {_WAY_FORWARD}"
+        f"{size(largest)}{remarks}. {_ADVICE}"
     )
 
 
 def _remarks(ask: Ask, workers: list[Worker], largest: Worker) -> list[str]:
-    """What the cluster does have, of each thing that was asked for by name."""
+    """Describes what the cluster has of each thing that the ask names, such as a GPU model."""
     gpus = [device for worker in workers for device in worker.devices.get(GPU, ())]
     remarks = [f"It says: {largest.offer.problem}"] if largest.offer.problem else []
     if ask.gpus > WHOLE and any(gpu.solo for gpu in gpus):
@@ -218,8 +208,6 @@ def _remarks(ask: Ask, workers: list[Worker], largest: Worker) -> list[str]:
             which = plural(sizeless, "GPU")
             remarks.append(f"No size is known for {which}{shared}; ask for those with --gpus alone")
     for label, _ in ask.labels:
-        values = sorted(
-            {worker.offer.labels[label] for worker in workers if label in worker.offer.labels}
-        )
+        values = sorted({w.offer.labels[label] for w in workers if label in w.offer.labels})
         remarks.append(f"The values of {label} here: {', '.join(values[:20]) or 'none'}")
     return remarks

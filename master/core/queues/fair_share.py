@@ -1,4 +1,4 @@
-"""Whose turn it is, and what a queue allows. Fair share only orders work; it idles no GPU."""
+"""Orders waiting work by fair share, and checks the queues' limits. The order idles no GPU."""
 
 import heapq
 import math
@@ -13,15 +13,12 @@ from ..records import Account, Container
 from ..resources.fit import Obstacle
 from ..state import App, Cluster, GpusInUse, Group, PendingList, Usage
 
-TURN_S = 600.0
-"""A GPU that is held counts as this much use in advance, so users alternate as GPUs come free."""
-
-
-_Place = tuple[int, float, int, str]
+ADVANCE_S = 600.0  # A GPU in use is charged this much ahead, so users alternate as GPUs come free.
+_Place = tuple[int, float, int, str]  # The negated priority, recent use, app id and group name.
 
 
 def charge(cluster: Cluster, app: App, container: Container, sign: int) -> None:
-    """Counts a container's GPUs in, or out."""
+    """Adds a container's GPUs to those in use if `sign` is 1, or removes them if it is -1."""
     if container.worker is None or not (shares := container.allocation.gpus):
         return
     user, queue = app.record.user, app.record.queue
@@ -32,7 +29,7 @@ def charge(cluster: Cluster, app: App, container: Container, sign: int) -> None:
 
 
 def update_account(cluster: Cluster, user: str) -> None:
-    """Call before what the user holds changes."""
+    """Brings the user's account up to date. Call this before the user's GPUs in use change."""
     account = Account(decayed_use_s(cluster, user), cluster.wall)
     cluster.accounts[user] = cluster.effects.accounts[user] = account
 
@@ -54,20 +51,19 @@ def within_guarantee(cluster: Cluster, held: GpusInUse, queue: str, more: int) -
 
 
 class FairShareOrder:
-    """Queues furthest below their guarantee first; then users by their recent use; then age.
+    """Orders pending lists: queues furthest below their guarantee, then least recent use, then age.
 
-    Priority decides which of a queue's lines comes forward, and counts for nothing between queues.
-    Starting work only ever moves lines back, so each is put in its new place as it comes up.
+    Priority comes first within a queue, and has no effect between queues. Starting work can only
+    move a list backwards, so a list's place is corrected only when the list reaches the front.
     """
 
-    def __init__(self, cluster: Cluster, lines: Iterable[PendingList]) -> None:
+    def __init__(self, cluster: Cluster, lists: Iterable[PendingList]) -> None:
         self._cluster = cluster
         self._used_s: dict[str, float] = {}
         self._queues: dict[str, list[tuple[_Place, PendingList]]] = {}
-        for pending_list in lines:
-            self._queues.setdefault(pending_list.scheduling_class.queue, []).append(
-                (self._place(pending_list), pending_list)
-            )
+        for each in lists:
+            heap = self._queues.setdefault(each.scheduling_class.queue, [])
+            heap.append((self._place(each), each))
         for heap in self._queues.values():
             heapq.heapify(heap)
 
@@ -75,16 +71,9 @@ class FairShareOrder:
         cluster, user = self._cluster, pending_list.user
         if user not in self._used_s:
             self._used_s[user] = decayed_use_s(cluster, user)
-        head, held_s = (
-            cluster.pending[pending_list][0],
-            cluster.held.by_user[user] * (TURN_S / WHOLE),
-        )
-        return (
-            -pending_list.scheduling_class.priority,
-            self._used_s[user] + held_s,
-            head.app.id,
-            head.spec.name,
-        )
+        head = cluster.pending[pending_list][0]
+        used_s = self._used_s[user] + cluster.held.by_user[user] * (ADVANCE_S / WHOLE)
+        return -pending_list.scheduling_class.priority, used_s, head.app.id, head.spec.name
 
     def _front(self, queue: str) -> tuple[float, tuple[float, int, str], PendingList] | None:
         heap, cluster = self._queues[queue], self._cluster
@@ -96,11 +85,8 @@ class FairShareOrder:
                 heapq.heapreplace(heap, (now, pending_list))
             else:
                 promised = guarantee(cluster, queue) if len(self._queues) > 1 else 0
-                return (
-                    min(1, cluster.held.by_queue[queue] / promised) if promised else 1,
-                    place[1:],
-                    pending_list,
-                )
+                fulfilled = min(1, cluster.held.by_queue[queue] / promised) if promised else 1
+                return fulfilled, place[1:], pending_list
         return None
 
     def first(self) -> PendingList | None:
@@ -117,33 +103,32 @@ class FairShareOrder:
 
 
 def non_preemptible_limit(cluster: Cluster, held: GpusInUse, queue: str) -> int | None:
-    """What a queue may hold that cannot be taken back: all but the other queues' guarantees."""
+    """Limits a queue's non-preemptible work to what the other queues' guarantees leave."""
     if not any(guarantee(cluster, name) for name in cluster.queues if name != queue):
         return None
-    spoken_for = sum(
+    committed = sum(
         max(guarantee(cluster, name), held.non_preemptible[name])
         for name in (cluster.queues.keys() | held.non_preemptible.keys()) - {queue}
     )
-    return max(guarantee(cluster, queue), cluster.capacity - spoken_for)
+    return max(guarantee(cluster, queue), cluster.capacity - committed)
 
 
 class OverLimit(NamedTuple):
     rule: str
     limit: int
     used: int
-    hopeless: bool  # The application alone needs more than the limit.
+    never_fits: bool  # The application alone needs more than the limit.
 
     def __str__(self) -> str:
-        how = (
-            "which is less than it needs" if self.hopeless else f"with {self.used / WHOLE:g} in use"
-        )
+        in_use = f"with {self.used / WHOLE:g} in use"
+        how = "which is less than it needs" if self.never_fits else in_use
         return f"{self.rule} {describe_amount(GPU, self.limit)}, {how}"
 
 
 def over_limit(
     cluster: Cluster, held: GpusInUse, app: App, more: int, preemptible: bool
 ) -> OverLimit | None:
-    """Why the application's queue does not allow `more` GPU shares on top of `held`."""
+    """Returns why the application's queue does not allow `more` GPU shares on top of `held`."""
     if not (more and cluster.queues):
         return None
     name, user = app.record.queue, app.record.user
@@ -152,7 +137,7 @@ def over_limit(
     def over(used: int, limit: int | None, rule: str) -> OverLimit | None:
         if limit is None or used + more <= limit:
             return None
-        return OverLimit(rule, limit, used, hopeless=more > limit)
+        return OverLimit(rule, limit, used, never_fits=more > limit)
 
     ceiling = queue.ceiling and queue.ceiling.of(cluster.capacity)
     user_limit = queue.user_limit and queue.user_limit.of(cluster.capacity)
@@ -166,15 +151,15 @@ def over_limit(
 
 
 def least_gpus(cluster: Cluster, group: Group) -> int:
-    """What one start takes at least. A request by memory takes the least of the largest cards."""
+    """Returns the fewest GPU shares that one start takes. An ask by memory varies by card."""
     ask = group.spec.ask
     if not ask.gpu_memory_mib:
         return group.width * ask.gpus
     sizes = (
-        sum(sorted(share for _, share in want.options)[: want.needed])
+        sum(sorted(share for _, share in need.options)[: need.needed])
         for hardware in cluster.index.hardware_counts
-        if not isinstance(wants := hardware.wants(ask), Obstacle)
-        for want in wants
-        if want.resource == GPU
+        if not isinstance(needs := hardware.needs(ask), Obstacle)
+        for need in needs
+        if need.resource == GPU
     )
     return group.width * min(sizes, default=1)

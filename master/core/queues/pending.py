@@ -1,4 +1,4 @@
-"""Which groups want more containers, and the lines in which they wait."""
+"""Works out which groups want more containers, and keeps them in pending lists."""
 
 import bisect
 import sys
@@ -21,7 +21,7 @@ def millicores_left(group: Group) -> int:
 
 
 def missing(group: Group) -> int:
-    """How many more containers the group may have."""
+    """Returns how many more containers the group may have."""
     progress = group.progress
     if group.app.record.verdict or millicores_left(group) < group.spec.ask.millicores:
         return 0
@@ -35,8 +35,8 @@ def missing(group: Group) -> int:
     return 0 if group.live else target
 
 
-def not_yet(cluster: Cluster, group: Group) -> str | None:
-    """Why a group that lacks containers does not even wait in line."""
+def why_deferred(cluster: Cluster, group: Group) -> str | None:
+    """Returns why a group that lacks containers may not join a pending list yet."""
     if before := group.app.record.waits_for:
         listed = ", ".join(map(str, sorted(before)[:5])) + ", ..." * (len(before) > 5)
         return f"starts after application{'s' * (len(before) > 1)} {listed}"
@@ -53,56 +53,47 @@ def back_off(cluster: Cluster, group: Group, doublings: int) -> None:
     cluster.timers.set(TimerKind.BACKOFF_OVER, group.key, cluster.now + delay_s)
 
 
-def barred(cluster: Cluster, group: Group, without: Container | None = None) -> dict[str, str]:
-    """The workers that a pool keeps off, each with the reason."""
+def excluded(cluster: Cluster, group: Group, without: Container | None = None) -> dict[str, str]:
+    """Returns the workers that a pool may not use, with reasons. `without` is treated as gone."""
     found = dict.fromkeys(group.progress.unfit, "its program cannot start there")
     found |= dict.fromkeys(group.spec.avoid, "it asked to avoid that one")
     if serving := group.spec.serving:
-        for each in group.live.values() if serving.one_per_worker or serving.port else ():
-            if each is not without and (
-                serving.one_per_worker or each.port in (None, serving.port)
-            ):
-                found[each.worker or ""] = "it has a replica there"
+        for replica in group.live.values() if serving.one_per_worker or serving.port else ():
+            conflicts = serving.one_per_worker or replica.port in (None, serving.port)
+            if conflicts and replica is not without:
+                found[replica.worker or ""] = "it has a replica there"
         skipped = group.rollout.skipped.items()
-        found |= {
-            worker_name: skip.why for worker_name, skip in skipped if skip.until > cluster.wall
-        }
+        found |= {name: skip.why for name, skip in skipped if skip.until > cluster.wall}
     return found
 
 
 def reconsider(cluster: Cluster, app: App) -> None:
-    """Call after anything that may change what an application wants."""
+    """Updates the pending lists. Call this whenever an application's needs may have changed."""
     if app.record.service:
         cluster.unreconciled[app], cluster.worth_scheduling = None, True
     for group in app.groups.values():
-        if group.spec.pool and group.shape.unfit != (unfit := barred(cluster, group).keys()):
+        if group.spec.pool and group.shape.unfit != (unfit := excluded(cluster, group).keys()):
             group.shape = replace(group.shape, unfit=frozenset(unfit))
-        pending_list = _line(group) if missing(group) and not not_yet(cluster, group) else None
-        if pending_list != group.pending_list:
+        key = _list_for(group) if missing(group) and not why_deferred(cluster, group) else None
+        if key != group.pending_list:
             leave_list(cluster, group)
-            if pending_list:
-                group.pending_list, group.waiting_from = pending_list, cluster.placements
-                bisect.insort(
-                    waiting := cluster.pending.setdefault(pending_list, []), group, key=age
-                )
-                if waiting[0] is group:  # behind another, it can start no sooner than that one
-                    cluster.classes.setdefault(pending_list.scheduling_class, {})[pending_list] = (
-                        None
-                    )
+            if key:
+                group.pending_list, group.waiting_from = key, cluster.placements
+                waiting = cluster.pending.setdefault(key, [])
+                bisect.insort(waiting, group, key=age)
+                if waiting[0] is group:  # Only the head of a list can start.
+                    cluster.classes.setdefault(key.scheduling_class, {})[key] = None
                     cluster.worth_scheduling = True
 
 
 def leave_list(cluster: Cluster, group: Group) -> None:
-    if group.pending_list:
-        waiting = cluster.pending[group.pending_list]
+    if key := group.pending_list:
+        waiting = cluster.pending[key]
         del waiting[0 if waiting[0] is group else bisect.bisect_left(waiting, age(group), key=age)]
         if not waiting:
-            del (
-                cluster.pending[group.pending_list],
-                cluster.classes[group.pending_list.scheduling_class][group.pending_list],
-            )
-            if not cluster.classes[group.pending_list.scheduling_class]:
-                del cluster.classes[group.pending_list.scheduling_class]
+            del cluster.pending[key], cluster.classes[key.scheduling_class][key]
+            if not cluster.classes[key.scheduling_class]:
+                del cluster.classes[key.scheduling_class]
         group.pending_list = None
         cluster.worth_scheduling |= group in cluster.reservations
 
@@ -111,8 +102,8 @@ def age(group: Group) -> tuple[int, str]:
     return group.app.id, group.spec.name
 
 
-def _line(group: Group) -> PendingList:
+def _list_for(group: Group) -> PendingList:
     record, limit_s = group.app.record, group.app.spec.time_limit_s
-    apart = record.id if group.is_driver or group.spec.pool else record.parent
+    related_app = record.id if group.is_driver or group.spec.pool else record.parent
     terms = record.queue, record.priority, group.preemptible, limit_s
-    return PendingList(SchedulingClass(group.shape, group.width, *terms, apart), record.user)
+    return PendingList(SchedulingClass(group.shape, group.width, *terms, related_app), record.user)

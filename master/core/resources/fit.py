@@ -1,4 +1,4 @@
-"""Whether a container fits in what a worker has free, and which devices it would get.
+"""Decides whether a container fits in what a worker has free, and which devices it would get.
 
 These are pure functions of `FreeResources`, a value that does not name its worker. Workers with
 the same hardware and load are therefore judged once, and the scheduler can ask "what if".
@@ -18,23 +18,23 @@ from gpuyard.model.units import CORE, WHOLE, format_size, plural, ratio
 
 from .topology import Topology
 
-Picks = tuple[tuple[int, int], ...]
-"""Devices by position, each with the share that is taken of it."""
+Pick = tuple[int, int]  # A device's position in `Hardware.slots`, and the share to take of it.
+Picks = tuple[Pick, ...]
 
 
 class Shape(Struct, frozen=True, cache_hash=True):
-    """All that decides whether a container fits on a worker."""
+    """Everything about a container that decides whether it fits on a worker."""
 
     ask: Ask
-    unfit: frozenset[str] = frozenset()
+    unfit: frozenset[str] = frozenset()  # The workers that it may not run on.
     host_id: str | None = None
-    among: frozenset[tuple[str, str]] = frozenset()  # for these resources, only these addresses
+    among: frozenset[tuple[str, str]] = frozenset()  # Limits a resource to the listed addresses.
 
 
 class DeviceNeed(NamedTuple):
     resource: str
     needed: int
-    options: Picks  # the devices that would do
+    options: Picks  # The devices that are suitable.
 
 
 class ObstacleCode(Enum):
@@ -69,50 +69,47 @@ class Hardware:
         self.gpus = sum(resource == GPU for resource, _ in slots)
         self.topology = Topology([device for _, device in slots[: self.gpus]])
         self.empty = FreeResources(self, millicores, memory_mib, (WHOLE,) * len(slots))
-        self._wants: dict[Ask, tuple[DeviceNeed, ...] | Obstacle] = {}
+        self._needs: dict[Ask, tuple[DeviceNeed, ...] | Obstacle] = {}
 
-    def wants(self, ask: Ask) -> tuple[DeviceNeed, ...] | Obstacle:
-        """The devices that could serve an ask, or why even an idle worker could not."""
-        if (known := self._wants.get(ask)) is None:
-            if len(self._wants) > 10_000:
-                self._wants.clear()
-            known = self._wants[ask] = self._match(ask)
+    def needs(self, ask: Ask) -> tuple[DeviceNeed, ...] | Obstacle:
+        """Returns the devices that could serve an ask, or why even an idle worker could not."""
+        if (known := self._needs.get(ask)) is None:
+            if len(self._needs) > 10_000:
+                self._needs.clear()
+            known = self._needs[ask] = self._match(ask)
         return known
 
     def suits(self, ask: Ask) -> bool:
-        return not isinstance(self.wants(ask), Obstacle)
+        return not isinstance(self.needs(ask), Obstacle)
 
     def _match(self, ask: Ask) -> tuple[DeviceNeed, ...] | Obstacle:
         for name, value in ask.labels:
             if self.labels.get(name) != value:
                 return Obstacle(f"not labelled {name}={value}", ObstacleCode.LABEL)
-        wants = []
+        needs = []
         for resource, amount in ask.resources:
             needed = max(1, amount // WHOLE)
             shares = (
                 (at, _share_of(device, ask, amount, resource == GPU))
-                for at, (kind, device) in enumerate(self.slots)
-                if kind == resource and not (device.solo and needed > 1)
+                for at, (name, device) in enumerate(self.slots)
+                if name == resource and not (device.solo and needed > 1)
             )
-            wants.append(DeviceNeed(resource, needed, tuple((at, n) for at, n in shares if n)))
-            if len(wants[-1].options) < needed:
+            needs.append(DeviceNeed(resource, needed, tuple((at, n) for at, n in shares if n)))
+            if len(needs[-1].options) < needed:
                 return Obstacle(f"does not have {ask.describe(resource)}", ObstacleCode.HARDWARE)
         if self.empty.millicores < ask.millicores:
-            return Obstacle(
-                f"does not have {plural(ratio(ask.millicores, CORE), 'core')}",
-                ObstacleCode.HARDWARE,
-            )
+            cores = plural(ratio(ask.millicores, CORE), "core")
+            return Obstacle(f"does not have {cores}", ObstacleCode.HARDWARE)
         if self.empty.memory_mib < ask.memory_mib:
-            return Obstacle(
-                f"does not have {format_size(ask.memory_mib)} of memory", ObstacleCode.HARDWARE
-            )
+            memory = format_size(ask.memory_mib)
+            return Obstacle(f"does not have {memory} of memory", ObstacleCode.HARDWARE)
         if lacking := ask.features - self.features:
             return Obstacle(f"too old for {features.describe(lacking)}", ObstacleCode.TOO_OLD)
-        return tuple(wants)
+        return tuple(needs)
 
 
 def _share_of(device: Device, ask: Ask, amount: int, is_gpu: bool) -> int:
-    """0 if this device will not do."""
+    """Returns the share of this device that the ask would take, or 0 if it is unsuitable."""
     share = min(amount, WHOLE)
     if is_gpu:
         if ask.gpu_models and not any(is_model(device.model, each) for each in ask.gpu_models):
@@ -128,7 +125,7 @@ class FreeResources(NamedTuple):
     hardware: Hardware
     millicores: int
     memory_mib: int
-    shares: tuple[int, ...]  # each device's share; 0 for one that is not usable
+    shares: tuple[int, ...]  # Each device's free share, which is 0 for an unusable device.
 
     @property
     def free_gpus(self) -> int:
@@ -138,9 +135,7 @@ class FreeResources(NamedTuple):
     def used_up(self) -> "FreeResources":
         return FreeResources(self.hardware, 0, 0, (0,) * len(self.shares))
 
-    def less(
-        self, millicores: int, memory_mib: int, picks: Iterable[tuple[int, int]]
-    ) -> "FreeResources":
+    def less(self, millicores: int, memory_mib: int, picks: Iterable[Pick]) -> "FreeResources":
         shares = list(self.shares)
         for at, share in picks:
             shares[at] = max(0, shares[at] - share)
@@ -149,57 +144,55 @@ class FreeResources(NamedTuple):
 
 
 def pick(free: FreeResources, ask: Ask) -> Picks | None:
-    """The devices that a container would get here, or None if it does not fit."""
+    """Returns the devices that a container would get here, or None if it does not fit."""
     if free.millicores < ask.millicores or free.memory_mib < ask.memory_mib:
         return None
-    wants = free.hardware.wants(ask)
-    if isinstance(wants, Obstacle):
+    needs = free.hardware.needs(ask)
+    if isinstance(needs, Obstacle):
         return None
     picks: Picks = ()
-    for want in wants:
-        if (chosen := _choose(free, want)) is None:
+    for need in needs:
+        if (chosen := _choose(free, need)) is None:
             return None
         picks += chosen
     return picks
 
 
 def obstacle(free: FreeResources, ask: Ask) -> Obstacle | None:
-    """Why `pick` gives None."""
-    wants = free.hardware.wants(ask)
-    if isinstance(wants, Obstacle):
-        return wants
-    if short := next((want for want in wants if _choose(free, want) is None), None):
-        amount = ask.describe(short.resource)
+    """Returns the reason why `pick` finds nothing, or None if the ask fits."""
+    needs = free.hardware.needs(ask)
+    if isinstance(needs, Obstacle):
+        return needs
+    if short := next((need for need in needs if _choose(free, need) is None), None):
+        amount, resource = ask.describe(short.resource), short.resource
     elif free.millicores < ask.millicores:
-        amount = plural(ratio(ask.millicores, CORE), "core")
+        amount, resource = plural(ratio(ask.millicores, CORE), "core"), None
     elif free.memory_mib < ask.memory_mib:
-        amount = f"{format_size(ask.memory_mib)} of memory"
+        amount, resource = f"{format_size(ask.memory_mib)} of memory", None
     else:
         return None
-    return Obstacle(
-        f"less than {amount} free", ObstacleCode.IN_USE, short.resource if short else None
-    )
+    return Obstacle(f"less than {amount} free", ObstacleCode.IN_USE, resource)
 
 
 def hole(shares: int) -> float:
-    """What a part-used card costs. Being concave, it prefers one large hole to two small ones."""
+    """The cost of the free part of a used card. One large hole costs less than two small ones."""
     return math.sqrt(shares / WHOLE) if shares < WHOLE else 0.0
 
 
-def _choose(free: FreeResources, want: DeviceNeed) -> Picks | None:
-    shares, needed = free.shares, want.needed
-    usable = [option for option in want.options if shares[option[0]] >= option[1]]
-    if len(usable) <= needed and (len(usable) < needed or needed == 1):
-        return tuple(usable) if len(usable) == needed else None
-    hardware = free.hardware
-    if needed == 1 and usable[0][1] < WHOLE:
-        begun = [option for option in usable if shares[option[0]] < WHOLE]
-        if begun:
-            return (min(begun, key=lambda o: hole(shares[o[0]] - o[1]) - hole(shares[o[0]])),)
+def _choose(free: FreeResources, need: DeviceNeed) -> Picks | None:
+    shares, needed = free.shares, need.needed
+    usable = [option for option in need.options if shares[option[0]] >= option[1]]
+    if len(usable) < needed:
+        return None
+    if len(usable) == 1:
+        return tuple(usable)
+    hardware, is_fraction = free.hardware, needed == 1 and usable[0][1] < WHOLE
+    if is_fraction and (part_used := [option for option in usable if shares[option[0]] < WHOLE]):
+        return (min(part_used, key=lambda o: hole(shares[o[0]] - o[1]) - hole(shares[o[0]])),)
     if hardware.slots[usable[0][0]][1].contiguous:
         runs = (tuple(usable[i : i + needed]) for i in range(len(usable) - needed + 1))
         return next((run for run in runs if _consecutive(hardware, run)), None)
-    if want.resource != GPU or hardware.topology.uniform:
+    if need.resource != GPU or hardware.topology.uniform:
         return tuple(usable[:needed])
     taken = dict(usable)
     return tuple((at, taken[at]) for at in hardware.topology.best(tuple(taken), needed))
@@ -211,23 +204,23 @@ def _consecutive(hardware: Hardware, run: Picks) -> bool:
     return len(run) == 1 or addresses == [str(first + n) for n in range(len(run))]
 
 
-def spare(free: FreeResources, ask: Ask) -> FreeResources:
-    """What is left for others when all that `ask` needs, and no more, is held back for it."""
+def unreserved(free: FreeResources, ask: Ask) -> FreeResources:
+    """Returns what is left for other work when exactly what `ask` needs is held back."""
     return free.less(ask.millicores, ask.memory_mib, _nearest_to_free(free, ask))
 
 
 def shortfall(free: FreeResources, ask: Ask) -> float:
-    """How far a room that could one day hold `ask` is from holding it, roughly in devices."""
+    """Returns roughly how many devices must come free before `ask` fits on suitable hardware."""
     devices = sum(max(0, share - free.shares[at]) for at, share in _nearest_to_free(free, ask))
     cores = max(0, ask.millicores - free.millicores) / max(1, ask.millicores)
     memory = max(0, ask.memory_mib - free.memory_mib) / max(1, ask.memory_mib)
     return devices / WHOLE + (cores + memory) / 10
 
 
-def _nearest_to_free(free: FreeResources, ask: Ask) -> list[tuple[int, int]]:
-    wants = free.hardware.wants(ask)
+def _nearest_to_free(free: FreeResources, ask: Ask) -> list[Pick]:
+    needs = free.hardware.needs(ask)
     return [
         option
-        for want in (() if isinstance(wants, Obstacle) else wants)
-        for option in sorted(want.options, key=lambda o: o[1] - free.shares[o[0]])[: want.needed]
+        for need in (() if isinstance(needs, Obstacle) else needs)
+        for option in sorted(need.options, key=lambda o: o[1] - free.shares[o[0]])[: need.needed]
     ]

@@ -1,9 +1,9 @@
-"""What a placement costs: the GPU that it leaves free but hard to use.
+"""Computes the cost of a placement, which is the GPU capacity that it leaves free but hard to use.
 
-GPU is stranded in four ways: as the remainder of a part-used card; as whole cards that are too few
-for a request for several; as cards whose worker has too few cores or too little memory left to
-serve them; and as common cards left free while those that people ask for by name are taken. What
-requests need is learned from those seen so far.
+Such capacity is called stranded, and there are four kinds: the remainder of a part-used card; whole
+cards that are too few for a multi-GPU request; "starved" cards, whose worker has too few cores or
+too little memory left; and common cards left free while the cards that people ask for by name are
+taken. What a typical request needs is learned from the requests seen so far.
 """
 
 from collections import Counter
@@ -15,63 +15,61 @@ from gpuyard.model.units import WHOLE
 from .fit import FreeResources, Hardware, Picks, hole
 
 STARVED_WEIGHT = 0.1
-LEAN, HEAVY = 1.4, 0.7
-"""Requests differ, so starved cards are counted for a lean, an average and a heavy one."""
-
-ODD_WEIGHT = 0.04
+LEFTOVER_WEIGHT = 0.04
 SCARCE_WEIGHT = 0.05
-MEMORY_SPAN = 10_000
-"""Roughly how many requests are remembered."""
+LEAN, HEAVY = 1.4, 0.7  # Starved cards are counted for a lean, an average and a heavy request.
+HISTORY_SIZE = 10_000  # Roughly how many requests are remembered.
 
 Cost = tuple[float, ...]
 
 
 class RequestProfile:
-    """The cores and memory that go with one GPU, and the kinds of GPU that are asked for."""
+    """Learns the cores and memory that go with one GPU, and which GPUs people ask for."""
 
     def __init__(self, millicores_per_gpu: int, memory_mib_per_gpu: int) -> None:
         self._sums = [float(WHOLE), float(millicores_per_gpu), float(memory_mib_per_gpu)]
-        self._choosy: dict[Ask, float] = {}
-        self._several: dict[int, float] = {}  # shares asked for, by cards at once
-        self._seen, self._review_at = 0, 1
-        self._review(Counter())
+        self._constrained: dict[Ask, float] = {}
+        self._multi_gpu: dict[int, float] = {}  # The shares asked for, by cards per request.
+        self._seen, self._recompute_at = 0, 1
+        self._recompute(Counter())
 
     def learn(self, ask: Ask, hardware_counts: Counter[Hardware]) -> bool:
-        """True if costs have changed. They do so at intervals, so that they can be remembered."""
+        """Returns True if costs changed. They change only at intervals, so they can be cached."""
         if not (gpus := ask.gpus):
             return False
         amounts = gpus, ask.millicores, ask.memory_mib
         self._sums = [total + amount for total, amount in zip(self._sums, amounts, strict=True)]
         if ask.gpu_models or ask.min_gpu_memory_mib or ask.labels:
-            choice = Ask(
-                0, 0, ((GPU, WHOLE),), 0, ask.min_gpu_memory_mib, ask.gpu_models, ask.labels
-            )
-            self._choosy[choice] = self._choosy.get(choice, 0) + gpus
+            constraints = ask.min_gpu_memory_mib, ask.gpu_models, ask.labels
+            choice = Ask(0, 0, ((GPU, WHOLE),), 0, *constraints)
+            self._constrained[choice] = self._constrained.get(choice, 0) + gpus
         if gpus > WHOLE:
-            self._several[gpus // WHOLE] = self._several.get(gpus // WHOLE, 0) + gpus
+            self._multi_gpu[gpus // WHOLE] = self._multi_gpu.get(gpus // WHOLE, 0) + gpus
         self._seen += 1
-        if self._seen < self._review_at:
+        if self._seen < self._recompute_at:
             return False
-        self._review(hardware_counts)
-        self._review_at = min(2 * self._seen, self._seen + MEMORY_SPAN)
-        if self._seen >= MEMORY_SPAN:
+        self._recompute(hardware_counts)
+        self._recompute_at = min(2 * self._seen, self._seen + HISTORY_SIZE)
+        if self._seen >= HISTORY_SIZE:
             self._sums = [total / 2 for total in self._sums]
-            self._several = {cards: n / 2 for cards, n in self._several.items() if n > WHOLE}
-            self._choosy = {ask: n / 2 for ask, n in self._choosy.items() if n > WHOLE}
+            self._multi_gpu = {cards: n / 2 for cards, n in self._multi_gpu.items() if n > WHOLE}
+            self._constrained = {ask: n / 2 for ask, n in self._constrained.items() if n > WHOLE}
         return True
 
-    def _review(self, hardware_counts: Counter[Hardware]) -> None:
+    def _recompute(self, hardware_counts: Counter[Hardware]) -> None:
         shares, millicores, memory_mib = self._sums
         self._shares_per_millicore = shares / max(millicores, 1e-3)
         self._shares_per_mib = shares / memory_mib if memory_mib >= 1 else None
-        self._odd = [  # of so many whole cards, how many the average request could not use
-            sum(cards % size * wanted / shares for size, wanted in self._several.items())
-            for cards in range(1 + max((hardware.gpus for hardware in hardware_counts), default=0))
+        # For each number of whole cards, this is how many the average request could not use.
+        most_cards = max((hardware.gpus for hardware in hardware_counts), default=0)
+        self._leftover = [
+            sum(cards % size * wanted / shares for size, wanted in self._multi_gpu.items())
+            for cards in range(1 + most_cards)
         ]
-        # A kind's scarcity is 1 if requests for it alone would fill it just as the cluster fills.
+        # Scarcity is 1 if requests that need this hardware fill it as fast as the cluster fills.
         self._scarcity: dict[Hardware, float] = {}
         all_gpus = sum(hardware.gpus * count for hardware, count in hardware_counts.items())
-        for choice, wanted in self._choosy.items():
+        for choice, wanted in self._constrained.items():
             suitable = [hardware for hardware in hardware_counts if hardware.suits(choice)]
             supply = sum(hardware.gpus * hardware_counts[hardware] for hardware in suitable)
             for hardware in suitable:
@@ -101,13 +99,13 @@ class RequestProfile:
         starved = self._starved(left, millicores - ask.millicores, memory_mib - ask.memory_mib)
         starved -= self._starved(idle, millicores, memory_mib)
         scarce = (idle - left) * min(1, self._scarcity.get(hardware, 0))
-        odd = self._odd[whole_left] - self._odd[whole] if whole < len(self._odd) else 0
-        stranded = holes + ODD_WEIGHT * odd
+        stranded = holes
+        if whole < len(self._leftover):
+            stranded += LEFTOVER_WEIGHT * (self._leftover[whole_left] - self._leftover[whole])
         stranded += (STARVED_WEIGHT * starved + SCARCE_WEIGHT * scarce) / WHOLE
         unlinked = 0
         if len(picks) > 1:
-            unlinked = hardware.topology.unlinked_pairs(
-                [at for at, _ in picks if at < hardware.gpus]
-            )
+            gpus = [at for at, _ in picks if at < hardware.gpus]
+            unlinked = hardware.topology.unlinked_pairs(gpus)
         opens_a_worker = bool(idle) and (not picks or free == hardware.empty)
         return unlinked, round(stranded, 6), opens_a_worker, left, -millicores

@@ -1,4 +1,4 @@
-"""The one rule for choosing the workers of a start: enough distinct workers, or none at all."""
+"""Chooses the workers for one start of a group: enough distinct workers, or none at all."""
 
 from collections.abc import Iterable
 from typing import TypeVar

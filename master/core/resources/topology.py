@@ -1,4 +1,4 @@
-"""Which of a worker's free GPUs go best together: by NVLink, then PCIe distance, then NUMA."""
+"""Chooses a worker's best-connected free GPUs: by NVLink, then PCIe distance, then NUMA node."""
 
 import itertools
 import math
@@ -37,13 +37,12 @@ class Topology:
         return self._best[free, count]
 
     def _grown_from(self, seed: int, free: tuple[int, ...], count: int) -> tuple[int, ...]:
-        near = sorted(
-            free, key=lambda g: (g != seed, -self._links(seed, g), self._distance(seed, g))
-        )
+        links, distance = self._links, self._distance
+        near = sorted(free, key=lambda gpu: (gpu != seed, -links(seed, gpu), distance(seed, gpu)))
         return tuple(sorted(near[:count]))
 
     def _cost(self, chosen: tuple[int, ...], free: tuple[int, ...]) -> tuple[int, ...]:
-        """First how well the set is joined, and then how little its leaving breaks up the rest."""
+        """Ranks a set by how well it is connected, then by how few links to other GPUs it cuts."""
         inside = list(itertools.combinations(chosen, 2))
         cut = [(a, b) for a in chosen for b in free if b not in chosen]
         return (

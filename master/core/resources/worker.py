@@ -1,8 +1,8 @@
-"""One worker's resources and who holds them. The only code that counts free and used."""
+"""Tracks one worker's resources and who holds them. No other code counts what is free or used."""
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from gpuyard.model.devices import GPU, Device, Health, Reading, natural, reading_key
 from gpuyard.model.spec import Ask
@@ -11,11 +11,11 @@ from gpuyard.model.units import WHOLE
 
 from ..records import Container, Drain
 from . import fit
-from .fit import FreeResources, Hardware, Picks, Shape
+from .fit import FreeResources, Hardware, Pick, Picks, Shape
 
 
 def slots_of(offer: Offer) -> list[tuple[str, Device]]:
-    """Every device, with the GPUs first, and "2" before "10"."""
+    """Lists every device, with the GPUs first and in natural order ("2" before "10")."""
     slots = [(resource, device) for resource, found in offer.devices.items() for device in found]
     return sorted(slots, key=lambda slot: (slot[0] != GPU, slot[0], natural(slot[1].address)))
 
@@ -32,19 +32,19 @@ class Worker:
         self.sort_key = natural(offer.name), offer.name
         self.containers: dict[str, Container] = {}
         self.holdings: dict[str, Allocation] = {}
-        """By container id. Besides `containers`, it has those that have ended for the master but
-        may still have a process, and the unmanaged drivers on the same host."""
+        """The resources in use, by container id. Besides `containers`, this covers containers that
+        the master has ended but that may still have a process, and the host's unmanaged drivers."""
         self.given_up: dict[str, Allocation] = {}
-        """Containers that have ended for the master, until this worker says they are gone."""
+        """Containers that the master has ended. Each stays until the worker says it is gone."""
         self.reported: dict[str, Reading] = {}
-        self.duplicates: dict[str, str] = {}  # GPUs that are another worker's, with the reason
-        self.readings: dict[str, Reading] = {}  # those two together
-        self.quiet_since: dict[str, float] = {}  # these two are by GPU address; see idleness.py
+        self.duplicates: dict[str, str] = {}  # The GPUs left to another worker, with the reason.
+        self.readings: dict[str, Reading] = {}  # `reported`, with `duplicates` marked as foreign.
+        self.quiet_since: dict[str, float] = {}  # This and `idle` use GPU addresses.
         self.idle: set[str] = set()
         self.drain: Drain | None = None
         self.heard_at = 0.0
         self.state = WorkerState.UNKNOWN
-        self.held_back: tuple[Ask, ...] = ()  # for a waiting application; see claims.py
+        self.held_back: tuple[Ask, ...] = ()  # The asks of a backfill reservation on this worker.
         self._on_change = on_change
         self._free: FreeResources | None = None
         self.set_offer(offer, hardware)
@@ -53,11 +53,8 @@ class Worker:
         self.offer, self.hardware = offer, hardware
         self._slots = slots_of(offer)
         self._positions = {(r, device.address): at for at, (r, device) in enumerate(self._slots)}
-        self.devices = {
-            resource: tuple(device for kind, device in self._slots if kind == resource)
-            for resource in offer.devices
-        }
-        self._unusable: list[tuple[int, int]] = []
+        self.devices = {r: tuple(d for name, d in self._slots if name == r) for r in offer.devices}
+        self.unusable: list[Pick] = []
         self.max_containers = sys.maxsize if offer.max_containers is None else offer.max_containers
         self._used = [0] * len(self._slots)
         self._used_millicores = self._used_memory_mib = 0
@@ -75,25 +72,22 @@ class Worker:
 
     @property
     def refusing(self) -> str | None:
-        """Why it takes no new work."""
+        """Why the worker takes no new work, or None if it does."""
         return str(self.drain) if self.drain else self.offer.refusing
 
     def set_readings(self, readings: dict[str, Reading]) -> bool:
-        """True if that changes which devices may be handed out."""
+        """Records the devices' health. Returns True if the set of usable devices changed."""
         self.reported = readings
         if self.duplicates:
             taken = self.duplicates.items()
             readings = readings | {address: Reading(Health.FOREIGN, why) for address, why in taken}
-        out = {key for key, reading in readings.items() if not reading.usable}
-        sick = [(at, WHOLE) for key, at in self._positions.items() if reading_key(*key) in out]
-        before, self.readings, self._unusable = self._unusable, readings, sick
-        if changed := before != self._unusable:
+        bad = {key for key, reading in readings.items() if not reading.usable}
+        unusable = [(at, WHOLE) for key, at in self._positions.items() if reading_key(*key) in bad]
+        self.readings = readings
+        if changed := unusable != self.unusable:
+            self.unusable = unusable
             self._changed()
         return changed
-
-    @property
-    def has_unusable(self) -> bool:
-        return bool(self._unusable)
 
     def hold_back(self, asks: tuple[Ask, ...]) -> None:
         self.held_back = asks
@@ -104,7 +98,7 @@ class Worker:
         return len(self.holdings) >= self.max_containers
 
     def check_free(self, allocation: Allocation) -> None:
-        """Call before a new container is placed here."""
+        """Raises `Overbooked` if a new container with this allocation would overfill a device."""
         used = list(self._used)
         for at, share in self.picks_of(allocation.holds):
             used[at] += share
@@ -113,7 +107,7 @@ class Worker:
                 raise Overbooked(f"{resource} {device.address} of {self.name} is booked twice")
 
     def hold(self, holder: str, allocation: Allocation) -> None:
-        """Records a fact. What a worker reports may overlap, and then nothing of it is free."""
+        """Records a holding without checking it, because what a worker reports may overlap."""
         self.release(holder)
         self.holdings[holder] = allocation
         self._count(allocation, 1)
@@ -134,8 +128,8 @@ class Worker:
         self._free = None
         self._on_change(self)
 
-    def picks_of(self, holds: Iterable[Hold]) -> list[tuple[int, int]]:
-        """A hold on a device that is no longer offered counts for nothing."""
+    def picks_of(self, holds: Iterable[Hold]) -> list[Pick]:
+        """Converts holds to device positions. A device that is no longer offered is left out."""
         found = ((self._positions.get((hold.resource, hold.address)), hold.share) for hold in holds)
         return [(at, share) for at, share in found if at is not None]
 
@@ -166,24 +160,28 @@ class Worker:
 
     @property
     def unreserved(self) -> FreeResources:
-        """What anyone may have."""
-        return functools.reduce(fit.spare, self.held_back, self.free)
+        """The free resources that are not held back for a backfill reservation."""
+        return functools.reduce(fit.unreserved, self.held_back, self.free)
 
     def free_beside(self, allocations: Iterable[Allocation]) -> FreeResources:
-        """What would be free if only these were here."""
+        """Returns what would be free if the worker held only these allocations."""
         free = self.hardware.empty
         if self.refusing:
             free = free.used_up
-        elif self._unusable:
-            free = free.less(0, 0, self._unusable)
+        elif self.unusable:
+            free = free.less(0, 0, self.unusable)
         for count, each in enumerate(allocations, 1):
             if count >= self.max_containers:
                 return free.used_up
             free = free.less(each.millicores, each.memory_mib, self.picks_of(each.holds))
         return free
 
-    def bars(self, shape: Shape) -> str | None:
-        """Why a shape may not run on this worker in particular, whatever is free."""
+    def free_without(self, gone: Collection[str]) -> FreeResources:
+        """Returns what would be free if the containers with these ids ended."""
+        return self.free_beside(held for key, held in self.holdings.items() if key not in gone)
+
+    def why_excluded(self, shape: Shape) -> str | None:
+        """Returns why a shape may not run on this particular worker, whatever is free."""
         if shape.host_id not in (None, self.offer.host_id):
             return "not the driver's host"
         return "its program cannot start there" if self.name in shape.unfit else None
@@ -192,16 +190,16 @@ class Worker:
         if not shape.among:
             return free
         limited = {resource for resource, _ in shape.among}
-        others = (
-            at
-            for key, at in self._positions.items()
-            if key[0] in limited and key not in shape.among
-        )
+        positions = self._positions.items()
+        others = (at for key, at in positions if key[0] in limited and key not in shape.among)
         return free.less(0, 0, ((at, WHOLE) for at in others))
 
     def pick(self, free: FreeResources, shape: Shape) -> Picks | None:
-        """`room` is this worker's, now or under some supposition."""
-        return None if self.bars(shape) else fit.pick(self.narrowed(free, shape), shape.ask)
+        """Picks devices from `free`, which is this worker's real or supposed free resources."""
+        return None if self.why_excluded(shape) else fit.pick(self.narrowed(free, shape), shape.ask)
+
+    def can_start(self, free: FreeResources, shape: Shape) -> bool:
+        return self.state is WorkerState.ALIVE and self.pick(free, shape) is not None
 
     def allocation(self, ask: Ask, picks: Picks) -> Allocation:
         holds = (Hold(self._slots[at][0], self._slots[at][1].address, share) for at, share in picks)

@@ -1,8 +1,8 @@
-"""Live workers by what they have free, so that placing does not look at each of them.
+"""Indexes the live workers by their free resources, so that placement need not examine each one.
 
-Workers with equal rooms share a bucket. Each ask has a ranking of the buckets that can hold it,
-and brings that up to date by judging only the buckets made since it last looked. An ask that fits
-nowhere therefore costs nothing until some worker changes.
+Workers with equal free resources share a bucket. Each ask has a ranking of the buckets that can
+hold it, which is updated by judging only the buckets made since the ask was last looked up. An ask
+that fits nowhere therefore costs nothing until some worker changes.
 """
 
 import heapq
@@ -28,8 +28,8 @@ MAX_RANKINGS = 5000
 class Bucket:
     free: FreeResources
     serial: int
-    largest_gpu: int  # its free share; a quick way to pass over the full
-    workers: dict[Worker, None] = field(default_factory=dict)  # once empty, it stays so
+    largest_gpu: int  # The largest free share of one GPU, used to skip full workers quickly.
+    workers: dict[Worker, None] = field(default_factory=dict)  # An emptied bucket is not reused.
 
 
 @dataclass(slots=True)
@@ -41,20 +41,18 @@ class _Ranking:
 class WorkerIndex:
     def __init__(self, profile: RequestProfile) -> None:
         self.profile = profile
-        self.hardware_counts: Counter[Hardware] = Counter()  # of all known workers, live or not
-        self.unusual: set[Worker] = set()  # those of which more is to be said than their room
+        self.hardware_counts: Counter[Hardware] = Counter()  # This includes dead workers.
+        self.unusual: set[Worker] = set()  # Workers whose bucket alone does not explain a wait.
         self._interned: dict[bytes, Hardware] = {}
-        self._buckets: dict[FreeResources, Bucket] = {}  # in the order of their serials
-        self._homes: dict[Worker, Bucket] = {}
+        self._buckets: dict[FreeResources, Bucket] = {}  # These are in order of serial.
+        self._bucket_of: dict[Worker, Bucket] = {}
         self._stale: dict[Worker, None] = {}
         self._rankings: dict[Ask, _Ranking] = {}
         self._serial = 0
 
     def hardware(self, offer: Offer) -> Hardware:
-        slots = [
-            (r, replace(device, uuid=None, pci=None, cpus=(), files=()))
-            for r, device in slots_of(offer)
-        ]
+        blanks: dict[str, object] = {"uuid": None, "pci": None, "cpus": (), "files": ()}
+        slots = [(resource, replace(device, **blanks)) for resource, device in slots_of(offer)]
         facts = offer.millicores, offer.memory_mib, offer.labels, slots, offer.features
         if (key := encode(facts, order="deterministic")) not in self._interned:
             self._interned[key] = Hardware(*facts)
@@ -64,7 +62,7 @@ class WorkerIndex:
         self._stale[worker] = None
 
     def forget(self, worker: Worker) -> None:
-        self._refile()
+        self._refresh()
         self.unusual.discard(worker)
 
     def learn(self, ask: Ask) -> None:
@@ -72,24 +70,21 @@ class WorkerIndex:
             self._rankings.clear()
 
     def buckets(self) -> list[Bucket]:
-        self._refile()
+        self._refresh()
         return list(self._buckets.values())
 
-    def _refile(self) -> None:
+    def _refresh(self) -> None:
         for worker in self._stale:
             free = worker.unreserved if worker.state is WorkerState.ALIVE else None
-            unusual = (
-                free is None
-                or worker.held_back
-                or worker.has_unusable
-                or worker.refusing
-                or worker.full
-            )
-            self.unusual.add(worker) if unusual else self.unusual.discard(worker)
-            if old := self._homes.get(worker):
+            restricted = worker.held_back or worker.unusable or worker.refusing or worker.full
+            if free is None or restricted:
+                self.unusual.add(worker)
+            else:
+                self.unusual.discard(worker)
+            if old := self._bucket_of.get(worker):
                 if old.free == free:
                     continue
-                del self._homes[worker], old.workers[worker]
+                del self._bucket_of[worker], old.workers[worker]
                 if not old.workers:
                     del self._buckets[old.free]
             if free:
@@ -97,21 +92,20 @@ class WorkerIndex:
                     self._serial += 1
                     largest = max(free.shares[: free.hardware.gpus], default=0)
                     self._buckets[free] = Bucket(free, self._serial, largest)
-                self._homes[worker] = self._buckets[free]
-                self._homes[worker].workers[worker] = None
+                self._bucket_of[worker] = self._buckets[free]
+                self._bucket_of[worker].workers[worker] = None
         self._stale.clear()
 
     def fitting(self, ask: Ask) -> Iterator[tuple[Cost, Worker, Picks]]:
-        """The workers that have room for anyone's `ask`, best first. Change none while reading."""
-        heap = self._ranked(ask)
-        if heap:
+        """Yields the workers with unreserved room, best first. Change no worker while iterating."""
+        if heap := self._ranked(ask):
             cost, _, bucket, picks = heap[0]
             yield from ((cost, worker, picks) for worker in bucket.workers)
             for cost, _, bucket, picks in sorted(heap)[1:]:
                 yield from ((cost, worker, picks) for worker in bucket.workers)
 
     def _ranked(self, ask: Ask) -> list[tuple[Cost, int, Bucket, Picks]]:
-        self._refile()
+        self._refresh()
         if (ranking := self._rankings.get(ask)) is None:
             if len(self._rankings) >= MAX_RANKINGS:
                 self._rankings.clear()

@@ -1,4 +1,4 @@
-"""Where a client-mode driver's devices come from."""
+"""Decides where a client-mode driver's devices come from."""
 
 from msgspec.structs import replace
 
@@ -15,13 +15,13 @@ from ..state import Cluster
 def locate_driver(
     cluster: Cluster, ask: Ask, attachment: Attachment
 ) -> tuple[Shape, Allocation | None, list[str]]:
-    """A shape to reserve, or else devices of its own; and any warning.
+    """Returns the shape to reserve, the driver's own devices if it uses those, and any warnings.
 
-    They are reserved wherever a worker on its host offers them. Its own script narrows the
-    choice, and takes it outside the workers only if it lists devices that none of them offers.
+    The devices are reserved from a worker on the driver's host if one offers them. The driver's
+    discovery script narrows the choice. Only devices that no worker offers are used as its own.
     """
-    workers = [n for n in cluster.workers_on(attachment.host_id) if n.state is not WorkerState.DEAD]
-    offered = {(r, d.address) for n in workers for r, found in n.devices.items() for d in found}
+    workers = [w for w in cluster.workers_on(attachment.host_id) if w.state is not WorkerState.DEAD]
+    offered = {(r, d.address) for w in workers for r, found in w.devices.items() for d in found}
     found = {(r, d.address) for r, listed in attachment.found.items() for d in listed}
     anywhere = Shape(ask, host_id=attachment.host_id)
     narrowed = replace(anywhere, among=frozenset(k for k in found if k[0] in attachment.chosen))
@@ -29,11 +29,8 @@ def locate_driver(
         return narrowed, None, []
 
     own = found - offered
-    taken = {
-        (hold.resource, hold.address)
-        for other in cluster.unmanaged.get(attachment.host_id, {}).values()
-        for hold in other.allocation.holds
-    }
+    drivers = cluster.unmanaged.get(attachment.host_id, {}).values()
+    taken = {(hold.resource, hold.address) for each in drivers for hold in each.allocation.holds}
     holds = []
     for resource, amount in ask.resources:
         mine = sorted((a for r, a in own if r == resource), key=natural)

@@ -1,7 +1,7 @@
 """Keeps drivers from filling the cluster, where each would wait for executors for ever.
 
-Everything but a driver ends without needing more. So a driver may start if, were only drivers
-left, each of them could still be given an executor.
+Only a driver needs more resources in order to finish. A driver may therefore start if every driver
+could still get an executor once all other work had ended.
 """
 
 from gpuyard.model import keys
@@ -19,7 +19,7 @@ NO_ROOM_LEFT = "a driver there would leave no room for an executor"
 
 
 def _executor_of(app: App) -> Ask:
-    """Where the driver has not said yet, the smallest that it is likely to want."""
+    """Returns the executors' ask, or the smallest likely ask if the driver has stated none."""
     if group := app.groups.get(EXECUTOR):
         return group.spec.ask
     gpus = ((GPU, WHOLE),) if app.groups[DRIVER].spec.ask.gpus else ()
@@ -31,7 +31,7 @@ def _beside_drivers(worker: Worker) -> FreeResources:
 
 
 def could_go(cluster: Cluster, group: Group, worker: Worker) -> bool:
-    """False for a driver that clearing this worker of all but drivers would not help."""
+    """Returns False for a driver that could not start here even if only drivers were left."""
     if not group.is_driver:
         return True
     picks = worker.pick(_beside_drivers(worker), group.shape)
@@ -43,24 +43,24 @@ def leaves_room(cluster: Cluster, group: Group, chosen: Worker, picks: Picks) ->
     if not others and EXECUTOR not in group.app.groups:
         return True
 
-    def room_of(worker: Worker) -> FreeResources:
+    def free_on(worker: Worker) -> FreeResources:
         free, ask = _beside_drivers(worker), group.spec.ask
         return free.less(ask.millicores, ask.memory_mib, picks) if worker is chosen else free
 
+    def never_fits(ask: Ask) -> bool:
+        return all(pick(hardware.empty, ask) is None for hardware in cluster.index.hardware_counts)
+
     alive = [worker for worker in cluster.workers.values() if worker.state is not WorkerState.DEAD]
     return all(
-        any(pick(room_of(worker), ask) is not None for worker in alive)
-        # Another application's executor that fits nowhere in any case is not this driver's doing.
-        or (
-            ask != _executor_of(group.app)
-            and all(pick(k.empty, ask) is None for k in cluster.index.hardware_counts)
-        )
+        any(pick(free_on(worker), ask) is not None for worker in alive)
+        # This driver is not to blame if another application's executor could never fit.
+        or (ask != _executor_of(group.app) and never_fits(ask))
         for ask in {_executor_of(app) for app in (*others, group.app)}
     )
 
 
 def over_limit(cluster: Cluster, group: Group) -> str | None:
-    """The same care within a queue's limits, and Spark's own cap."""
+    """Checks Spark's cap on drivers, and that the queue's limits leave room for an executor."""
     app, limit = group.app, cluster.config.max_drivers
     if group.spec.program and limit is not None:
         running = sum(driver.has_logs for driver in cluster.drivers.values())
@@ -75,8 +75,7 @@ def over_limit(cluster: Cluster, group: Group) -> str | None:
         if other.record.queue == app.record.queue:
             executor_gpus = max(executor_gpus, _executor_of(other).gpus)
     needed = group.spec.ask.gpus + executor_gpus
-    if held.by_user.total() and fair_share.over_limit(
-        cluster, held, app, needed, group.preemptible
-    ):
+    others_hold = held.by_user.total()
+    if others_hold and fair_share.over_limit(cluster, held, app, needed, group.preemptible):
         return f"another driver would leave no room for an executor in queue {app.record.queue}"
     return None

@@ -1,4 +1,4 @@
-"""Why an application waits. It asks the scheduler's own functions, so the two cannot disagree."""
+"""Explains why an application waits. It calls the scheduler's own functions, so the two agree."""
 
 import bisect
 import math
@@ -25,14 +25,14 @@ HAS_ROOM = "has room"
 
 class Wait(NamedTuple):
     reason: str | None
-    group: Group | None = None  # set if it is waiting in line
+    group: Group | None = None  # Set if the group is in a pending list.
     obstacles: Counter[Obstacle] | None = None
     ahead: int = 0
     starts_in_s: float | None = None
 
 
 class Explainer:
-    """Keep one for a single query: it remembers what it has found out about each line."""
+    """Explains waits. Use an instance for one query only, because it caches what it finds."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -44,20 +44,19 @@ class Explainer:
         if reason := self._cluster.read_only or self._trouble(app):
             return Wait(reason)
         for group in app.groups.values():
-            content = group.progress.target is None and group.active and not group.progress.elements
-            if pending.missing(group) and not content:
-                return self._in_line(group)
-            if (elements := group.progress.elements) and (elements.unstarted or elements.again):
+            elements = group.progress.elements
+            satisfied = group.progress.target is None and group.active and not elements
+            if pending.missing(group) and not satisfied:
+                return self._why_pending(group)
+            if elements and (elements.unstarted or elements.again):
                 return Wait(f"the array runs {plural(len(group.live), 'element')} at a time")
         return Wait(None)
 
     def _trouble(self, app: App) -> str | None:
         cluster, verdict = self._cluster, app.record.verdict
-        parts = (
-            [verdict.reason, f"stopping {plural(len(app.containers), 'container')}"]
-            if verdict
-            else []
-        )
+        parts = []
+        if verdict:
+            parts = [verdict.reason, f"stopping {plural(len(app.containers), 'container')}"]
         for container in app.containers.values():
             worker = cluster.workers.get(container.worker or "")
             if worker and worker.state is not WorkerState.ALIVE:
@@ -76,9 +75,9 @@ class Explainer:
                 return f"worker {container.worker} is setting it up"
         return "; ".join(filter(None, parts)) or idle_gpus.warning(cluster, app.id)
 
-    def _in_line(self, group: Group) -> Wait:
+    def _why_pending(self, group: Group) -> Wait:
         cluster, name = self._cluster, group.spec.name
-        if why := pending.not_yet(cluster, group):
+        if why := pending.why_deferred(cluster, group):
             return Wait(f"the {name} {why}")
         if not cluster.workers:
             return Wait("waiting for workers: none has registered yet")
@@ -87,7 +86,7 @@ class Explainer:
         ahead = sum(count for _, count in self.ahead(group))
         if why := backfill.over_limit(cluster, group):
             return Wait("; ".join(filter(None, [why, before])), group, ahead=ahead)
-        if plan := scheduler.plan_for(cluster, group):  # so it is the size of the plan, or its turn
+        if plan := scheduler.plan_for(cluster, group):  # It fits, so a limit or the order holds it.
             why = backfill.over_limit(cluster, group, sum(held.gpus for _, held in plan))
             return Wait(why or "waiting for its turn", group, ahead=ahead)
 
@@ -98,14 +97,11 @@ class Explainer:
         if group.progress.elements:
             which = "its next element"
         width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
-        ruled_out = "; ".join(
-            f"{count} of {total}: {why.text}" for why, count in counts.most_common(4)
-        )
+        ruled_out = "; ".join(f"{n} of {total}: {why.text}" for why, n in counts.most_common(4))
         sentences = [f"no room for {which} ({width}{group.spec.ask})", ruled_out]
         sentences.append(self._too_old(group))
-        starts_in_s = (
-            self._starts_in_s(group) if not ahead or group in cluster.reservations else None
-        )
+        is_next = not ahead or group in cluster.reservations
+        starts_in_s = self._starts_in_s(group) if is_next else None
         sentences += [self._fragmentation(group, counts) or "", self._standing(group, ahead)]
         if starts_in_s is not None:
             sentences.append(f"It should start within {format_duration(starts_in_s)}")
@@ -113,52 +109,50 @@ class Explainer:
         return Wait(". ".join(filter(None, sentences)), group, counts, ahead, starts_in_s)
 
     def _count_obstacles(self, group: Group) -> Counter[Obstacle]:
-        """Workers with nothing unusual about them are judged a bucket at a time."""
-        cluster, let_in, counts = (
-            self._cluster,
-            backfill.let_in(self._cluster, group),
-            Counter[Obstacle](),
-        )
+        """Counts the workers that each obstacle rules out. Ordinary ones are judged by bucket."""
+        cluster, counts = self._cluster, Counter[Obstacle]()
+        accessible = backfill.accessible_workers(cluster, group)
         buckets = cluster.index.buckets()
-        apart = {*cluster.index.unusual, *filter(None, map(cluster.workers.get, group.shape.unfit))}
+        unfit = filter(None, map(cluster.workers.get, group.shape.unfit))
+        singly = {*cluster.index.unusual, *unfit}
         if group.shape.host_id:
-            apart = set(cluster.workers.values())
-        counts.update(self._obstacle(worker, group, worker in let_in) for worker in apart)
+            singly = set(cluster.workers.values())
+        counts.update(self._obstacle(worker, group, worker in accessible) for worker in singly)
         for bucket in buckets:
-            if alike := len(bucket.workers) - len(bucket.workers.keys() & apart):
-                typical = next(worker for worker in bucket.workers if worker not in apart)
+            if alike := len(bucket.workers) - len(bucket.workers.keys() & singly):
+                typical = next(worker for worker in bucket.workers if worker not in singly)
                 counts[self._obstacle(typical, group, False)] += alike
         return Counter({why: counts[why] for why in sorted(counts, key=lambda why: why.text)})
 
-    def _obstacle(self, worker: Worker, group: Group, let_in: bool) -> Obstacle:
+    def _obstacle(self, worker: Worker, group: Group, accessible: bool) -> Obstacle:
         shape = group.shape
         if worker.state is not WorkerState.ALIVE:
             return Obstacle("dead" if worker.state is WorkerState.DEAD else "not connected")
         if worker.refusing:
             return Obstacle(worker.refusing)
-        if why := worker.bars(shape):
-            return Obstacle(pending.barred(self._cluster, group).get(worker.name, why))
+        if why := worker.why_excluded(shape):
+            return Obstacle(pending.excluded(self._cluster, group).get(worker.name, why))
         if worker.full:
             return Obstacle(f"holds its limit of {plural(worker.max_containers, 'container')}")
         free = worker.narrowed(worker.free, shape)
         if (free, shape.ask) not in self._lacks:
             self._lacks[free, shape.ask] = obstacle(free, shape.ask)
         if lack := self._lacks[free, shape.ask]:
-            if worker.has_unusable and lack.code is ObstacleCode.IN_USE:
+            if worker.unusable and lack.code is ObstacleCode.IN_USE:
                 text = f"{lack.text}, with some out of service"
                 return Obstacle(text, ObstacleCode.OUT_OF_SERVICE, lack.resource)
             return lack
-        if (picks := worker.pick(worker.free if let_in else worker.unreserved, shape)) is None:
-            (owner,) = (c.group for c in self._cluster.reservations.values() if worker in c.workers)
+        if (picks := worker.pick(worker.free if accessible else worker.unreserved, shape)) is None:
+            (owner,) = (r.group for r in self._cluster.reservations.values() if worker in r.workers)
             return Obstacle(f"held back for application {owner.app.id}")
         if group.is_driver and not driver_limits.leaves_room(self._cluster, group, worker, picks):
             return Obstacle(driver_limits.NO_ROOM_LEFT)
         return Obstacle(HAS_ROOM)
 
     def _too_old(self, group: Group) -> str:
-        needed, kinds = group.spec.ask.features, self._cluster.index.hardware_counts
-        lacking = {name for hardware in kinds for name in needed - hardware.features}
-        count = sum(alike for hardware, alike in kinds.items() if needed - hardware.features)
+        needed, counts = group.spec.ask.features, self._cluster.index.hardware_counts
+        lacking = {name for hardware in counts for name in needed - hardware.features}
+        count = sum(alike for hardware, alike in counts.items() if needed - hardware.features)
         verb = "is" if count == 1 else "are"
         what = features.describe(lacking)
         return f"{plural(count, 'worker')} {verb} too old for {what}" if count else ""
@@ -175,9 +169,8 @@ class Explainer:
         return f"{free / WHOLE:.4g} GPUs are free in all, but fragmented"
 
     def _standing(self, group: Group, ahead: int) -> str:
-        if (reservation := self._cluster.reservations.get(group)) and (
-            count := len(set(reservation.workers))
-        ):
+        reservation = self._cluster.reservations.get(group)
+        if reservation and (count := len(set(reservation.workers))):
             where = reservation.workers[0].name if count == 1 else f"{count} workers"
             how = "being taken back" if reservation.for_preemption else "held back"
             return f"Room on {where} is {how} for it"
@@ -190,48 +183,34 @@ class Explainer:
     def _starts_in_s(self, group: Group) -> float | None:
         cluster = self._cluster
         if (reservation := cluster.reservations.get(group)) and reservation.workers:
-            when = max(
-                start_estimates.free_by(cluster, worker, group) for worker in reservation.workers
-            )
+            when = max(start_estimates.free_by(cluster, w, group) for w in reservation.workers)
         else:
             when = start_estimates.soonest(cluster, group)[0] if cluster.time_limited else math.inf
         return when - cluster.now if when < math.inf else None
 
     def ahead(self, group: Group) -> list[tuple[list[Group], int]]:
-        """Lines, each with how many at its front would be served before this group as things stand.
+        """Returns pending lists, each with how many of its groups would start before this group.
 
-        Other users take turns with this one, so only their next counts, unless it has priority.
+        Other users take turns with this user, so only the head of another user's list counts,
+        unless that list has a higher priority.
         """
         cluster, own = self._cluster, group.pending_list
         assert own
         if self._order is None:
-            allowed = (
-                k for k, v in cluster.pending.items() if not backfill.over_limit(cluster, v[0])
-            )
+            lists = cluster.pending.items()
+            allowed = (key for key, groups in lists if not backfill.over_limit(cluster, groups[0]))
             self._order = list(fair_share.FairShareOrder(cluster, allowed))
         found, passed = [], False
-        for pending_list in self._order if own in self._order else [own]:
-            waiting, peer = (
-                cluster.pending[pending_list],
-                pending_list.scheduling_class.queue == own.scheduling_class.queue,
-            )
-            passed |= pending_list == own
-            if peer and (pending_list.user, pending_list.scheduling_class.priority) == (
-                own.user,
-                own.scheduling_class.priority,
-            ):
+        for other in self._order if own in self._order else [own]:
+            mine, theirs = own.scheduling_class, other.scheduling_class
+            waiting, same_queue = cluster.pending[other], theirs.queue == mine.queue
+            passed |= other == own
+            if same_queue and other.user == own.user and theirs.priority == mine.priority:
                 count = bisect.bisect_left(waiting, pending.age(group), key=pending.age)
             elif passed:
                 count = 0
             else:
-                count = (
-                    len(waiting)
-                    if peer
-                    and pending_list.scheduling_class.priority > own.scheduling_class.priority
-                    else 1
-                )
-            if count and bool(pending_list.scheduling_class.shape.ask.gpus) == bool(
-                own.scheduling_class.shape.ask.gpus
-            ):
+                count = len(waiting) if same_queue and theirs.priority > mine.priority else 1
+            if count and bool(theirs.shape.ask.gpus) == bool(mine.shape.ask.gpus):
                 found.append((waiting, count))
         return found

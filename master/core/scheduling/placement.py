@@ -1,4 +1,4 @@
-"""Which workers get a group's next containers, and how large those are."""
+"""Chooses the workers for a group's next containers, and the size of each container."""
 
 import heapq
 import itertools
@@ -25,10 +25,10 @@ _SPARK_ORDER: dict[str, Callable[[FreeResources], int]] = {
 }
 
 
-def plan(cluster: Cluster, group: Group, let_in: set[Worker]) -> Plan:
-    """One turn's worth. `let_in` has the workers on which it may use what is held back."""
+def plan(cluster: Cluster, group: Group, accessible: set[Worker]) -> Plan:
+    """Plans one turn. On the `accessible` workers, the group may use what is held back."""
     config, ask = cluster.config, group.spec.ask
-    fits: Iterable[Fit] = fitting(cluster, group, let_in)
+    fits: Iterable[Fit] = fitting(cluster, group, accessible)
     if group.is_driver:
         fits = (fit for fit in fits if driver_limits.leaves_room(cluster, group, fit[1], fit[2]))
     if group.is_driver and group.spec.program and config.spread_drivers is not None:
@@ -42,7 +42,7 @@ def plan(cluster: Cluster, group: Group, let_in: set[Worker]) -> Plan:
         fits = sorted(fits, key=lambda fit: (value(fit[1].free), fit[1].name), reverse=descending)
     if group.spec.prefer:
         named = filter(None, map(cluster.workers.get, dict.fromkeys(group.spec.prefer)))
-        preferred = _one_by_one(cluster, group, named, let_in)
+        preferred = _one_by_one(cluster, group, named, accessible)
         if group.spec.gang:  # Its other ranks go wherever they fit.
             others = (fit for fit in fits if fit[1].name not in group.spec.prefer)
             fits = itertools.chain(preferred, others)
@@ -50,68 +50,68 @@ def plan(cluster: Cluster, group: Group, let_in: set[Worker]) -> Plan:
             fits = preferred or fits
     if group.spec.grows or (config.spark and not group.spec.gang):
         spread = config.spark.spread if config.spark else True
-        return _in_steps(group, [worker for _, worker, _ in fits], let_in, spread)
+        return _in_steps(group, [worker for _, worker, _ in fits], accessible, spread)
     chosen = choose_workers(((worker, picks) for _, worker, picks in fits), group.width)
     return [(worker, worker.allocation(ask, picks)) for worker, picks in chosen.items()]
 
 
-def fitting(cluster: Cluster, group: Group, let_in: set[Worker]) -> Iterator[Fit]:
-    """Every worker with room for one container, those on which it strands the least GPU first."""
+def fitting(cluster: Cluster, group: Group, accessible: set[Worker]) -> Iterator[Fit]:
+    """Yields each worker with room for one container, in order of least GPU stranded."""
     shape = group.shape
     indexed: Iterable[Fit] = ()
     if shape.host_id is None:
         indexed = cluster.index.fitting(shape.ask)
-        if let_in or shape.unfit:
-            indexed = (fit for fit in indexed if fit[1] not in let_in and not fit[1].bars(shape))
-    apart = let_in if shape.host_id is None else cluster.workers_on(shape.host_id)
-    own = _one_by_one(cluster, group, apart, let_in)
+        if accessible or shape.unfit:
+            indexed = (f for f in indexed if not (f[1] in accessible or f[1].why_excluded(shape)))
+    unindexed = accessible if shape.host_id is None else cluster.workers_on(shape.host_id)
+    own = _one_by_one(cluster, group, unindexed, accessible)
     return heapq.merge(own, indexed, key=lambda fit: fit[0]) if own else iter(indexed)
 
 
 def _one_by_one(
-    cluster: Cluster, group: Group, workers: Iterable[Worker], let_in: set[Worker]
+    cluster: Cluster, group: Group, workers: Iterable[Worker], accessible: set[Worker]
 ) -> list[Fit]:
     shape, found = group.shape, []
     for worker in workers:
-        free = worker.free if worker in let_in else worker.unreserved
+        free = worker.free if worker in accessible else worker.unreserved
         if worker.state is WorkerState.ALIVE and (picks := worker.pick(free, shape)) is not None:
             found.append((cluster.index.profile.cost(free, shape.ask, picks), worker, picks))
     return sorted(found, key=lambda fit: (fit[0], fit[1].name))
 
 
-def _in_steps(group: Group, workers: list[Worker], let_in: set[Worker], spread: bool) -> Plan:
-    """Spark's algorithm.
+def _in_steps(group: Group, workers: list[Worker], accessible: set[Worker], spread: bool) -> Plan:
+    """Plans with Spark's algorithm, which hands out cores in steps.
 
-    Cores are handed out in steps: one per worker in each round when spreading, or all that fit on
-    a worker before the next. A step is a new container, unless the group grows, where it enlarges
-    the one that this pass has put on that worker.
+    When spreading, each worker gets one step in each round. Otherwise a worker gets all the steps
+    that fit before the next gets any. A step is a new container, unless the group grows. In that
+    case a step enlarges the container that this plan has already put on the worker.
     """
     ask = group.spec.ask
     wanted, budget = pending.missing(group), pending.millicores_left(group)
-    if group.progress.elements or group.spec.serving:  # these take turns with other work
+    if group.progress.elements or group.spec.serving:  # These take turns with other work.
         wanted = 1
-    rooms = {worker: worker.free if worker in let_in else worker.unreserved for worker in workers}
+    left = {w: w.free if w in accessible else w.unreserved for w in workers}
     planned: Plan = []
     growing: dict[Worker, int] = {}
-    places = {worker: worker.max_containers - len(worker.holdings) for worker in workers}
+    vacancies = {worker: worker.max_containers - len(worker.holdings) for worker in workers}
 
     def take_step(worker: Worker) -> bool:
         nonlocal budget
-        free = rooms[worker]
+        free = left[worker]
         if min(budget, free.millicores) < ask.millicores:
             return False
         if (at := growing.get(worker)) is not None:
             so_far = planned[at][1]
             planned[at] = worker, replace(so_far, millicores=so_far.millicores + ask.millicores)
-            rooms[worker] = free.less(ask.millicores, 0, ())
-        elif len(planned) >= wanted or places[worker] <= 0:
+            left[worker] = free.less(ask.millicores, 0, ())
+        elif len(planned) >= wanted or vacancies[worker] <= 0:
             return False
         elif (picks := worker.pick(free, group.shape)) is not None:
-            places[worker] -= 1
+            vacancies[worker] -= 1
             if group.spec.grows:
                 growing[worker] = len(planned)
             planned.append((worker, worker.allocation(ask, picks)))
-            rooms[worker] = free.less(ask.millicores, ask.memory_mib, picks)
+            left[worker] = free.less(ask.millicores, ask.memory_mib, picks)
         else:
             return False
         budget -= ask.millicores

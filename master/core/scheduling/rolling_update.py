@@ -1,8 +1,8 @@
 """Brings each service to the number and the version of replicas that it should have.
 
-An update starts one new replica beside the old, and stops an old one once the new has been ready
-for a while. Where there is no room for the extra one, an old one makes way, but never the last
-that answers. If a new one fails the update halts, and replacements are of the version before.
+An update starts one new replica beside the old ones, and stops an old one once the new one has been
+ready for a while. If the extra replica does not fit, an old one is stopped first, but never the
+last that is ready. If a new replica fails, the update halts and the previous version is used again.
 """
 
 import math
@@ -10,7 +10,6 @@ import math
 from msgspec.structs import replace
 
 from gpuyard.model.spec import REPLICA
-from gpuyard.model.states import WorkerState
 
 from ..lifecycle import completion, replicas
 from ..queues import fair_share, pending
@@ -40,12 +39,10 @@ def _reconcile(cluster: Cluster, group: Group) -> None:
         return [c for c in _least_needed(group) if rollout.updating and c.version != version]
 
     def unproven_s() -> float:
-        """How much longer the new ones must stay ready before they are relied on."""
+        """Returns how much longer the new replicas must stay ready before they are relied on."""
         new = (c for c in group.active.values() if rollout.updating and c.version == version)
-        since = max(
-            ((c.ready_steady or 0) if c.ready else math.inf for c in new), default=-math.inf
-        )
-        return max(0, since + serving.min_ready_s - cluster.now)
+        ready_since = ((c.ready_steady or 0) if c.ready else math.inf for c in new)
+        return max(0, max(ready_since, default=-math.inf) + serving.min_ready_s - cluster.now)
 
     while (excess := len(group.active) - target - bool(old() and unproven_s())) > 0:
         completion.stop(cluster, _least_needed(group)[:excess], reason="it is not needed any more")
@@ -61,9 +58,8 @@ def _reconcile(cluster: Cluster, group: Group) -> None:
     elif rollout.updating and not old() and len(group.active) >= target:
         replicas.end_update(cluster, group)
     if rollout.halted:
-        halted = [
-            c for c in group.active.values() if c.version > rollout.version and not c.ready_at
-        ]
+        unready = (c for c in group.active.values() if not c.ready_at)
+        halted = [c for c in unready if c.version > rollout.version]
         completion.stop(cluster, halted, reason="its update was halted")
     cluster.timers.set(TimerKind.SERVICE_DUE, group.app.id, wake_at)
 
@@ -73,11 +69,8 @@ def _make_room(
 ) -> None:
     def in_the_way(replica: Container) -> bool:
         worker = cluster.workers[replica.worker or ""]
-        free = worker.free_beside(
-            held for holder, held in worker.holdings.items() if holder != replica.id
-        )
-        shape = replace(group.shape, unfit=frozenset(pending.barred(cluster, group, replica)))
-        fits = worker.state is WorkerState.ALIVE and worker.pick(free, shape) is not None
+        shape = replace(group.shape, unfit=frozenset(pending.excluded(cluster, group, replica)))
+        fits = worker.can_start(worker.free_without({replica.id}), shape)
         more = max(0, fair_share.least_gpus(cluster, group) - replica.allocation.gpus)
         return fits and not backfill.over_limit(cluster, group, more)
 
@@ -92,6 +85,6 @@ def _make_room(
 
 
 def _least_needed(group: Group) -> list[Container]:
-    """The unready first, then those of another version, then the youngest."""
+    """Sorts the replicas for stopping: unready ones, then other versions, then the youngest."""
     version = group.rollout.version
     return sorted(group.active.values(), key=lambda c: (c.ready, c.version == version, -c.serial))

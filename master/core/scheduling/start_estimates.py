@@ -1,11 +1,10 @@
-"""Where a waiting group will fit first, and by when, as far as time limits tell."""
+"""Estimates from time limits where a waiting group will fit first, and by when."""
 
 import itertools
 import math
 from collections.abc import Iterable
 
 from gpuyard.model.spec import DRIVER
-from gpuyard.model.states import WorkerState
 
 from ..records import Container
 from ..resources.fit import shortfall
@@ -24,14 +23,11 @@ def came_later(container: Container, group: Group) -> bool:
 
 def blocked_by_older(worker: Worker, group: Group) -> bool:
     later = {c.id for c in worker.containers.values() if came_later(c, group)}
-    free = worker.free_beside(
-        held for holder, held in worker.holdings.items() if holder not in later
-    )
-    return worker.pick(free, group.shape) is None
+    return worker.pick(worker.free_without(later), group.shape) is None
 
 
 def ends_by(cluster: Cluster, container: Container) -> float:
-    """On the core's clock, grace period included. Infinite for work with no time limit."""
+    """Returns the latest end on `Cluster.now`, grace period included. No limit gives infinity."""
     app = cluster.apps[container.app]
     if container.stop_grace_s is not None:
         return cluster.now + container.stop_grace_s
@@ -45,7 +41,7 @@ def ends_by(cluster: Cluster, container: Container) -> float:
 
 
 def free_by(cluster: Cluster, worker: Worker, group: Group) -> float:
-    """When this worker is sure to have room for one of the group's containers."""
+    """Returns when this worker is sure to have room for one of the group's containers."""
     ends = dict.fromkeys(worker.holdings, math.inf)
     ends |= {container.id: ends_by(cluster, container) for container in worker.containers.values()}
     for when in sorted({cluster.now, *ends.values()} - {math.inf}):
@@ -56,35 +52,28 @@ def free_by(cluster: Cluster, worker: Worker, group: Group) -> float:
 
 
 def could_ever_hold(cluster: Cluster, worker: Worker, group: Group) -> bool:
-    fits = (
-        worker.state is WorkerState.ALIVE
-        and worker.pick(worker.free_beside(()), group.shape) is not None
-    )
+    fits = worker.can_start(worker.free_beside(()), group.shape)
     return fits and driver_limits.could_go(cluster, group, worker)
 
 
 def candidates(cluster: Cluster, group: Group) -> list[Worker]:
-    """Its own claimed workers, and the unclaimed ones that are nearest to holding it."""
+    """Returns the group's reserved workers, and the unreserved ones nearest to holding it."""
     ask, reservation = group.spec.ask, cluster.reservations.get(group)
     others: Iterable[Worker]
     if group.shape.host_id:
         others = cluster.workers_on(group.shape.host_id)
     else:
         suitable = (b for b in cluster.index.buckets() if b.free.hardware.suits(ask))
-        others = (
-            worker
-            for b in sorted(suitable, key=lambda b: shortfall(b.free, ask))
-            for worker in b.workers
-        )
-    workers = itertools.chain(
-        reservation.workers if reservation else (), (n for n in others if not n.held_back)
-    )
+        nearest = sorted(suitable, key=lambda bucket: shortfall(bucket.free, ask))
+        others = (worker for bucket in nearest for worker in bucket.workers)
+    unreserved = (worker for worker in others if not worker.held_back)
+    workers = itertools.chain(reservation.workers if reservation else (), unreserved)
     able = (worker for worker in workers if could_ever_hold(cluster, worker, group))
     return list(itertools.islice(able, 2 * group.width + SPARE_CANDIDATES))
 
 
 def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Worker]]:
-    """The workers that will have room first, and by when, if time limits tell."""
+    """Returns the start time, or infinity if unknown, and the workers that have room first."""
     ask, reservation = group.spec.ask, cluster.reservations.get(group)
     own = set(reservation.workers if reservation else ())
 
@@ -93,5 +82,6 @@ def soonest(cluster: Cluster, group: Group) -> tuple[float, list[Worker]]:
         return when, blocked_by_older(worker, group), lacking, worker not in own, worker.name
 
     ranked = sorted(map(nearness, candidates(cluster, group)))
-    chosen = choose_workers(((cluster.workers[n], when) for when, *_, n in ranked), group.width)
+    timed = ((cluster.workers[name], when) for when, *_, name in ranked)
+    chosen = choose_workers(timed, group.width)
     return max(chosen.values(), default=math.inf), list(chosen)
