@@ -1,7 +1,7 @@
-"""A master while it leads: drain a batch, decide, commit once, then send.
+"""Runs the leading master's loop: read a batch of messages, schedule, commit once, then send.
 
-When a commit fails, the master goes back to what is on disk and becomes read-only. It then answers
-questions, relays logs and renews leases, but decides nothing until a trial write succeeds.
+When a commit fails, the leader reloads the state from disk and becomes read-only. It then answers
+queries, relays logs and renews leases, but decides nothing until a trial write succeeds.
 """
 
 import gc
@@ -40,9 +40,9 @@ from .storage.store import Store
 log = logging.getLogger(__name__)
 
 SAVE_CLOCK_S = 60.0
-"""A cluster with work saves its clock this often, even when nothing else changes."""
-LEAST_PAUSE_S, FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 0.5, 30.0
-"""Between trial writes to a store that has failed."""
+"""While any application is live, the clock is saved this often, even if nothing else changes."""
+MIN_RETRY_GAP_S, FIRST_BACKOFF_S, MAX_BACKOFF_S = 0.1, 0.5, 30.0
+"""How long the leader waits between trial writes to a store that has failed."""
 MAX_BUGS_IN_A_ROW = 3
 _FAILED = "the master failed ({!r}); its log has more"
 
@@ -66,12 +66,12 @@ class Leader:
         self._outbox = Outbox()
         self._relays = Relays(self._outbox)
         self._clock = SteadyClock(store.clock())
-        self._bugs, self._abandoned = 0, False
+        self._bugs, self._has_garbage = 0, False
         self._saved_at = self._tried_at = self._retry_at = self._clock.now
-        self._pause_s, self._writable_since, self._relapsed = FIRST_PAUSE_S, -math.inf, False
-        self._recover(self._queues_or(queues_of(settings)))
+        self._backoff_s, self._writable_since, self._relapsed = FIRST_BACKOFF_S, -math.inf, False
+        self._recover(self._read_queues_or(queues_of(settings)))
 
-    def _queues_or(self, before: dict[str, Queue]) -> dict[str, Queue]:
+    def _read_queues_or(self, before: dict[str, Queue]) -> dict[str, Queue]:
         try:
             return queues_of(self._read_settings())
         except GpuyardError as error:
@@ -79,13 +79,13 @@ class Leader:
             return before
 
     def _recover(self, queues: dict[str, Queue]) -> None:
-        """Builds all that is in memory from what is on disk. Workers then register again."""
+        """Rebuilds everything in memory from the store. Workers then register again."""
         store, keyring, outbox = self._store, self._keyring, self._outbox
         self.cluster = cluster = Cluster(Config.of(self._settings), queues, self._clock.wall)
         cluster.now = self._clock.now
         keyring.reset(store.tokens())
         try:
-            gc.disable()  # all that is made here is to stay
+            gc.disable()  # The loaded objects are long-lived, so a collection would free nothing.
             recovery.recover(cluster, store.load())
         finally:
             gc.enable()
@@ -110,10 +110,10 @@ class Leader:
         )
         self._sweep: Iterator[None] = iter(())
         self._sweep_at = 0.0
-        self._clock.step()  # However long that took, the workers are not to blame.
+        self._clock.step()  # The time spent loading must not count towards the workers' timeouts.
 
     def reload_queues(self) -> None:
-        apps.set_queues(self.cluster, "SIGHUP", self._queues_or(self.cluster.queues))
+        apps.set_queues(self.cluster, "SIGHUP", self._read_queues_or(self.cluster.queues))
 
     def _set_clock(self) -> None:
         self._clock.step()
@@ -126,24 +126,20 @@ class Leader:
         self._workers.tick()
         self._watches.tick()
         self._feed.tick()
-        if self._abandoned:  # the cluster that was in memory before a failed save
-            self._abandoned = False
+        if self._has_garbage:  # A reload has left the previous Cluster object to be freed.
+            self._has_garbage = False
             gc.collect()
         if not self.cluster.read_only:
             self._clean_up()
 
     def _clean_up(self) -> None:
         self._store.scrub()
+        cluster, settings, today = self.cluster, self._settings, self._clock.believed_wall
         try:
-            if next(self._sweep, "done") and self.cluster.now >= self._sweep_at:
-                self._sweep_at = self.cluster.now + self._settings[keys.SWEEP_INTERVAL]
-                self._sweep = retention.sweep(
-                    self.cluster,
-                    self._store,
-                    self._files,
-                    self._settings,
-                    self._clock.believed_wall,
-                )
+            # A sweep yields None after each step, so this is true only when no sweep is running.
+            if next(self._sweep, "done") and cluster.now >= self._sweep_at:
+                self._sweep_at = cluster.now + settings[keys.SWEEP_INTERVAL]
+                self._sweep = retention.sweep(cluster, self._store, self._files, settings, today)
         except (StoreError, OSError) as error:
             log.error("cannot clean up: %s", error)
 
@@ -157,7 +153,7 @@ class Leader:
                 return
             roles.check(who.role, message)
             if isinstance(message, requests.Change) and self._worth_trying_now():
-                self._try_writing()  # Whoever has just made room need not sit out the pause.
+                self._try_writing()  # The sender may have just freed space, so skip the back-off.
             if isinstance(message, control.FromWorker):
                 self._workers.handle(Call(peer, ref, who), message)
             else:
@@ -165,14 +161,14 @@ class Leader:
         except GpuyardError as error:
             ref = error.ref if isinstance(error, Malformed) else ref
             self._outbox.reply(peer, ref, Refusal.of(error))
-        except Exception as error:  # our bug, and nobody's message may stop the master
+        except Exception as error:  # This is a bug in the master, but no message may crash it.
             refusal = Refusal(_FAILED.format(error))
-            self._outbox.reply(
-                peer, ref, control.Resync() if isinstance(message, control.FromWorker) else refusal
-            )
-            self._start_over(error)
+            from_worker = isinstance(message, control.FromWorker)
+            self._outbox.reply(peer, ref, control.Resync() if from_worker else refusal)
+            self._roll_back(error)
 
     def settle(self) -> None:
+        """Schedules and commits until nothing more changes, then sends the held replies."""
         try:
             while self._commit():
                 pass
@@ -183,11 +179,11 @@ class Leader:
             self._bugs += not isinstance(error, StoreError)
             if self._bugs > MAX_BUGS_IN_A_ROW:
                 raise
-            self._start_over(error)
+            self._roll_back(error)
         self._outbox.flush(self._wire)
 
     def _commit(self) -> bool:
-        """Sending can itself be news, when a worker turns out to be gone. True if it was."""
+        """Returns True if sending the orders changed the state again, as when a worker is gone."""
         cluster = self.cluster
         if cluster.read_only:
             cluster.take_effects()
@@ -201,7 +197,7 @@ class Leader:
         if effects.must_be_saved or tokens or clock_is_due:
             self._store.save(effects, tokens, self._clock.reading())
             self._saved_at = cluster.now
-        self._outbox.kept_promises()
+        self._outbox.mark_saved()
         self._workers.dispatch(effects)
         self._after_commit(effects)
         if log.isEnabledFor(logging.INFO):
@@ -213,8 +209,8 @@ class Leader:
 
     def _after_commit(self, effects: Effects) -> None:
         self._clients.unsaved_keys.clear()
-        self._watches.saved(effects)
-        self._feed.saved(effects)
+        self._watches.after_commit(effects)
+        self._feed.after_commit(effects)
         for app in effects.apps.values():
             if app.record.state.ended:
                 self._keyring.drop_app_token(app.id)
@@ -222,30 +218,31 @@ class Leader:
                 # memory is freed without garbage collection.
                 app.groups = {}
 
-    def _start_over(self, error: Exception) -> None:
-        ours = not isinstance(error, GpuyardError)
-        log.error("%s; going back to what is on disk", error, exc_info=ours)
+    def _roll_back(self, error: Exception) -> None:
+        is_bug = not isinstance(error, GpuyardError)
+        log.error("%s; going back to what is on disk", error, exc_info=is_bug)
         if not isinstance(error, StoreError):
-            self._outbox.break_promises(GpuyardError(_FAILED.format(error) if ours else str(error)))
+            why = _FAILED.format(error) if is_bug else str(error)
+            self._outbox.refuse_unsaved(GpuyardError(why))
             self._reload()
             return
         why = f"{error}. Until it can, nothing starts or changes, and running work goes on"
-        self._outbox.break_promises(Unavailable(why))
+        self._outbox.refuse_unsaved(Unavailable(why))
         self._reload()
         self.cluster.read_only = why
-        # A store that takes the trial write and then fails again must not cost a reload each time.
-        self._relapsed = self.cluster.now < self._writable_since + LONGEST_PAUSE_S
+        # If the store fails again soon after a trial write, keep backing off: reloads are costly.
+        self._relapsed = self.cluster.now < self._writable_since + MAX_BACKOFF_S
         if not self._relapsed:
-            self._pause_s = FIRST_PAUSE_S
-        self._pause()
+            self._backoff_s = FIRST_BACKOFF_S
+        self._back_off()
 
-    def _pause(self) -> None:
-        self._retry_at = self.cluster.now + self._pause_s
-        self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+    def _back_off(self) -> None:
+        self._retry_at = self.cluster.now + self._backoff_s
+        self._backoff_s = min(2 * self._backoff_s, MAX_BACKOFF_S)
 
     def _worth_trying_now(self) -> bool:
-        rested = self.cluster.now >= self._tried_at + LEAST_PAUSE_S
-        return bool(self.cluster.read_only) and rested and not self._relapsed
+        waited = self.cluster.now >= self._tried_at + MIN_RETRY_GAP_S
+        return bool(self.cluster.read_only) and waited and not self._relapsed
 
     def _try_writing(self) -> None:
         self._tried_at = self.cluster.now
@@ -253,7 +250,7 @@ class Leader:
             self._store.try_writing()
         except StoreError:
             if self.cluster.now >= self._retry_at:
-                self._pause()
+                self._back_off()
             return
         log.warning("the master can save again")
         self._writable_since = self.cluster.now
@@ -262,9 +259,9 @@ class Leader:
     def _reload(self) -> None:
         old_clients, old_feed = self._clients, self._feed
         self._watches.release(lambda _: True)  # so that drivers attach again at once
-        self._workers.dismiss()
-        with suppress(NotLeading):  # then this term is over, and nothing more is saved or sent
+        self._workers.resync_all()
+        with suppress(NotLeading):  # Another master leads, so this one saves and sends no more.
             self._recover(self.cluster.queues)
-        old_clients.cluster = self.cluster  # answers that are held must show what is on disk
+        old_clients.cluster = self.cluster  # Held replies must show the reloaded state.
         self._feed.take_over(old_feed)
-        self._abandoned = True
+        self._has_garbage = True

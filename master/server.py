@@ -1,4 +1,4 @@
-"""The master's process: it listens, and leads for as long as its store says that it may."""
+"""Runs the master process: opens its sockets, and runs a `Leader` while this master is elected."""
 
 import errno
 import gc
@@ -52,8 +52,8 @@ class Master:
         self._loop, self._read_settings = loop, read_settings
         self._settings = settings = read_settings()
         self._spark = Config.of(settings).spark is not None
-        queues_of(settings)
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each peer costs a descriptor
+        queues_of(settings)  # raises now if the queue settings are invalid
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each peer uses a descriptor.
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
         self._web = Launcher(loop, settings)
         self._store = Store(state)
@@ -73,19 +73,16 @@ class Master:
         self._bound = bound = self._wire.address
         self.url = format_url(Address(address.host, bound.port).as_seen_from_outside())
         self.web_url = self._web.listen(web)
-        self.rest_url = (
-            None if rest_port is None else self._web.listen(web._replace(port=rest_port))
-        )
+        rest = None if rest_port is None else web._replace(port=rest_port)
+        self.rest_url = self._web.listen(rest) if rest else None
         self._save_local_identity()
         self._web.serve(self._urls_from_here, self._keyring)
         self._follow_election()
         self._tick()
 
     def _listen(self, address: Address) -> Listener:
-        keys = self._keyring.server
-        return Listener(
-            self._loop, address, keys, self._admits, self._receive, MAX_MESSAGE_BYTES, 30
-        )
+        loop, pair = self._loop, self._keyring.server
+        return Listener(loop, address, pair, self._admits, self._receive, MAX_MESSAGE_BYTES, 30)
 
     def _all_urls(self) -> str:
         urls = dict.fromkeys([self.url, *self._store.db.masters()])
@@ -95,13 +92,11 @@ class Master:
         return format_url(self._bound.as_seen_from_here(), *parse_url(self._all_urls())[1:])
 
     def _info(self) -> replies.ClusterInfo:
-        local = is_loopback(self._bound.host)
-        return replies.ClusterInfo(
-            self._all_urls(), Role.ADMIN, None, local, self._spark, self.web_url
-        )
+        urls, local = self._all_urls(), is_loopback(self._bound.host)
+        return replies.ClusterInfo(urls, Role.ADMIN, None, local, self._spark, self.web_url)
 
     def _save_local_identity(self) -> None:
-        """Tokens are only added here, so a standby may do this too."""
+        """Saves a login for this machine's user. A standby may too, as this only adds tokens."""
         now, keyring = time.time(), self._keyring
         keyring.reset(self._store.tokens())
         admin = keyring.local_token(Role.ADMIN, _unix_login(), now).reveal()
@@ -117,7 +112,7 @@ class Master:
             log.warning("cannot save the master's own login in %s: %s", home.home(), error.strerror)
 
     def serve(self) -> None:
-        # A full collection of a large cluster would stall it for a second, and find nothing.
+        # Avoid full garbage collections, which stall a large cluster for a second and free nothing.
         gc.set_threshold(5000, 4, 1 << 30)
         while self._loop.running:
             self._loop.step()
@@ -125,12 +120,16 @@ class Master:
                 self._leader.settle()
 
     def _follow_election(self) -> bool:
-        """Called between hearing and answering, since a frozen process may wake at any point."""
+        """Starts or stops leading, and returns whether this master leads.
+
+        This runs between receiving and replying, because a frozen process may wake at any point.
+        """
         leading = self._store.db.lead(self.url)
         if leading and not self._leader:
             with suppress(NotLeading):
-                parts = self._store, self._keyring, self._wire, self._settings
-                self._leader = Leader(*parts, self._read_settings, self._info)
+                store, keyring, wire = self._store, self._keyring, self._wire
+                settings, read_settings = self._settings, self._read_settings
+                self._leader = Leader(store, keyring, wire, settings, read_settings, self._info)
                 if self._store.db.masters():
                     log.info("this master leads")
                 self._warn_if_restored(self._leader)
@@ -138,12 +137,12 @@ class Master:
             log.warning("this master has stopped leading; jobs run on")
             self._leader = None
             self._loop.soon(gc.collect)
-            self._wire.close()  # so that all who wait for an answer hear of it
+            self._wire.close()  # Disconnecting tells every waiting peer that no reply will come.
             self._wire = self._listen(self._bound)
         return leading
 
     def _warn_if_restored(self, leader: Leader) -> None:
-        with suppress(StoreError):  # The next start says it instead.
+        with suppress(StoreError):  # If the store fails, the next start gives the warning.
             if (copied_at := self._store.take_copy_mark()) is not None:
                 when = time.strftime("%F %T", time.localtime(copied_at))
                 leader.cluster.audit("master", "restore", None, f"from a backup of {when}")
@@ -163,7 +162,7 @@ class Master:
         self._store.close()
 
     def _admits(self, key: str) -> bool:
-        """A standby's tokens are out of date, and all that it tells anyone is that it stands by."""
+        """A standby admits any key: its tokens are stale, and it only says that it is a standby."""
         return not self._leader or self._keyring.identify(key) is not None
 
     def _tick(self) -> None:
@@ -177,7 +176,7 @@ class Master:
         self._loop.later(TICK_S, self._tick)
 
     def _check_descriptors(self) -> None:
-        """ZeroMQ goes on trying to accept connections when there are none left, and never says."""
+        """Logs when file descriptors run out, because ZeroMQ only retries its accept silently."""
         before, self._out_of_descriptors = self._out_of_descriptors, False
         try:
             os.close(os.open(os.devnull, os.O_RDONLY))
@@ -196,7 +195,7 @@ class Master:
         if self._leader:
             self._leader.receive(peer, frames)
         else:
-            self._wire.send(peer.route, Refusal.of(NotLeading(self._store.db.standing())))
+            self._wire.send(peer.route, Refusal.of(NotLeading(self._store.db.standby_reason())))
 
 
 def _unix_login() -> str:

@@ -1,8 +1,8 @@
-"""The clock that every deadline is kept on. Nobody can set it, and it outlasts the master.
+"""Keeps the clock that measures every deadline. The clock cannot be set, and survives a restart.
 
-Its reading is saved with each commit. A master that restarts on the same boot of the same machine
-adds the time that it was away, which the kernel's uptime tells. Any other master carries on from
-the last reading, so it can give a job more time than its limit, but never less.
+The clock's reading is saved with each commit. A master that restarts on the same boot of the same
+machine adds the time that it was down, taken from the kernel's uptime. Any other master continues
+from the saved reading, so a job may get more time than its limit, but never less.
 """
 
 import time
@@ -13,7 +13,7 @@ from gpuyard.wire.address import boot_id
 from .core.records import ClockReading
 
 MAX_STEP_S = 2.0
-"""The most that the clock moves at once. A stalled master must not blame its workers."""
+"""The clock advances at most this much in a step, so a stalled master times out no worker."""
 
 
 def _uptime_s() -> float:
@@ -42,7 +42,7 @@ class SteadyClock:
 
     @property
     def believed_wall(self) -> float:
-        """The date to delete history by. It follows a leap of the wall clock only gradually."""
+        """The date used to expire history. It follows a jump of the wall clock only gradually."""
         return min(self.wall, self._believed_wall)
 
     def reading(self) -> ClockReading:

@@ -1,9 +1,9 @@
-"""What has changed since a viewer last looked.
+"""Tells viewers, such as `gpuyard top` and the status page, what changed since they last asked.
 
-The journal lists workers and applications in the order of their last change, and a viewer holds a
-cursor into it. So the master keeps nothing for each viewer, one that falls behind reads every row
-once however often it changed, and no reply is longer than a page. The journal exists only while
-somebody is looking.
+A journal lists workers and applications in the order of their last change, and each viewer holds a
+cursor into it. The master therefore keeps nothing for each viewer. A viewer that falls behind reads
+each row once, however often the row changed, and no reply is longer than a page. The journal is
+dropped when nobody has read it for `UNWATCHED_S`.
 """
 
 import bisect
@@ -27,9 +27,9 @@ from .outbox import REVOKED, Answer, Call, Outbox
 Subject = int | str
 """An application's id, or a worker's name."""
 
-PAGE_ROWS = 400  # a GPU counts as one
-MAX_DEPARTED = 50_000
-ENDED_AT_FIRST = 200
+PAGE_ROWS = 400  # Each GPU counts as a row.
+MAX_DEPARTED = 50_000  # how many ended applications and removed workers the journal remembers
+ENDED_IN_FIRST_PAGE = 200
 MAX_EVENTS = 500
 UNWATCHED_S = 300.0
 
@@ -41,7 +41,7 @@ class _Journal:
         self.latest = {subject: serial for serial, subject in self.entries}
         self.departed: deque[tuple[int, Subject]] = deque()
         self.serial = len(subjects)
-        self.floor = 0  # a viewer from before this has missed a departure
+        self.floor = 0  # A cursor older than this has missed a departure, and must start again.
 
     def add(self, subject: Subject, departed: bool) -> None:
         self.serial += 1
@@ -67,7 +67,7 @@ class ChangeFeed:
         self._event_count = 0
         self._ended_counts: Counter[AppState] = Counter()
 
-    def saved(self, effects: Effects) -> None:
+    def after_commit(self, effects: Effects) -> None:
         events = [*effects.notes, *_events_of(effects)]
         self._events.extend(events)
         self._event_count += len(events)
@@ -80,11 +80,11 @@ class ChangeFeed:
                 journal.add(app.id, app.record.state.ended)
 
     def take_over(self, earlier: "ChangeFeed") -> None:
-        """The viewers that wait there get a new copy at the next tick."""
+        """Adopts the earlier feed's waiting viewers, who get a full copy at the next tick."""
         self._waiting = earlier._waiting
 
     def read(self, call: Call, request: GetChanges) -> Answer | None:
-        if request.wait_s:  # answered at a tick, so a busy cluster costs two replies a second
+        if request.wait_s:  # A tick answers these, so a viewer gets at most two replies a second.
             self._waiting.append((call, request.cursor, self._cluster.now + request.wait_s))
             return None
         return partial(self._page, request.cursor)
@@ -110,7 +110,7 @@ class ChangeFeed:
         records, worker_rows, gone = [], [], []
         if cursor.epoch != journal.epoch or max(cursor.at, cursor.began) < journal.floor:
             cursor = Cursor(journal.epoch, journal.serial)
-            records = self._store.latest_ended(ENDED_AT_FIRST)
+            records = self._store.latest_ended(ENDED_IN_FIRST_PAGE)
 
         at, rows = cursor.at, 0.0
         position = bisect.bisect_right(journal.entries, at, key=lambda entry: entry[0])
@@ -131,6 +131,7 @@ class ChangeFeed:
                 rows += 1
         more = position < len(journal.entries)
         unseen = min(max(0, self._event_count - cursor.events), len(self._events))
+        services = [record for record in records if record.service and not record.state.ended]
         return Changes(
             Cursor(journal.epoch, cursor.began, at if more else journal.serial, self._event_count),
             more,
@@ -141,28 +142,21 @@ class ChangeFeed:
             cluster_views.queues(cluster),
             [] if more else cluster_views.users(cluster),
             list(itertools.islice(self._events, len(self._events) - unseen, None)),
-            [
-                views.service(record)
-                for record in records
-                if record.service and not record.state.ended
-            ],
+            [views.service(record) for record in services],
             self._ended_counts,
         )
 
 
 def _events_of(effects: Effects) -> list[Event]:
-    events = [
-        Event(
-            e.at, f"{e.user}: {e.action} {e.app or ''} {e.detail}".replace("  ", " "), False, e.app
-        )
-        for e in effects.audit
-        if not e.action.startswith("token")  # those are for admins
-    ]
+    events = []
+    for entry in effects.audit:
+        if not entry.action.startswith("token"):  # Only admins may see changes to tokens.
+            text = f"{entry.user}: {entry.action} {entry.app or ''} {entry.detail}"
+            events.append(Event(entry.at, text.replace("  ", " "), False, entry.app))
     for app in effects.apps.values():
         if (record := app.record).state.ended and record.verdict:
             why = f": {record.verdict.reason}" if record.verdict.reason else ""
             text = f"application {app.id} ({record.name}) {record.state}{why}"
-            events.append(
-                Event(record.history[-1].at, text, record.state is AppState.FAILED, app.id)
-            )
+            failed = record.state is AppState.FAILED
+            events.append(Event(record.history[-1].at, text, failed, app.id))
     return events

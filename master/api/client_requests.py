@@ -1,4 +1,4 @@
-"""The master's side of its connections to clients: whose application is whose, and each answer."""
+"""Handles each request from a client: checks ownership, applies any change, and answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -47,43 +47,42 @@ class ClientRequests:
     read_queues: Callable[[], dict[str, Queue]]
     rate: SubmitRate
     unsaved_keys: dict[tuple[str, str], int] = field(default_factory=dict)
+    """The ids of the applications submitted in this batch, by user and submission key."""
 
     def handle(self, call: Call, request: requests.Request) -> None:
         if isinstance(request, requests.Change):
-            self.outbox.reply(call.peer, call.ref, self._change(call, request), promises=True)
+            self.outbox.reply(call.peer, call.ref, self._change(call, request), is_change=True)
         elif (answer := self._query(call, request)) is not None:
             self.outbox.reply(call.peer, call.ref, answer)
 
     def _change(self, call: Call, request: requests.Change) -> Answer:
         cluster, who = self.cluster, call.who
-        if isinstance(request, requests.Submit) and (
-            app_id := self._submitted(who.user, request.key)
-        ):
-            self.watches.attach(call, cluster.apps.get(app_id))
-            return partial(self._submitted_before, app_id, request)
+        if isinstance(request, requests.Submit):
+            app_id = self._app_id_for_key(who.user, request.key)
+            if app_id:  # The key has been used before, so nothing new is submitted.
+                self.watches.attach(call, cluster.apps.get(app_id))
+                return partial(self._repeated_submit, app_id, request)
         self._check_writable()
         match request:
             case requests.Submit():
-                return partial(
-                    self._status, self._submit(call, request), explained=not request.brief
-                )
+                app_id = self._submit(call, request)
+                return partial(self._status, app_id, explained=not request.brief)
             case requests.ReserveId():
                 ownership.check_not_revoked(self.keyring, who, "submit")
                 self.rate.charge(who.user, cluster.now)
                 new_id = apps.reserve_id(cluster, who.user)
                 return replies.Reserved(NewApplication(new_id, cluster_views.capacity(cluster)))
             case requests.Retract(key):
-                app_id = self._submitted(who.user, key)
-                if app_id and (app := self._own(call, app_id, "kill it")):
+                app_id = self._app_id_for_key(who.user, key)
+                if app_id and (app := self._owned_app(call, app_id, "kill it")):
                     apps.kill(cluster, app, who.user)
                 return partial(self._status, app_id) if app_id else replies.Ping()
             case requests.CreateToken(key, role, user):
                 new = key not in self.keyring.tokens
                 token = self.keyring.add(key, role, user, cluster.wall)
                 if new:
-                    cluster.audit(
-                        who.user, "token create", None, f"{token.id}: {role} {user or ''}"
-                    )
+                    detail = f"{token.id}: {role} {user or ''}"
+                    cluster.audit(who.user, "token create", None, detail)
                 return replies.Tokens([token])
             case requests.RevokeToken(which):
                 revoked = self.keyring.revoke(which, cluster.wall)
@@ -102,28 +101,24 @@ class ClientRequests:
                 return partial(self._worker, name)
             case _:
                 killing = isinstance(request, requests.Kill)
-                if app := self._own(call, request.app, "kill it" if killing else "change it"):
+                if app := self._owned_app(call, request.app, "kill it" if killing else "change it"):
                     self._change_app(call, app, request)
                 status = partial(self._status, request.app, getattr(request, "index", None))
-                if (
-                    app
-                    and isinstance(request, requests.Demand)
-                    and request.group.name in app.groups
-                ):
-                    progress = app.groups[request.group.name].progress
+                asked = request.group if isinstance(request, requests.Demand) else None
+                if app and asked and asked.name in app.groups:
+                    progress = app.groups[asked.name].progress
                     return lambda: replace(status(), granted=progress.granted)
                 return status
 
     def _query(self, call: Call, request: requests.Query) -> Answer | None:
+        """Returns None if the reply comes later, from a worker or at the end of a long poll."""
+        if isinstance(request, relayed.ChannelRequest):
+            self._relay_channel(call, request)
+            return None
         match request:
             case requests.Hello():
-                return replace(
-                    self.info(),
-                    role=call.who.role,
-                    user=call.who.user or None,
-                    at=self.cluster.wall,
-                    features=features.OF_MASTER,
-                )
+                info = replace(self.info(), at=self.cluster.wall, features=features.OF_MASTER)
+                return replace(info, role=call.who.role, user=call.who.user or None)
             case requests.GetApp():
                 return self._watch(call, request)
             case requests.GetNews():
@@ -142,7 +137,7 @@ class ClientRequests:
                     self._views().elements(self._record(app_id), start, PAGE_ROWS, state)
                 )
             case requests.ListContainers(app_id, after, index, limit):
-                self._own(call, app_id, "read its logs")
+                self._owned_app(call, app_id, "read its logs")
                 found = partial(self.store.containers, app_id, after, limit, index)
                 return lambda: replies.Containers(list(map(container_view, found())))
             case requests.GetDriverSetup(app_id):
@@ -157,19 +152,11 @@ class ClientRequests:
                 return lambda: cluster_views.usage(self.cluster, self.store, request)
             case relayed.ReadLog():
                 return self._read_log(call, request)
-            case (
-                relayed.OpenChannel()
-                | relayed.WriteChannel()
-                | relayed.ReadChannel()
-                | relayed.CloseChannel()
-            ):
-                self._relay_channel(call, request)
-                return None
             case relayed.ReadHistory(worker_name):
                 self._relay(call, request, "that history", worker_name)
                 return None
             case requests.GetDetails(app_id):
-                self._own(call, app_id, "see its command and settings")
+                self._owned_app(call, app_id, "see its command and settings")
                 return lambda: replies.Details(self._views().details(app_id))
             case requests.GetOutline(app_id):
                 return lambda: replies.Outlined(self._views().outline(self._record(app_id)))
@@ -185,9 +172,8 @@ class ClientRequests:
                     raise GpuyardError(f"no running application {app_id} has that file")
                 return replies.FileData(self.files.blobs.read(app.record.user, digest, offset))
             case requests.ListTokens():
-                return replies.Tokens(
-                    sorted(self.keyring.tokens.values(), key=lambda t: t.created_at)
-                )
+                tokens = self.keyring.tokens.values()
+                return replies.Tokens(sorted(tokens, key=lambda token: token.created_at))
             case requests.ListAudit(limit):
                 return lambda: replies.Audit(self.store.audit(limit))
             case _:
@@ -215,8 +201,8 @@ class ClientRequests:
         self.watches.attach(call, app)
         return app.id
 
-    def _submitted_before(self, app_id: int, request: requests.Submit) -> replies.AppStatus:
-        """A repeated request gets the same application. Another command gets a warning too."""
+    def _repeated_submit(self, app_id: int, request: requests.Submit) -> replies.AppStatus:
+        """Returns the application that has this key already, with a warning if the work differs."""
         view = self._status(app_id, explained=not request.brief).app
         if _work_of(self.store.spec(app_id)) != _work_of(request.spec):
             warning = (
@@ -228,14 +214,13 @@ class ClientRequests:
         return replies.AppStatus(view)
 
     def _check_reserved(self, user: str, app_id: int | None) -> None:
-        if app_id is not None:
-            used = app_id in self.cluster.effects.apps or self.store.app(app_id)
-            if used or self.store.reserved_for(app_id) != user:
-                raise BadInput(
-                    f"the id {app_id} is used, has expired, or is not yours; get another"
-                )
+        if app_id is None:
+            return
+        used = app_id in self.cluster.effects.apps or self.store.app(app_id)
+        if used or self.store.reserved_for(app_id) != user:
+            raise BadInput(f"the id {app_id} is used, has expired, or is not yours; get another")
 
-    def _submitted(self, user: str, key: str) -> int | None:
+    def _app_id_for_key(self, user: str, key: str) -> int | None:
         return self.unsaved_keys.get((user, key)) or self.store.submitted(user, key)
 
     def _change_app(self, call: Call, app: App, request: requests.AppChange) -> None:
@@ -269,17 +254,15 @@ class ClientRequests:
             case requests.SetPriority(_, priority):
                 apps.set_priority(cluster, app, who.user, who.role is Role.ADMIN, priority)
             case requests.SetGroup(_, group):
-                self.files.require(
-                    app.record.user, list(group.program.files if group.program else ())
-                )
+                files = group.program.files if group.program else ()
+                self.files.require(app.record.user, list(files))
                 if app.record.service:
                     services.update(cluster, app, who.user, group)
                 else:
                     apps.set_group(cluster, app, group)
             case requests.Resize(_, name, count, release):
-                apps.resize(
-                    cluster, app, name, count, set(app.containers if release == "all" else release)
-                )
+                released = set(app.containers if release == "all" else release)
+                apps.resize(cluster, app, name, count, released)
             case _:
                 assert_never(request)
 
@@ -290,15 +273,14 @@ class ClientRequests:
             raise NotFound(f"there is no application {app_id}; see `gpuyard apps --all`")
         return record
 
-    def _own(self, call: Call, app_id: int, verb: str) -> App | None:
-        """The caller's application, or None if it has ended."""
+    def _owned_app(self, call: Call, app_id: int, verb: str) -> App | None:
+        """Raises unless the caller may act on the application. Returns None if it has ended."""
         ownership.check_owner(self.keyring, call.who, self._record(app_id), verb)
         return self.cluster.apps.get(app_id)
 
     def _worker(self, name: str) -> replies.Workers:
-        return replies.Workers(
-            [cluster_views.worker_view(self.cluster, drain.find(self.cluster, name))]
-        )
+        worker = drain.find(self.cluster, name)
+        return replies.Workers([cluster_views.worker_view(self.cluster, worker)])
 
     def _views(self) -> AppViews:
         return AppViews(self.cluster, self.store)
@@ -306,14 +288,13 @@ class ClientRequests:
     def _status(
         self, app_id: int, index: int | None = None, brief: bool = True, explained: bool = True
     ) -> replies.AppStatus:
-        return replies.AppStatus(
-            self._views().status(self._record(app_id), index, brief, explained)
-        )
+        view = self._views().status(self._record(app_id), index, brief, explained)
+        return replies.AppStatus(view)
 
     def _watch(self, call: Call, request: requests.GetApp) -> Answer | None:
         record = self._record(request.app)
         if request.attach:
-            self.watches.attach(call, self._own(call, request.app, "be its driver"))
+            self.watches.attach(call, self._owned_app(call, request.app, "be its driver"))
         answer = partial(self._status, request.app, request.index, request.brief)
         if request.wait_s and record.version == request.seen and not record.state.ended:
             self.watches.hold(call, request.app, request.wait_s, answer)
@@ -328,14 +309,14 @@ class ClientRequests:
             over = self._views().status(record, None, brief=True).over if record.verdict else None
             return replies.News(list(map(container_view, changed)), seen or 0, over)
 
-        app = self._own(call, request.app, "be its application master")
+        app = self._owned_app(call, request.app, "be its application master")
         if app and request.wait_s and app.record.version == request.seen and not app.record.verdict:
             self.watches.hold(call, app.id, request.wait_s, answer)
             return None
         return answer
 
     def _driver_setup(self, call: Call, app_id: int) -> replies.DriverSetup:
-        app = self._own(call, app_id, "read its environment")
+        app = self._owned_app(call, app_id, "read its environment")
         if app is None or app.record.verdict:
             verdict = self._record(app_id).verdict
             raise GpuyardError(f"application {app_id} has ended: {verdict and verdict.reason}")
@@ -351,7 +332,7 @@ class ClientRequests:
         return replies.DriverSetup(app.spec, devices, self.keyring.tag(holder))
 
     def _relay_channel(self, call: Call, request: relayed.ChannelRequest) -> None:
-        app = self._own(call, int(request.container.partition("-")[0]), "reach into it")
+        app = self._owned_app(call, int(request.container.partition("-")[0]), "reach into it")
         container = app.containers.get(request.container) if app else None
         if not (app and container and container.worker):
             raise GpuyardError(f"container {request.container} is not running")
@@ -372,10 +353,9 @@ class ClientRequests:
 
     def _read_log(self, call: Call, request: relayed.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
-        self._own(call, app_id, "read its logs")
-        container = self.cluster.container(request.container) or self.store.container(
-            app_id, serial
-        )
+        self._owned_app(call, app_id, "read its logs")
+        live = self.cluster.container(request.container)
+        container = live or self.store.container(app_id, serial)
         if container is None or container.worker is None:
             return relayed.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
         request = replace(request, container=container.id, live=container.outcome is None)
@@ -384,7 +364,7 @@ class ClientRequests:
 
 
 def _work_of(spec: AppSpec) -> list[object]:
-    """What a user would call the same submission. A driver's executors are no part of that."""
+    """The parts of a spec that make two submissions the same work. Executors are left out."""
     return [
         (program.argv, program.cwd, program.files, group.array, group.count, group.ask.resources)
         for group in spec.groups

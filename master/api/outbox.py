@@ -1,4 +1,4 @@
-"""Replies, held back until the batch that caused them is on disk."""
+"""Holds replies back until the batch that caused them is on disk."""
 
 import logging
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from ..auth.keyring import Identity
 log = logging.getLogger(__name__)
 
 Answer = Message | Callable[[], Message]
-"""A function is called after the commit, so that it shows what the scheduler made of the batch."""
+"""A reply, or a function that builds one after the commit, to show what the scheduler decided."""
 
 REVOKED = Refusal.of(
     Denied("the token was revoked, or its application has ended; ask an admin for a new one")
@@ -30,31 +30,31 @@ class Call(NamedTuple):
 class Outbox:
     def __init__(self) -> None:
         self._held: list[tuple[Peer, int, Answer, bool]] = []
-        self._kept = 0  # so many of them were saved
+        self._saved_count = 0  # This many replies at the front belong to batches that are on disk.
 
-    def reply(self, peer: Peer, ref: int, answer: Answer, promises: bool = False) -> None:
-        """`promises`: the answer says that a change was made."""
-        self._held.append((peer, ref, answer, promises))
+    def reply(self, peer: Peer, ref: int, answer: Answer, is_change: bool = False) -> None:
+        """`is_change` marks a reply that confirms a change, and is wrong if the save fails."""
+        self._held.append((peer, ref, answer, is_change))
 
     def flush(self, listener: Listener) -> None:
-        held, self._held, self._kept = self._held, [], 0
+        held, self._held, self._saved_count = self._held, [], 0
         for peer, ref, answer, _ in held:
             try:
                 message = answer if isinstance(answer, Message) else answer()
             except GpuyardError as error:
                 message = Refusal.of(error)
-            except Exception as error:  # a query changes nothing, so its bug need stop nothing
+            except Exception as error:  # A query changes nothing, so a bug in one needs no reload.
                 log.exception("a query failed")
                 message = Refusal(f"the master failed to answer ({error!r}); its log has more")
             listener.send(peer.route, message, ref)
 
-    def kept_promises(self) -> None:
-        self._kept = len(self._held)
+    def mark_saved(self) -> None:
+        self._saved_count = len(self._held)
 
-    def break_promises(self, error: GpuyardError) -> None:
-        """The batch was not saved. Queries still stand, and will show what is on disk."""
+    def refuse_unsaved(self, error: GpuyardError) -> None:
+        """Refuses the changes of a batch that was not saved. Queries will show what is on disk."""
         refusal = Refusal.of(error)
-        self._held[self._kept :] = [
-            (peer, ref, refusal if promises else answer, False)
-            for peer, ref, answer, promises in self._held[self._kept :]
+        self._held[self._saved_count :] = [
+            (peer, ref, refusal if is_change else answer, False)
+            for peer, ref, answer, is_change in self._held[self._saved_count :]
         ]

@@ -1,8 +1,8 @@
-"""Clients' requests that only a worker can answer, on their way there and back."""
+"""Tracks the client requests that the master passes on to a worker, such as reads of a log."""
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from gpuyard.wire.messages.relayed import ReadLog, Relayed
 
 from .outbox import Call, Outbox
 
-PATIENCE_S = 3.0
+TIMEOUT_S = 3.0
 
 
 @dataclass
@@ -28,35 +28,33 @@ class Relay:
 
 
 class Relays:
-    """This outlives a reload of the cluster from disk, so no caller is left without an answer."""
+    """Open relays survive a reload of the cluster from disk, so every caller gets an answer."""
 
     def __init__(self, outbox: Outbox) -> None:
         self._outbox = outbox
         self._open: dict[int, Relay] = {}
         self._log_reads: dict[str, set[int]] = {}  # by container
-        self._refs = itertools.count(random.getrandbits(62))  # keepers may hold older ones
+        # The numbers start at random, because keepers may still hold those of an earlier master.
+        self._refs = itertools.count(random.getrandbits(62))
         self._unsent: list[int] = []
 
     def add(self, call: Call, request: Relayed, what: str, worker_name: str, now: float) -> None:
-        ref, deadline = next(self._refs), now + getattr(request, "wait_s", 0) + PATIENCE_S
+        ref, deadline = next(self._refs), now + getattr(request, "wait_s", 0) + TIMEOUT_S
         self._open[ref] = Relay(call, request, what, worker_name, deadline)
         self._unsent.append(ref)
         if isinstance(request, ReadLog):
             self._log_reads.setdefault(request.container, set()).add(ref)
 
     def answered(self, ref: int, worker_name: str) -> Call | None:
-        """Who asked, if this is the first answer and it comes from the right worker."""
-        return (
-            self._close(ref).call
-            if ref in self._open and self._open[ref].worker == worker_name
-            else None
-        )
+        """Returns the client's call, if this is the first answer and from the right worker."""
+        relay = self._open.get(ref)
+        return self._close(ref).call if relay and relay.worker == worker_name else None
 
     def container_ended(self, container_id: str) -> None:
-        """A worker that does not know the container would hold a read of its log to the end.
+        """Sends the container's open log reads again, marked to say that no more output will come.
 
-        That happens to a container that was never launched, and to one that the worker has just
-        been told to forget. So the read is sent again, and now says that nothing more will come.
+        A worker that does not know the container would otherwise hold a read until it times out.
+        That happens if the container was never launched, or the worker was just told to forget it.
         """
         for ref in self._log_reads.get(container_id, ()):
             relay = self._open[ref]
@@ -64,22 +62,19 @@ class Relays:
             relay.request, relay.sent_to = replace(relay.request, live=False), None
             self._unsent.append(ref)
 
-    def due(self, returned: Iterable[str]) -> Iterator[tuple[int, Relay]]:
-        """Those that are new or have changed, and those for workers that have just registered."""
+    def due(self, registered: Iterable[str]) -> Iterator[tuple[int, Relay]]:
+        """The relays to send: new or changed ones, and those for workers that just registered."""
         refs, self._unsent = self._unsent, []
-        if workers := set(returned):
+        if workers := set(registered):
             refs += (ref for ref, relay in self._open.items() if relay.worker in workers)
         return ((ref, self._open[ref]) for ref in refs if ref in self._open)
 
-    def expire(self, now: float, dead: set[str]) -> None:
+    def expire(self, now: float, is_dead: Callable[[str], bool]) -> None:
         for ref, relay in list(self._open.items()):
-            if relay.deadline <= now or relay.worker in dead:
+            if relay.deadline <= now or is_dead(relay.worker):
                 why = f"{relay.what} is on {relay.worker}, now out of reach"
                 call = self._close(ref).call
                 self._outbox.reply(call.peer, call.ref, Refusal.of(Unavailable(why)))
-
-    def workers(self) -> set[str]:
-        return {relay.worker for relay in self._open.values()}
 
     def _close(self, ref: int) -> Relay:
         relay = self._open.pop(ref)

@@ -1,4 +1,4 @@
-"""Clients that are waiting: for news of an application, or as its driver or its input."""
+"""Tracks clients that long-poll an application, or are attached as its driver or its input."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,12 +30,12 @@ class Watches:
         self._watches.setdefault(app_id, []).append(watch)
 
     def attach(self, call: Call, app: App | None) -> None:
-        """A client-mode application, or an attended job, lives as long as this connection does."""
+        """Ties a client-mode application, or an attended job, to the caller's connection."""
         if app and app.needs_client:
             self._drivers[app.id] = call.peer
             apps.attached(self._cluster, app)
 
-    def saved(self, effects: Effects) -> None:
+    def after_commit(self, effects: Effects) -> None:
         for app in effects.apps.values():
             for watch in self._watches.pop(app.id, ()):
                 self._answer(watch)
@@ -45,7 +45,7 @@ class Watches:
     def tick(self) -> None:
         now = self._cluster.now
         self.release(lambda watch: watch.deadline <= now or not self._allowed(watch.call.peer))
-        # The kernel answers for a driver that is stopped in a debugger or busy in a long C call.
+        # Only the connection is tested, so a driver in a debugger or a long C call stays attached.
         for app_id, peer in list(self._drivers.items()):
             if not self._allowed(peer) or self._wire.send(peer.route, Ping()) is Sent.GONE:
                 del self._drivers[app_id]
@@ -56,7 +56,10 @@ class Watches:
         for app_id, watches in list(self._watches.items()):
             self._watches[app_id] = []
             for watch in watches:
-                self._answer(watch) if due(watch) else self._watches[app_id].append(watch)
+                if due(watch):
+                    self._answer(watch)
+                else:
+                    self._watches[app_id].append(watch)
             if not self._watches[app_id]:
                 del self._watches[app_id]
 

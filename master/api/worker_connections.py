@@ -1,4 +1,4 @@
-"""The master's side of its connections to workers: their messages in, the core's orders out."""
+"""Passes workers' messages to the core, and sends the core's orders to the workers."""
 
 import logging
 import random
@@ -25,17 +25,17 @@ from .relays import Relays
 
 log = logging.getLogger(__name__)
 
-BEATS_A_SECOND = 200
+HEARTBEATS_PER_SECOND = 200  # the target for the whole cluster
 
 
 @dataclass
-class _Rival:
+class _Conflict:
     """A registration under the identity of a worker that still seems to be connected."""
 
     peer: Peer
     message: control.Register
     worker: str
-    ref: int  # of the question that was put to that worker
+    ref: int  # identifies the request that tests whether the connected worker still answers
 
 
 class WorkerConnections:
@@ -46,13 +46,14 @@ class WorkerConnections:
         self.relays = relays
         self._peers: dict[str, Peer] = {}
         self._names: dict[Peer, str] = {}
-        self._registered: dict[str, tuple[str, float, str | None]] = {}  # by instance
-        self._rivals: dict[Peer, _Rival] = {}
+        # The boot id, time and daemon id of the latest registration, by worker instance.
+        self._registered: dict[str, tuple[str, float, str | None]] = {}
+        self._conflicts: dict[Peer, _Conflict] = {}
         self._welcomes: list[tuple[str, control.Welcome]] = []
 
     def handle(self, call: Call, message: control.FromWorker) -> None:
         cluster = self._cluster
-        self._rivals.pop(call.peer, None)  # It has more to say, so it will register again.
+        self._conflicts.pop(call.peer, None)  # Any held registration is stale; another follows.
         if isinstance(message, control.Register):
             self._register(call.peer, message)
             return
@@ -66,7 +67,7 @@ class WorkerConnections:
                     worker.heard_at = cluster.now
                 else:
                     workers.heartbeat(cluster, worker, readings)
-                self._outbox.reply(call.peer, 0, control.Heard(sent_at, self._pace_s()))
+                self._outbox.reply(call.peer, 0, control.Heard(sent_at, self._interval_s()))
             case control.Update() | control.Prepared() | control.Goodbye() if cluster.read_only:
                 pass  # The worker keeps its records, and reports them once the master can save.
             case control.Update(report):
@@ -84,32 +85,32 @@ class WorkerConnections:
                     if self._keyring.identify(caller.peer.key):
                         self._wire.send(caller.peer.route, message, caller.ref)
                 else:
-                    self._refuse_rival(worker, call.ref)
+                    self._refuse_duplicate(worker, call.ref)
             case _:
                 assert_never(message)
 
-    def _pace_s(self) -> float:
-        """A large cluster's heartbeats come less often, down to Spark's four in a timeout."""
-        return min(
-            len(self._cluster.workers) / BEATS_A_SECOND, self._cluster.config.worker_timeout_s / 4
-        )
+    def _interval_s(self) -> float:
+        """Heartbeats slow down as the cluster grows, but four fit in a timeout, as in Spark."""
+        longest_s = self._cluster.config.worker_timeout_s / 4
+        return min(len(self._cluster.workers) / HEARTBEATS_PER_SECOND, longest_s)
 
     def _register(self, peer: Peer, message: control.Register) -> None:
         cluster, offer = self._cluster, message.offer
-        # One from a connection that the worker has given up can arrive after its successor.
+        # A registration from a connection that the worker has closed can arrive after a newer one.
         boot_id, sent_at, daemon = self._registered.get(offer.instance, ("", 0, None))
         if boot_id == offer.boot_id and message.sent_at <= sent_at:
             return
         known = cluster.names.get(offer.instance)
         same_daemon = daemon and (daemon, boot_id) == (message.daemon, offer.boot_id)
         if known and not same_daemon and self._peers.get(known) != peer and self._is_there(known):
-            # A daemon closes one connection before it opens the next. So if the first one still
-            # answers, there are two daemons. Workers of every release answer this question.
-            self._rivals[peer] = rival = _Rival(peer, message, known, random.getrandbits(62) + 1)
-            self._send(known, ReadHistory(known, (), 0, 1), rival.ref)
+            # A daemon closes one connection before it opens the next. So if the old connection
+            # still answers, there are two daemons. Workers of every release answer ReadHistory.
+            ref = random.getrandbits(62) + 1
+            self._conflicts[peer] = _Conflict(peer, message, known, ref)
+            self._send(known, ReadHistory(known, (), 0, 1), ref)
             return
         for name in filter(None, [offer.name, worker_identity.predecessor(cluster, offer)]):
-            self._send(name, Ping())  # finds out whether that name's last holder is still there
+            self._send(name, Ping())  # tests whether the last worker of that name is connected
         if peer in self._names:
             self._hang_up(self._names[peer])
         if not cluster.read_only:
@@ -122,42 +123,41 @@ class WorkerConnections:
         self._registered[offer.instance] = offer.boot_id, message.sent_at, message.daemon
         self._hang_up(worker.name)
         self._peers[worker.name], self._names[peer] = peer, worker.name
-        welcome = control.Welcome(
-            worker.name, cluster.config.worker_timeout_s, message.sent_at, self._pace_s()
-        )
+        timeout_s = cluster.config.worker_timeout_s
+        welcome = control.Welcome(worker.name, timeout_s, message.sent_at, self._interval_s())
         self._welcomes.append((worker.name, welcome))
 
     def _is_there(self, worker_name: str) -> bool:
         worker = self._cluster.workers.get(worker_name)
-        return bool(
-            worker and worker.state is WorkerState.ALIVE and self._send(worker_name, Ping())
-        )
+        alive = worker is not None and worker.state is WorkerState.ALIVE
+        return alive and self._send(worker_name, Ping())
 
-    def _refuse_rival(self, worker: Worker, ref: int) -> None:
-        for rival in [r for r in self._rivals.values() if (r.worker, r.ref) == (worker.name, ref)]:
-            del self._rivals[rival.peer]
+    def _refuse_duplicate(self, worker: Worker, ref: int) -> None:
+        answered = [c for c in self._conflicts.values() if (c.worker, c.ref) == (worker.name, ref)]
+        for conflict in answered:
+            del self._conflicts[conflict.peer]
             why = (
                 f"worker {worker.name} is running at {worker.offer.host}, and the daemon at "
-                f"{rival.message.offer.host} has a copy of its work folder"
+                f"{conflict.message.offer.host} has a copy of its work folder"
             )
             self._cluster.note(f"{why}, so that daemon is refused", warning=True)
             error = DuplicateWorker(f"{why}. Give the copy another --work-dir")
-            self._outbox.reply(rival.peer, 0, Refusal.of(error))
+            self._outbox.reply(conflict.peer, 0, Refusal.of(error))
 
-    def _admit_rivals(self) -> None:
-        """Those whose worker's earlier connection has turned out to be dead."""
-        for rival in list(self._rivals.values()):
-            if self._wire.send(rival.peer.route, Ping()) is Sent.GONE:
-                del self._rivals[rival.peer]
-            elif not self._is_there(rival.worker) and self._keyring.identify(rival.peer.key):
-                del self._rivals[rival.peer]
+    def _retry_conflicts(self) -> None:
+        """Accepts each held registration whose worker's old connection has proved to be dead."""
+        for conflict in list(self._conflicts.values()):
+            if self._wire.send(conflict.peer.route, Ping()) is Sent.GONE:
+                del self._conflicts[conflict.peer]
+            elif not self._is_there(conflict.worker) and self._keyring.identify(conflict.peer.key):
+                del self._conflicts[conflict.peer]
                 try:
-                    self._register(rival.peer, rival.message)
+                    self._register(conflict.peer, conflict.message)
                 except GpuyardError as error:
-                    self._outbox.reply(rival.peer, 0, Refusal.of(error))
+                    self._outbox.reply(conflict.peer, 0, Refusal.of(error))
 
     def dispatch(self, effects: Effects) -> None:
-        """Call once the effects are on disk."""
+        """Sends welcomes, orders and relayed requests. The effects must already be on disk."""
         welcomes, self._welcomes = self._welcomes, []
         for name, welcome in welcomes:
             self._send(name, welcome)
@@ -206,21 +206,19 @@ class WorkerConnections:
         return self._send(order.worker, launch)
 
     def tick(self) -> None:
-        overdue = self._cluster.now - max(control.BEAT_S, self._pace_s()) - 1
+        overdue = self._cluster.now - max(control.BEAT_S, self._interval_s()) - 1
         for worker in self._cluster.workers.values():
             if worker.heard_at < overdue and worker.state is WorkerState.ALIVE:
-                self._send(worker.name, Ping())  # so that one that has died stops showing as alive
-        self._admit_rivals()
-        workers = {name: self._cluster.workers.get(name) for name in self.relays.workers()}
-        dead = {
-            name
-            for name, worker in workers.items()
-            if not worker or worker.state is WorkerState.DEAD
-        }
-        self.relays.expire(self._cluster.now, dead)
+                self._send(worker.name, Ping())  # A failed send marks the worker as disconnected.
+        self._retry_conflicts()
+        self.relays.expire(self._cluster.now, self._is_dead)
 
-    def dismiss(self) -> None:
-        for peer in (*self._names, *self._rivals):
+    def _is_dead(self, worker_name: str) -> bool:
+        worker = self._cluster.workers.get(worker_name)
+        return not worker or worker.state is WorkerState.DEAD
+
+    def resync_all(self) -> None:
+        for peer in (*self._names, *self._conflicts):
             self._outbox.reply(peer, 0, control.Resync())
 
     def evict_revoked(self, refusal: Refusal) -> None:
@@ -237,7 +235,7 @@ class WorkerConnections:
         return False
 
     def _lost(self, worker_name: str) -> None:
-        """Whatever it missed is made good when it registers again."""
+        """Drops the connection. The worker is sent the orders it missed when it registers again."""
         self._hang_up(worker_name)
         if worker := self._cluster.workers.get(worker_name):
             workers.disconnected(self._cluster, worker)

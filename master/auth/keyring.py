@@ -1,4 +1,4 @@
-"""Who holds which key. Checked on every message, so a revoked token fails on its next one."""
+"""Maps keys to identities. Every message is checked here, so revoking a token acts at once."""
 
 import hashlib
 import hmac
@@ -18,9 +18,9 @@ from ..core.records import AppRecord
 class Identity(NamedTuple):
     role: Role
     user: str  # empty for a worker
-    app: int | None = None  # a container's
-    root: bool = False  # the master's own token, where the master runs as root
-    token: str | None = None  # the id of this token; for a container, of the one that it came from
+    app: int | None = None  # for a container, the id of its application
+    root: bool = False  # true for the master's own token, if the master runs as root
+    token: str | None = None  # the token's id; for a container, the id of its submitter's token
 
 
 class Keyring:
@@ -30,10 +30,9 @@ class Keyring:
         self._stock: dict[str, Identity] = {}
         self.stock_token: Token | None = None  # for HTTP clients that cannot send one
         if stock_user:
-            self.stock_token = Token(
-                self.server.public, KeyPair(self._derive(f"stock {stock_user}"))
-            )
-            self._stock[self.stock_token.holder.public_text] = Identity(Role.USER, stock_user)
+            keys = KeyPair(self._derive(f"stock {stock_user}"))
+            self.stock_token = Token(self.server.public, keys)
+            self._stock[keys.public_text] = Identity(Role.USER, stock_user)
         self.reset({})
 
     def reset(self, tokens: dict[str, TokenView]) -> None:
@@ -76,7 +75,7 @@ class Keyring:
         return self.tokens[key]
 
     def revoke(self, which: str, now: float) -> list[TokenView]:
-        """A token by its id, or all that were made for a user."""
+        """Revokes the token whose id is `which`, or all tokens created for the user so named."""
         keys = [k for k, t in self.tokens.items() if which in (t.id, None if t.local else t.user)]
         if not keys:
             raise GpuyardError(f"no token has the id or user {which!r}; see `gpuyard token list`")
@@ -87,23 +86,20 @@ class Keyring:
         return [self.tokens[key] for key in keys]
 
     def local_token(self, role: Role, user: str | None, now: float) -> Token:
-        """The same at every start, until it is revoked."""
-        candidates = (KeyPair(self._derive(f"local {role} {user} {n}")) for n in itertools.count())
-        keys = next(
-            pair
-            for pair in candidates
-            if not self.add(pair.public_text, role, user, now, local=True).revoked_at
-        )
+        """The token for the master's own machine. It is the same at every start, until revoked."""
+        for serial in itertools.count():
+            keys = KeyPair(self._derive(f"local {role} {user} {serial}"))
+            if not self.add(keys.public_text, role, user, now, local=True).revoked_at:
+                break
         return Token(self.server.public, keys)
 
     def app_token(self, app: AppRecord) -> Token:
-        """What an application's containers act with. Derived, so it is never stored."""
+        """The token of an application's containers. It is derived from the secret, never stored."""
         if app.id not in self._app_tokens:
             keys = KeyPair(self._derive(f"application {app.id}"))
             self._app_tokens[app.id] = Token(self.server.public, keys)
-            self._derived[keys.public_text] = Identity(
-                Role.CONTAINER, app.user, app.id, token=app.token
-            )
+            who = Identity(Role.CONTAINER, app.user, app.id, token=app.token)
+            self._derived[keys.public_text] = who
         return self._app_tokens[app.id]
 
     def drop_app_token(self, app_id: int) -> None:
@@ -111,5 +107,5 @@ class Keyring:
             del self._derived[token.holder.public_text]
 
     def tag(self, container_id: str) -> int:
-        """Marks a container's processes. The master picks it, so nobody can claim another's."""
+        """The number that marks a container's processes. The master picks it, so no user can."""
         return int.from_bytes(self._derive(f"tag {container_id}")[:7]) | 1 << 56

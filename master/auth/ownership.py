@@ -1,4 +1,4 @@
-"""Who may act on which application. `roles` says only who may send which kind of message."""
+"""Checks who may act on which application. `roles` checks only the type of the message."""
 
 from gpuyard.model.errors import Forbidden
 from gpuyard.model.states import Role
@@ -22,7 +22,7 @@ def check_owner(keyring: Keyring, who: Identity, app: AppRecord, verb: str) -> N
 
 
 def check_may_enter(who: Identity, app: AppRecord) -> None:
-    """For whatever reads an application's environment or runs a program as part of it."""
+    """Guards each request that reads an application's environment or runs a program inside it."""
     if who.app is not None and not _is_own_work(who, app):
         raise Forbidden(
             f"this token belongs to application {who.app}, which may not enter application "
@@ -35,7 +35,7 @@ def check_may_enter(who: Identity, app: AppRecord) -> None:
 
 
 def check_not_revoked(keyring: Keyring, who: Identity, verb: str) -> None:
-    """A job runs on when its owner's token is revoked, but it cannot stand in for that token."""
+    """A job keeps running when its submitter's token is revoked, but loses that token's rights."""
     if who.app is not None and keyring.origin_is_revoked(who):
         raise Forbidden(
             f"application {who.app} was submitted with a token of {who.user} that has been "

@@ -1,4 +1,4 @@
-"""Which roles may send which message. A message that is not listed here is refused to everyone."""
+"""Lists the roles that may send each message. A message that is not listed is always refused."""
 
 from typing import get_args
 

@@ -1,7 +1,7 @@
-"""How much of a cluster's GPU is allocated when pods arrive and never leave.
+"""Measures how much of a cluster's GPU capacity is allocated when pods arrive and never leave.
 
-This is the protocol of Weng et al., "Beware of Fragmentation", USENIX ATC 2023: the shuffled list
-is topped up from itself, or thinned, to 130% of capacity, and a pod that fits nowhere is dropped.
+The method is that of Weng et al., "Beware of Fragmentation", USENIX ATC 2023. Pods are shuffled,
+then repeated or removed at random to total 130% of capacity. A pod that fits nowhere is dropped.
 """
 
 import random
@@ -30,15 +30,10 @@ class Machine(NamedTuple):
 
 
 def read_machines(path: str) -> list[Machine]:
-    machines = [
-        Machine(
-            row.count("cpu_milli"),
-            row.count("memory_mib"),
-            row.count("gpu", 4096),
-            row.text("model"),
-        )
-        for row in read_rows(path, "cpu_milli", "memory_mib", "gpu", "model")
-    ]
+    machines = []
+    for row in read_rows(path, "cpu_milli", "memory_mib", "gpu", "model"):
+        millicores, memory_mib = row.count("cpu_milli"), row.count("memory_mib")
+        machines.append(Machine(millicores, memory_mib, row.count("gpu", 4096), row.text("model")))
     if not any(machine.gpus for machine in machines):
         raise BadInput(f"{path} lists no GPU")
     return machines
@@ -53,9 +48,8 @@ def read_pods(path: str) -> list[Ask]:
         amount = cards * milli * WHOLE // 1000
         models = sorted({name.strip() for name in row.text("gpu_spec").split("|")} - {""})
         size = max(1, row.count("cpu_milli")), row.count("memory_mib")
-        pods.append(
-            Ask(*size, ((GPU, amount),), gpu_models=tuple(models)) if amount else Ask(*size)
-        )
+        ask = Ask(*size, ((GPU, amount),), gpu_models=tuple(models)) if amount else Ask(*size)
+        pods.append(ask)
     if not any(pod.gpus for pod in pods):
         raise BadInput(f"{path} has no pod that asks for a GPU")
     return pods
@@ -77,7 +71,7 @@ def arrivals(pods: list[Ask], capacity: int, rng: random.Random) -> list[Ask]:
 
 
 def replay(machines: list[Machine], pods: list[Ask], seed: int) -> list[float]:
-    """The percentage allocated at each of `LOADS`: its mean while arrivals round to that load."""
+    """For each of `LOADS`, the mean percentage allocated while the demand rounds to that load."""
     rng, simulated = random.Random(seed), SimulatedCluster()
     for number, machine in enumerate(rng.sample(machines, len(machines))):
         simulated.add_worker(f"node-{number}", *machine)
@@ -92,5 +86,5 @@ def replay(machines: list[Machine], pods: list[Ask], seed: int) -> list[float]:
             apps.kill(simulated.cluster, app, "trace")
         arrived += pod.gpus
         readings.setdefault(round(100 * arrived / capacity), []).append(100 * placed / capacity)
-    # On a small cluster one pod can step over a load, and the reading before it stands.
+    # On a small cluster one pod can skip past a load. The previous reading is used in that case.
     return [statistics.fmean(readings[max(at for at in readings if at <= load)]) for load in LOADS]

@@ -1,4 +1,4 @@
-"""How long jobs take, from submission to end, on nodes of eight GPUs.
+"""Measures how long a trace's jobs take, from submission to end, on workers with eight GPUs each.
 
 The scheduler is told each job's user and size, and never its run time.
 """
@@ -16,7 +16,7 @@ from gpuyard.model.units import CORE, WHOLE
 from .simulated_cluster import SimulatedCluster
 from .trace_csv import read_rows
 
-NODE_GPUS = 8
+WORKER_GPUS = 8
 
 
 class Job(NamedTuple):
@@ -31,13 +31,11 @@ def read_jobs(path: str, nodes: int, vc: str | None) -> list[Job]:
     for row in read_rows(path, "submit_s", "gpus", "duration_s", *(["vc"] if vc else [])):
         clusters.add(row.text("vc"))
         if vc is None or row.text("vc").lower() == vc.strip().lower():
-            if (gpus := row.count("gpus")) > nodes * NODE_GPUS:
-                raise BadInput(
-                    f"{row.where}: {gpus} GPUs take --nodes {math.ceil(gpus / NODE_GPUS)}"
-                )
-            jobs.append(
-                Job(row.number("submit_s"), row.text("user"), gpus, row.number("duration_s"))
-            )
+            if (gpus := row.count("gpus")) > nodes * WORKER_GPUS:
+                needed = math.ceil(gpus / WORKER_GPUS)
+                raise BadInput(f"{row.where}: {gpus} GPUs take --nodes {needed}")
+            job = Job(row.number("submit_s"), row.text("user"), gpus, row.number("duration_s"))
+            jobs.append(job)
     if not jobs:
         listed = f" in {vc}; it has {', '.join(sorted(clusters)[:20])}" if vc and clusters else ""
         raise BadInput(f"{path} has no job{listed}")
@@ -47,7 +45,7 @@ def read_jobs(path: str, nodes: int, vc: str | None) -> list[Job]:
 def replay(jobs: list[Job], nodes: int) -> dict[str, float]:
     simulated = SimulatedCluster()
     for number in range(nodes):
-        simulated.add_worker(f"node-{number}", 8 * NODE_GPUS * CORE, 1 << 20, NODE_GPUS, "")
+        simulated.add_worker(f"node-{number}", 8 * WORKER_GPUS * CORE, 1 << 20, WORKER_GPUS, "")
     coming = list(reversed(jobs))
     submitted: dict[int, Job] = {}
     ends: list[tuple[float, int]] = []
@@ -59,8 +57,8 @@ def replay(jobs: list[Job], nodes: int) -> dict[str, float]:
             simulated.finish(simulated.cluster.apps[heapq.heappop(ends)[1]])
         while coming and coming[-1].submit_s <= now:
             job = coming.pop()
-            width = max(1, math.ceil(job.gpus / NODE_GPUS))
-            each = math.ceil(job.gpus / width)  # the ranks of a gang are alike
+            width = max(1, math.ceil(job.gpus / WORKER_GPUS))
+            each = math.ceil(job.gpus / width)  # Every rank of a multi-node job asks for the same.
             ask = Ask(max(1, each) * CORE, 0, ((GPU, each * WHOLE),) if each else ())
             submitted[simulated.submit(job.user, ask, width).id] = job
         for app in simulated.settle():

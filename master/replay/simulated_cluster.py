@@ -1,4 +1,4 @@
-"""The core on a fake clock, with workers that start whatever they are told to and nothing more."""
+"""Runs the core on a fake clock, with simulated workers that start every container at once."""
 
 from gpuyard.model.devices import GPU, Device
 from gpuyard.model.settings import Settings
@@ -20,11 +20,9 @@ class SimulatedCluster:
         never_silent = Settings({"spark.worker.timeout": "36500d"})
         self.cluster = state.Cluster(Config.of(never_silent), {}, wall=0)
 
-    def add_worker(
-        self, name: str, millicores: int, memory_mib: int, gpus: int, model: str
-    ) -> None:
+    def add_worker(self, name: str, millicores: int, mib: int, gpus: int, model: str) -> None:
         devices = {GPU: tuple(Device(str(n), model=model) for n in range(gpus))}
-        offer = Offer(name, name, "", name, name, millicores, memory_mib, devices)
+        offer = Offer(name, name, "", name, name, millicores, mib, devices)
         workers.register(self.cluster, offer, [], {})
 
     def submit(self, user: str, ask: Ask, nodes: int = 1) -> state.App:

@@ -1,4 +1,4 @@
-"""Copies a store, as of one moment, to an empty one of either kind."""
+"""Copies a snapshot of a store into an empty store. Each may be SQLite or PostgreSQL."""
 
 import time
 from contextlib import closing
@@ -10,7 +10,7 @@ from .store import Store
 
 PAGE_ROWS = 5000
 SKIPPED_IDS = 1_000_000
-"""The source may go on giving out ids, which one started from the copy must not repeat."""
+"""The copy skips this many application ids, because the source may go on giving out new ones."""
 
 _KEYS = {
     "apps": "id",
@@ -30,9 +30,9 @@ _KEYS = {
 def copy(source: str, target: str, move: bool = False, salvage: bool = False) -> tuple[int, bool]:
     """Returns the number of applications, and whether a master was using the source.
 
-    What has moved cannot be started again, since two masters with one key would both be obeyed.
+    After a move, no master starts on the source: workers would obey two masters with the same key.
     """
-    if move:  # opening it to write would make an empty store of a mistyped name
+    if move:  # Check that the source exists, since opening it for writing would create it.
         Store(source, read_only=True).close()
     with closing(Store(source, not move, salvage)) as old, closing(Store(target)) as new:
         old.check_usable()
@@ -64,7 +64,7 @@ def copy(source: str, target: str, move: bool = False, salvage: bool = False) ->
 
 
 def _copy_table(old: Store, new: Store, table: str, key: str) -> None:
-    """A table's key is its first columns."""
+    """Copies a table page by page. `key` must name the table's first columns."""
     marks, order = ", ".join("?" * len(key.split())), f"ORDER BY {key} LIMIT {PAGE_ROWS}"
     page = old.db.rows(f"SELECT * FROM {table} {order}")
     while page:

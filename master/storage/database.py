@@ -1,4 +1,4 @@
-"""What the store needs of a database. Statements are written once, in what both dialects share."""
+"""Defines what the store needs from a database. All SQL must suit both SQLite and PostgreSQL."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -9,7 +9,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 
 Row = Sequence[Any]
 Batch = Sequence[tuple[str, Sequence[Row]]]
-"""Statements, each with the rows to run it for."""
+"""A list of SQL statements, each with the rows of values to execute it with."""
 
 
 class StoreError(GpuyardError):
@@ -17,10 +17,10 @@ class StoreError(GpuyardError):
 
 
 class BlobStore(Protocol):
-    """Shipped files, by their owner and their hash."""
+    """Holds the contents of uploaded files, by owner and hash."""
 
     def size(self, user: str, digest: str) -> int | None:
-        """Of a whole one, which counts as used now."""
+        """Returns a file's size, or None unless it is complete. The file is marked as just used."""
 
     def write(self, user: str, digest: str, offset: int, data: bytes, last: bool) -> None: ...
 
@@ -29,42 +29,42 @@ class BlobStore(Protocol):
     def remove(self, user: str, digest: str) -> None: ...
 
     def listing(self) -> Iterator[tuple[str, str, int | None, float]]:
-        """Owner, hash, size (None for a part of one), and when it was last used."""
+        """Yields each file's owner, hash, size (None if incomplete) and time of last use."""
 
     def free_bytes(self) -> int | None: ...
 
 
 class Database(Protocol):
-    name: str  # safe to show
+    name: str  # contains no password, so messages may show it
     blobs: BlobStore
 
     @property
     def in_use(self) -> bool:
-        """By some other master."""
+        """Whether another master is using this database."""
 
     def rows(self, query: str, *values: object) -> list[Row]: ...
 
     def write(self, batch: Batch) -> None:
-        """All or nothing, and on disk when it returns."""
+        """Writes the whole batch or none of it. The batch is on disk when this returns."""
 
     def version(self) -> int: ...
 
     def migrate(self, script: str, version: int) -> None: ...
 
     def snapshot(self) -> AbstractContextManager[object]:
-        """Reads inside see one moment."""
+        """Returns a context in which all reads see the database as of one moment."""
 
     def scrub(self) -> bool:
-        """Overwrites what has been deleted. False if it has to be tried again."""
+        """Overwrites deleted data. Returns False if the caller should try again later."""
 
     def leave_untouched(self) -> None:
-        """Damage has been found, so closing must change no byte of what is left."""
+        """Notes that the database is damaged, so that closing it changes none of its files."""
 
     def lead(self, url: str) -> bool:
-        """Whether this master may act now. The first call enters it in the election."""
+        """Returns whether this master leads now. The first call joins the election."""
 
-    def standing(self) -> str:
-        """Why it may not."""
+    def standby_reason(self) -> str:
+        """Says why this master does not lead."""
 
     def masters(self) -> list[str]: ...
 

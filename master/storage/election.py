@@ -1,11 +1,12 @@
-"""Which master leads. PostgreSQL's row locks decide; there is no protocol between masters.
+"""Elects the leading master through one row in PostgreSQL. Masters never talk to each other.
 
-One row names the leader's term and counts its beats. A standby that sees the count stand still for
-`TAKEOVER_S` replaces the term. The leader stops answering `TRUSTED_S` after its last beat began,
-which is sooner, so two never lead at once. Each measures on its own steady clock.
+The row holds the leader's term (a random id) and a count of its heartbeats. A standby that sees no
+new heartbeat for `TAKEOVER_S` writes a term of its own. The leader stops answering sooner than
+that, `TRUSTED_S` after its last heartbeat began, so two masters never lead at once. Each master
+measures these times on its own monotonic clock.
 
-Every write locks that row against a change of term first (`FENCE`). So a leader that was frozen
-and wakes up commits nothing, whatever it believes.
+Every write first checks the term and locks it against change (`FENCE`). A frozen leader that wakes
+up after a takeover therefore commits nothing.
 """
 
 import os
@@ -21,8 +22,9 @@ from .database import Row
 BEAT_S = 0.25
 TRUSTED_S = 3.0
 TAKEOVER_S = 4.0
-WEDGED_S = 120.0
-"""A thread beats, so that a long recovery loses no term. It stops for a loop that hangs."""
+HUNG_S = 120.0
+"""A thread sends the heartbeats, so that a long recovery does not cost the leader its term. The
+thread stops sending them once the master's main loop has hung for this long."""
 
 FENCE = "SELECT FROM leader WHERE term = %s FOR KEY SHARE"
 _RESIGNED = -1
@@ -37,12 +39,12 @@ def _now() -> float:
 
 class Election:
     def __init__(self, connect: Callable[[str], Connection], url: str) -> None:
-        self.standing, self.masters = "it is starting", [url]
+        self.standby_reason, self.masters = "it is starting", [url]
         self._connect, self._url = connect, url
-        self._term: str | None = None  # that the row may hold
+        self._term: str | None = None  # this master's term, which the row may still hold
         self._trusted_until = 0.0
         self._resigned: str | None = None
-        self._asked_at = self._still_since = _now()
+        self._asked_at = self._unchanged_since = _now()
         self._seen: Row = ()
         self._leaving, self._begun = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -50,7 +52,7 @@ class Election:
         self._begun.wait(TRUSTED_S)
 
     def term(self) -> str | None:
-        """This master's, while it can be sure of it."""
+        """Returns this master's term, or None unless the master is certain that it still leads."""
         self._asked_at, term = _now(), self._term
         return term if term != self._resigned and _now() < self._trusted_until else None
 
@@ -69,7 +71,8 @@ class Election:
                     db.execute(f"SET statement_timeout = {round(TRUSTED_S * 1000)}")
                     self._take_part(db)
             except psycopg.Error as error:
-                self.standing = f"it cannot use its database: {str(error).partition(chr(10))[0]}"
+                first_line = str(error).partition("\n")[0]
+                self.standby_reason = f"it cannot use its database: {first_line}"
                 self._leaving.wait(BEAT_S)
 
     def _take_part(self, db: Connection) -> None:
@@ -81,7 +84,7 @@ class Election:
                 listed_at = _now()
             if self._term:
                 self._beat(db)
-            if not (self._term or leaving or _now() > self._asked_at + WEDGED_S):
+            if not (self._term or leaving or _now() > self._asked_at + HUNG_S):
                 self._watch(db)
             self._begun.set()
             self._leaving.wait(BEAT_S)
@@ -91,35 +94,32 @@ class Election:
         db.execute(here, [self._url])
         db.execute("DELETE FROM masters WHERE seen < now() - interval '1 day'")
         live = "seen > now() - interval '1 minute'"
-        self.masters = [
-            url for (url,) in db.execute(f"SELECT url FROM masters ORDER BY {live} DESC, url")
-        ]
+        rows = db.execute(f"SELECT url FROM masters ORDER BY {live} DESC, url")
+        self.masters = [url for (url,) in rows]
 
     def _beat(self, db: Connection) -> None:
         began, term = _now(), self._term
-        over = term == self._resigned or began > min(self._trusted_until, self._asked_at + WEDGED_S)
+        over = term == self._resigned or began > min(self._trusted_until, self._asked_at + HUNG_S)
         if over:
             self._resigned = term
         beat = _RESIGNED if over else "beat + 1"
-        if (
-            db.execute(f"UPDATE leader SET beat = {beat} WHERE term = %s", [term]).rowcount
-            and not over
-        ):
+        updated = db.execute(f"UPDATE leader SET beat = {beat} WHERE term = %s", [term]).rowcount
+        if updated and not over:
             self._trusted_until = began + TRUSTED_S
         else:
             self._term = None
 
     def _watch(self, db: Connection) -> None:
         term, url, beat = row = db.execute("SELECT term, url, beat FROM leader").fetchall()[0]
-        self.standing = f"it stands by, and {url} leads" if beat != _RESIGNED else "it is starting"
+        leads = f"it stands by, and {url} leads"
+        self.standby_reason = "it is starting" if beat == _RESIGNED else leads
         if row != self._seen:
-            self._seen, self._still_since = row, _now()
-        if beat != _RESIGNED and _now() < self._still_since + TAKEOVER_S:
+            self._seen, self._unchanged_since = row, _now()
+        if beat != _RESIGNED and _now() < self._unchanged_since + TAKEOVER_S:
             return
-        with suppress(psycopg.errors.InsufficientPrivilege):  # it may be frozen with the row locked
-            end = (
-                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
-            )
+        # Disconnect the old leader, which may be frozen while it holds the row's lock.
+        end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s"
+        with suppress(psycopg.errors.InsufficientPrivilege):
             db.execute(end, [term or None])
         mine, began = f"gpuyard {os.urandom(8).hex()}", _now()
         take = "UPDATE leader SET term = %s, url = %s, beat = 0 WHERE term = %s AND beat = %s"

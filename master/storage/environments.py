@@ -1,6 +1,7 @@
-"""Each distinct environment is kept once, in memory and on disk, while a live application has it.
+"""Keeps one copy of each distinct set of environment variables that live applications use.
 
-It is most of a spec, and a sweep of a hundred thousand jobs sends the same one with each.
+The variables make up most of a spec, and a sweep of 100,000 jobs sends the same ones with each job.
+Memory and the store both hold the single copy.
 """
 
 import functools
@@ -27,28 +28,28 @@ def _digests(joined: bytes) -> list[bytes]:
 
 @functools.lru_cache(maxsize=1000)
 def _shared(inherited: Inherited | None) -> Inherited | None:
-    """The first one seen that equals this one, so that a sweep's jobs hold only that."""
+    """Returns the first equal value that was seen, so that the jobs of a sweep share one object."""
     return inherited
 
 
 class Environments:
     def __init__(self, stored: dict[bytes, Env] | None = None) -> None:
         self._known = stored or {}
-        self._users: Counter[bytes] = Counter()
+        self._ref_counts: Counter[bytes] = Counter()
         self._of_app: dict[int, bytes] = {}
         self._new: list[tuple[bytes, bytes]] = []
         self._released: set[bytes] = set()
         self._last = _EMPTY
 
     def split(self, app_id: int, spec: AppSpec) -> tuple[AppSpec, bytes]:
-        """The spec to store, and its environments' digests. `spec` is made to share them."""
+        """Returns the spec without environments, and their digests. `spec` gets shared copies."""
 
         def bare(group: GroupSpec) -> GroupSpec:
             return replace(group, program=group.program and replace(group.program, env={}))
 
         joined = b"".join(self._digest(program.env) for program in _programs(spec))
         for digest in _digests(self._of_app.pop(app_id, b"")):
-            self._users[digest] -= 1
+            self._ref_counts[digest] -= 1
             self._released.add(digest)
         if not joined.strip(b"\0"):
             return spec, b""
@@ -59,7 +60,7 @@ class Environments:
     def join(self, app_id: int, spec: AppSpec, joined: bytes) -> AppSpec:
         for program, digest in zip(_programs(spec), _digests(joined), strict=False):
             self._of_app[app_id] = joined
-            self._users[digest] += 1
+            self._ref_counts[digest] += 1
             force_setattr(program, "inherited", _shared(program.inherited))
             if digest != _EMPTY:
                 force_setattr(program, "env", self._known[digest])
@@ -75,9 +76,9 @@ class Environments:
         return self._last if env else _EMPTY
 
     def take_changes(self) -> tuple[list[tuple[bytes, bytes]], list[tuple[bytes]]]:
-        """Rows to insert, and rows to delete."""
-        unused = [(digest,) for digest in self._released - {_EMPTY} if not self._users[digest]]
+        """Returns the rows to insert into the `environments` table, and the rows to delete."""
+        unused = [(digest,) for digest in self._released - {_EMPTY} if not self._ref_counts[digest]]
         for (digest,) in unused:
-            del self._known[digest], self._users[digest]
+            del self._known[digest], self._ref_counts[digest]
         new, self._new, self._released = self._new, [], set()
         return new, unused

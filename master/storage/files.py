@@ -1,4 +1,4 @@
-"""Shipped files, by content hash. Each user's are apart, so knowing a hash reveals nothing."""
+"""Receives uploaded files. Each user's are stored apart, so knowing a hash reveals nothing."""
 
 import hashlib
 from contextlib import suppress
@@ -14,8 +14,8 @@ from gpuyard.wire.messages.requests import PutFile
 from .database import BlobStore, StoreError
 
 RESERVE_BYTES = 256 << 20
-"""Uploads stop short of the space that the store needs."""
-MAX_UNDER_WAY = 1000
+"""Uploads must leave this much disk space free for the database."""
+MAX_PARTIAL_UPLOADS = 1000
 
 
 class Files:
@@ -24,12 +24,12 @@ class Files:
         self._partial: dict[tuple[str, str], tuple[int, hashlib._Hash]] = {}
 
     def put(self, user: str, piece: PutFile) -> FileStatus:
-        """Takes the piece if it is the next one. Either way, says how much is here."""
+        """Stores the piece if it is the next one, and returns how much of the file has arrived."""
         name = user, piece.digest
         received, digest = self._partial.get(name) or (0, hashlib.sha256())
         if not received and self.blobs.size(*name) is not None:
             return FileStatus(piece.size, complete=True)
-        self._check_room(piece.size, received)
+        self._check_space(piece.size, received)
         if piece.offset != received or (piece.size and not piece.data):
             return FileStatus(received, complete=False)
         if len(piece.data) != min(CHUNK_BYTES, piece.size - received):
@@ -47,7 +47,9 @@ class Files:
             raise
         if total < piece.size:
             self._partial[name] = total, digest
-            if len(self._partial) > MAX_UNDER_WAY:  # the one that has been still the longest
+            if (
+                len(self._partial) > MAX_PARTIAL_UPLOADS
+            ):  # Drop the upload that has been idle longest.
                 self.remove(*next(iter(self._partial)))
         return FileStatus(total, total == piece.size)
 
@@ -55,7 +57,7 @@ class Files:
         self._partial.pop((user, digest), None)
         self.blobs.remove(user, digest)
 
-    def _check_room(self, size: int, received: int) -> None:
+    def _check_space(self, size: int, received: int) -> None:
         if size > self._limit_mib << 20:
             raise GpuyardError(
                 f"it is over the master's limit of {format_size(self._limit_mib)} "

@@ -1,4 +1,4 @@
-"""The store in PostgreSQL, which several masters share. `election` says which of them may write."""
+"""Keeps the store in PostgreSQL, shared by several masters. `election` picks the one to write."""
 
 import re
 import time
@@ -36,21 +36,21 @@ _CONNECTION: dict[str, Any] = {
 }
 
 
-class _Broken(StoreError, NotLeading):
-    """Nobody can tell whether a commit went through, so whoever asked must ask again."""
+class _LostLeadership(StoreError, NotLeading):
+    """The master cannot tell whether its commit succeeded, so the client must ask again."""
 
 
 class Postgres:
     def __init__(self, url: str) -> None:
         try:
             stated = conninfo_to_dict(url)
-        except psycopg.Error:  # its message would repeat the password
+        except psycopg.Error:  # psycopg's own message would show the password.
             raise BadInput("that is not a URL such as postgresql://USER@HOST/DATABASE") from None
         self.name = f"the database {stated.get('dbname', '')} at {stated.get('host', 'localhost')}"
         self._options: dict[str, Any] = _CONNECTION | stated
         self._election: election.Election | None = None
         self._term: str | None = None
-        self.blobs: BlobStore = _Tables(self)
+        self.blobs: BlobStore = _TableBlobs(self)
         with self._failures():
             self._db = self._connect("gpuyard")
             with self._db.transaction():
@@ -69,7 +69,7 @@ class Postgres:
             why = f"cannot use {self.name}: {str(error).partition(chr(10))[0]}"
             if self._election and self._db.closed:
                 self._election.resign()
-                raise _Broken(why) from None
+                raise _LostLeadership(why) from None
             raise StoreError(why) from None
 
     def rows(self, query: str, *values: object) -> list[Row]:
@@ -80,7 +80,7 @@ class Postgres:
         with self._failures(), self._db.transaction(), self._db.cursor() as cursor:
             if self._election and not cursor.execute(election.FENCE, [self._term]).fetchall():
                 self._election.resign()
-                raise _Broken("another master has taken over")
+                raise _LostLeadership("another master has taken over")
             with self._db.pipeline():
                 for statement, rows in batch:
                     cursor.executemany(statement.replace("?", "%s"), rows)
@@ -92,9 +92,8 @@ class Postgres:
         script = re.sub("|".join(_TYPES), lambda found: _TYPES[found[0]], script)
         raise_format = "UPDATE format SET version = %s WHERE version < %s"
         with self._failures(), self._db.transaction():
-            if self._db.execute(
-                raise_format, (version, version)
-            ).rowcount:  # else another master has
+            # If no row is updated, another master has already run this migration.
+            if self._db.execute(raise_format, (version, version)).rowcount:
                 self._db.execute(script)
 
     @contextmanager
@@ -104,7 +103,7 @@ class Postgres:
             yield
 
     def scrub(self) -> bool:
-        return True  # that is for its own vacuum
+        return True  # PostgreSQL's own vacuum removes deleted rows.
 
     def leave_untouched(self) -> None:
         pass  # Closing a connection writes nothing.
@@ -113,7 +112,7 @@ class Postgres:
         if self._election is None:
             self._election = election.Election(self._connect, url)
         term, before = self._election.term(), self._term
-        if before is not None:  # between two terms the master must be seen to have stopped
+        if before is not None:  # Return False once between terms, so the caller drops its Leader.
             self._term = term if term == before else None
         elif term is not None:
             try:
@@ -123,8 +122,8 @@ class Postgres:
                 self._election.resign()
         return self._term is not None
 
-    def standing(self) -> str:
-        return self._election.standing if self._election else "it is starting"
+    def standby_reason(self) -> str:
+        return self._election.standby_reason if self._election else "it is starting"
 
     def masters(self) -> list[str]:
         return self._election.masters if self._election else []
@@ -139,7 +138,7 @@ class Postgres:
         self._db.close()
 
 
-class _Tables:
+class _TableBlobs:
     def __init__(self, db: Postgres) -> None:
         self._db = db
 
@@ -156,9 +155,8 @@ class _Tables:
         file = upsert("files", "owner, digest", "size, used")
         chunk = upsert("chunks", "owner, digest, start", "data")
         size = offset + len(data) if last else None
-        self._db.write(
-            [(file, [(user, digest, size, time.time())]), (chunk, [(user, digest, offset, data)])]
-        )
+        file_row, chunk_row = (user, digest, size, time.time()), (user, digest, offset, data)
+        self._db.write([(file, [file_row]), (chunk, [chunk_row])])
 
     def read(self, user: str, digest: str, offset: int) -> bytes:
         query = "SELECT data FROM chunks WHERE owner = ? AND digest = ? AND start = ?"

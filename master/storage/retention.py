@@ -1,4 +1,4 @@
-"""Deletes old history and files, a little at each step so that nothing waits for it.
+"""Deletes old history and files in small steps, so that the master's loop is never held up.
 
 The newest application and the newest reserved id are always kept, since ids must never repeat.
 """
@@ -12,20 +12,17 @@ from ..core.state import Cluster
 from .files import Files
 from .store import RESERVED_S, Store
 
-AT_ONCE = 500
+STEP_ROWS = 500
 
 
 def sweep(
     cluster: Cluster, store: Store, files: Files, settings: Settings, today: float
 ) -> Iterator[None]:
     yield from _applications(store, today - settings[keys.KEEP_HISTORY], settings[keys.KEEP_APPS])
-    before = today - settings[keys.KEEP_ACCOUNTING]
-    for table, column, oldest in (
-        ("usage", "until", before),
-        ("audit", "at", before),
-        ("reserved", "at", today - RESERVED_S),
-    ):
-        page = f"SELECT id, {column} FROM {table} ORDER BY id LIMIT {AT_ONCE}"
+    before, expired = today - settings[keys.KEEP_ACCOUNTING], today - RESERVED_S
+    cutoffs = [("usage", "until", before), ("audit", "at", before), ("reserved", "at", expired)]
+    for table, column, oldest in cutoffs:
+        page = f"SELECT id, {column} FROM {table} ORDER BY id LIMIT {STEP_ROWS}"
         while old := [(at,) for at, when in store.db.rows(page)[:-1] if when < oldest]:
             store.db.write([(f"DELETE FROM {table} WHERE id = ?", old)])
             yield
@@ -38,10 +35,10 @@ def _applications(store: Store, before: float, count: int) -> Iterator[None]:
     beyond = "SELECT ended_at FROM apps WHERE ended_at IS NOT NULL ORDER BY ended_at DESC"
     for (at,) in db.rows(f"{beyond} LIMIT 1 OFFSET ?", count) if newest > count else ():
         before = max(before, at)
-    query = f"SELECT id FROM apps WHERE ended_at <= ? AND id + 0 < ? LIMIT {AT_ONCE}"
+    query = f"SELECT id FROM apps WHERE ended_at <= ? AND id + 0 < ? LIMIT {STEP_ROWS}"
     while old := db.rows(query, before, newest):
         owned = f"SELECT app, serial FROM containers WHERE app IN ({', '.join('?' * len(old))})"
-        while runs := db.rows(f"{owned} LIMIT {4 * AT_ONCE}", *(app for (app,) in old)):
+        while runs := db.rows(f"{owned} LIMIT {4 * STEP_ROWS}", *(app for (app,) in old)):
             db.write([("DELETE FROM containers WHERE app = ? AND serial = ?", runs)])
             yield
         spent = "UPDATE reserved SET owner = '' WHERE id = ?"
@@ -54,9 +51,9 @@ def _files(cluster: Cluster, files: Files, before: float) -> Iterator[None]:
     unused = {(user, digest) for user, digest, _, at in files.blobs.listing() if at < before}
     for number, app in enumerate(list(cluster.apps.values()) if unused else ()):
         unused -= {(app.record.user, file.digest) for file in app.files()}
-        if number % (10 * AT_ONCE) == 0:
+        if number % (10 * STEP_ROWS) == 0:
             yield
-    # Asked again, since a submission in the meantime counts as a use.
+    # List the files again, because a job submitted during this sweep may have used one.
     for user, digest, _, at in list(files.blobs.listing()) if unused else ():
         if at < before and (user, digest) in unused:
             files.remove(user, digest)

@@ -1,8 +1,8 @@
-"""The store in a folder: one SQLite file, and the shipped files beside it.
+"""Keeps the store in a folder: one SQLite database, with the uploaded files beside it.
 
-SQLite takes damage in its write-ahead log for the log's end, and drops the later commits without a
-word. So commits are counted in the database, and the count is copied to the file `committed` after
-each one. A database that is behind that file has lost something that was acknowledged.
+SQLite treats damage in its write-ahead log as the end of the log, and silently drops the later
+commits. To detect that, the database counts its commits, and the count is copied to the file
+`committed` after each one. If the database's count is the lower, an acknowledged commit was lost.
 """
 
 import fcntl
@@ -24,17 +24,15 @@ from gpuyard.wire.messages.limits import CHUNK_BYTES
 from .database import Batch, BlobStore, Row, StoreError
 
 CHECKED_BYTES = 256 << 20
-"""A larger file is not read through at the start, which would keep the cluster waiting."""
+"""A database larger than this is not checked at start-up, because the cluster would wait."""
 FLUSH_BYTES = 2 << 20
-"""Flushing an upload as it goes keeps each flush, during which the master waits, short."""
+"""An upload is flushed after this many bytes. The master blocks on a flush, so each is short."""
 _COUNT_FILE = "committed"
 _COUNT_TABLE = "CREATE TABLE IF NOT EXISTS commits (id INTEGER PRIMARY KEY, count INTEGER NOT NULL)"
 _NOT_DAMAGE = ("SQLITE_FULL", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_IOERR_SHM")
-_SETTINGS = (
-    *("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"),
-    # A full batch dirties a thousand pages, which by default would spill and checkpoint each time.
-    *("cache_size=-32000", "wal_autocheckpoint=4000"),
-)
+_SETTINGS = ["journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"]
+# A full batch dirties a thousand pages, which by default would spill and checkpoint each time.
+_SETTINGS += ["cache_size=-32000", "wal_autocheckpoint=4000"]
 
 
 class SQLite:
@@ -50,11 +48,10 @@ class SQLite:
             raise GpuyardError(f"{folder} holds no master's state")
         with ExitStack() as opened:
             self._lock = _open(private_folder(folder) / mark.name, opened)
-            self.in_use = not _locked(self._lock)
+            self.in_use = not _try_lock(self._lock)
             if self.in_use and not read_only:
-                raise GpuyardError(
-                    f"another master is using {folder}. Stop it, or use another --state"
-                )
+                advice = "Stop it, or use another --state"
+                raise GpuyardError(f"another master is using {folder}. {advice}")
             if mark.stat().st_size and not (path.exists() and path.stat().st_size):
                 raise self._damaged("it is missing or empty")
             try:
@@ -62,7 +59,7 @@ class SQLite:
             except sqlite3.Error as error:
                 raise self._damaged(error) from None
             self._opened = opened.pop_all()
-        self.blobs: BlobStore = _Folder(private_folder(folder / "files"))
+        self.blobs: BlobStore = _FileBlobs(private_folder(folder / "files"))
 
     def _connect(self, opened: ExitStack, read_only: bool, salvage: bool) -> None:
         path = self._path
@@ -71,19 +68,19 @@ class SQLite:
             return
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
         with ExitStack() as inspection:
-            self._db = inspection.enter_context(_harmless_reader(path.resolve()))
+            self._db = inspection.enter_context(_isolated_reader(path.resolve()))
             self._commits = self._inspect(salvage)
             if read_only:
                 opened.push(inspection.pop_all())
                 return
-        # With no time-out, an outside writer cannot stall the master.
+        # The timeout is zero, so that another process's write lock cannot stall the master.
         self._db = opened.enter_context(closing(sqlite3.connect(path, timeout=0)))
         self._count_file = _open(path.with_name(_COUNT_FILE), opened)
         for setting in _SETTINGS:
             self._db.execute(f"PRAGMA {setting}")
 
     def _inspect(self, salvage: bool) -> int:
-        """Returns the number of commits so far."""
+        """Checks the database for damage and for lost commits. Returns the number of commits."""
         if self._path.stat().st_size < CHECKED_BYTES:
             (found,) = self._db.execute("PRAGMA quick_check(1)").fetchone()
             if found != "ok":
@@ -133,7 +130,7 @@ class SQLite:
         except sqlite3.Error as error:
             raise StoreError(f"the master cannot save to {self.name}: {error}") from None
         self._commits += 1
-        with suppress(OSError):  # It is not flushed either. A count that lags accuses nobody.
+        with suppress(OSError):  # A count that lags raises no false alarm, so it needs no flush.
             os.pwrite(self._count_file, b"%020d\n" % self._commits, 0)
 
     def version(self) -> int:
@@ -163,7 +160,7 @@ class SQLite:
     def lead(self, url: str) -> bool:
         return True
 
-    def standing(self) -> str:
+    def standby_reason(self) -> str:
         return "it leads"
 
     def masters(self) -> list[str]:
@@ -171,7 +168,7 @@ class SQLite:
 
     def close(self) -> None:
         with ExitStack() as last:
-            if self._untouched:  # The last connection to close would fold the log into the file.
+            if self._untouched:  # Keep a reader open, since the last to close would checkpoint.
                 with suppress(sqlite3.Error):
                     last.enter_context(closing(_reader(self._path))).execute("PRAGMA user_version")
             self._db.close()
@@ -189,12 +186,12 @@ def _reader(path: Path) -> sqlite3.Connection:
 
 
 @contextmanager
-def _harmless_reader(path: Path) -> Iterator[sqlite3.Connection]:
-    """Even a reader rebuilds the log's index, so it opens hard links in a folder of their own."""
+def _isolated_reader(path: Path) -> Iterator[sqlite3.Connection]:
+    """Opens the database through hard links, since even a reader rebuilds the log's index file."""
     scratch = path.with_name("inspection")
     shutil.rmtree(scratch, ignore_errors=True)
     try:
-        with suppress(OSError):  # On a full disk, only the index is given up to the reader.
+        with suppress(OSError):  # On a full disk, read in place. Only the index can change.
             scratch.mkdir(0o700)
             for file in filter(Path.exists, (path, path.with_name(f"{path.name}-wal"))):
                 os.link(file, scratch / file.name)
@@ -205,14 +202,14 @@ def _harmless_reader(path: Path) -> Iterator[sqlite3.Connection]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _locked(descriptor: int) -> bool:
+def _try_lock(descriptor: int) -> bool:
     with suppress(BlockingIOError):
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
 
 
-class _Folder:
+class _FileBlobs:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -257,12 +254,8 @@ class _Folder:
         for path in self._folder.glob("*/*"):
             with suppress(OSError):
                 found = path.stat()
-                yield (
-                    path.parent.name,
-                    path.stem,
-                    None if path.suffix else found.st_size,
-                    found.st_mtime,
-                )
+                size = None if path.suffix else found.st_size
+                yield path.parent.name, path.stem, size, found.st_mtime
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free

@@ -1,10 +1,10 @@
-"""The master's memory: written once per batch, and flushed before any reply.
+"""Saves and loads the master's state. Each batch is one write, which is on disk before any reply.
 
-Records are JSON, with columns only for what is looked up. A new field with a default needs no
-migration; anything else appends a step to `MIGRATIONS`, whose length is the format's version.
+Records are JSON, with columns only for the values that queries look up. A new field with a default
+needs no migration. Any other change adds a step to `MIGRATIONS`, whose length is the latest format.
 
-A store is raised to a later format only once it holds something that an older master would misread.
-Until then an upgrade can be undone.
+A store's format is raised only once the store holds something that an older master would misread.
+Until then, the operator can go back to the older release.
 """
 
 import functools
@@ -30,8 +30,9 @@ from .database import Batch, StoreError, open_database, upsert
 from .environments import Env, Environments
 
 T = TypeVar("T")
+Tokens = dict[str, TokenView]  # by public key
 RESERVED_S = 86400
-LOADED_AT_ONCE = 2000
+LOAD_PAGE_ROWS = 2000
 
 MIGRATIONS = [
     """
@@ -74,8 +75,7 @@ _TOKEN = upsert("tokens", "public_key", "record")
 _META = upsert("meta", "name", "value")
 _META_VALUE = "SELECT value FROM meta WHERE name = ?"
 _NEXT_ID = "(SELECT coalesce(max(id), 0) + 1 FROM {})".format
-
-
+_DELETE_META = "DELETE FROM meta WHERE name = ?"
 _decoder = functools.cache(msgspec.json.Decoder)
 
 
@@ -116,12 +116,9 @@ class Store:
         return needed
 
     def save(
-        self,
-        effects: Effects,
-        tokens: dict[str, TokenView] | None = None,
-        clock: ClockReading | None = None,
+        self, effects: Effects, tokens: Tokens | None = None, clock: ClockReading | None = None
     ) -> None:
-        """All of a batch or none of it. On return it is on disk."""
+        """Saves the whole batch or none of it. The batch is on disk when this returns."""
         if not (effects.must_be_saved or tokens or clock):
             return
         groups = (group for app_id in effects.specs for group in effects.apps[app_id].spec.groups)
@@ -133,25 +130,25 @@ class Store:
         self._features |= needed
 
     def try_writing(self) -> None:
-        """Writes about as much as a busy batch does, and leaves nothing behind."""
-        self.db.scrub()  # A write-ahead log may be all that fills the disk.
+        """Tests the store by writing about as much as a busy batch does, and deleting it again."""
+        self.db.scrub()  # The disk may be full only because of the write-ahead log.
         self.db.write([(_META, [("trial", bytes(TRIAL_BYTES))])])
-        self.db.write([("DELETE FROM meta WHERE name = ?", [("trial",)])])
+        self.db.write([(_DELETE_META, [("trial",)])])
 
     def clock(self) -> ClockReading | None:
-        return next(iter(self._rows(ClockReading, _META_VALUE, "clock")), None)
+        return self._first(ClockReading, _META_VALUE, "clock")
 
     def mark_as_copy(self, at: float) -> None:
         self.db.write([(_META, [("copied at", encode(at))])])
 
     def take_copy_mark(self) -> float | None:
-        """When this store was copied from another, if no master has led from it since."""
+        """If this store is a backup, returns when it was made. Later calls return None."""
         for at in self._rows(float, _META_VALUE, "copied at"):
-            self.db.write([("DELETE FROM meta WHERE name = ?", [("copied at",)])])
+            self.db.write([(_DELETE_META, [("copied at",)])])
             return at
         return None
 
-    def _batch(self, effects: Effects, tokens: dict[str, TokenView]) -> Batch:
+    def _batch(self, effects: Effects, tokens: Tokens) -> Batch:
         apps, specs, containers, withdrawn = [], [], [], []
         for app in effects.apps.values():
             record = app.record
@@ -166,9 +163,8 @@ class Store:
                 withdrawn.append((c.app, c.serial))
             else:
                 verdict = c.verdict and str(c.verdict.state)
-                containers.append(
-                    (c.app, c.serial, c.index, verdict, c.ended_at, c.news, encode(c))
-                )
+                row = c.app, c.serial, c.index, verdict, c.ended_at, c.news, encode(c)
+                containers.append(row)
         workers = [
             (name, encode(WorkerRecord(worker.offer, worker.state, worker.drain, worker.given_up)))
             for name, worker in effects.workers.items()
@@ -195,7 +191,7 @@ class Store:
         ]
 
     def scrub(self) -> None:
-        """Empties the write-ahead log, which holds the environments of applications now ended."""
+        """Empties the write-ahead log if it may hold the environments of ended applications."""
         self._secrets_in_log = self._secrets_in_log and not self.db.scrub()
 
     def check_usable(self) -> None:
@@ -209,7 +205,7 @@ class Store:
             )
 
     def secret(self) -> bytes:
-        """Made on first use. Every key of the cluster's own derives from it."""
+        """The secret from which the cluster derives its own keys. It is created on first use."""
         self.check_usable()
         while not (found := self.db.rows("SELECT value FROM meta WHERE name = 'secret'")):
             first = "INSERT INTO meta VALUES ('secret', ?) ON CONFLICT (name) DO NOTHING"
@@ -229,43 +225,44 @@ class Store:
     def _rows(self, kind: type[T], query: str, *values: object) -> list[T]:
         return [self._decode(row[0], kind) for row in self.db.rows(query, *values)]
 
+    def _first(self, kind: type[T], query: str, *values: object) -> T | None:
+        return next(iter(self._rows(kind, query, *values)), None)
+
     def last_id(self) -> int:
         highest = "SELECT coalesce(max(id), 0) FROM {}".format
         return max(int(self.db.rows(highest(table))[0][0]) for table in ("apps", "reserved"))
 
     def load(self) -> Stored:
-        """All that is live."""
+        """Reads the workers, the accounts, and the applications and containers that are live."""
         self._features = self._needed_features()  # A later master may have led in the meantime.
         live = "app IN (SELECT id FROM apps WHERE ended_at IS NULL) AND ended_at IS NULL"
         rows = self.db.rows("SELECT digest, record FROM environments")
         self._environments = Environments({digest: self._decode(env, Env) for digest, env in rows})
         accounts = self.db.rows("SELECT owner, record FROM accounts")
+        containers = f"SELECT record FROM containers WHERE {live} ORDER BY app, serial"
         return Stored(
             self.last_id(),
             self._rows(WorkerRecord, "SELECT record FROM workers ORDER BY name"),
             {user: self._decode(record, Account) for user, record in accounts},
             self._live_apps(),
-            self._rows(
-                Container, f"SELECT record FROM containers WHERE {live} ORDER BY app, serial"
-            ),
+            self._rows(Container, containers),
         )
 
     def _live_apps(self) -> Iterator[tuple[AppRecord, AppSpec]]:
-        query = (
-            "SELECT id, apps.record, specs.record, environments FROM apps JOIN specs ON app = id"
-        )
-        query, after = f"{query} WHERE ended_at IS NULL AND id > ? ORDER BY id LIMIT ?", 0
-        while page := self.db.rows(query, after, LOADED_AT_ONCE):
+        query = "SELECT id, apps.record, specs.record, environments FROM apps JOIN specs"
+        query += " ON app = id WHERE ended_at IS NULL AND id > ? ORDER BY id LIMIT ?"
+        after = 0
+        while page := self.db.rows(query, after, LOAD_PAGE_ROWS):
             after = page[-1][0]
             for app_id, record, spec, digests in page:
                 whole = self._environments.join(app_id, self._decode(spec, AppSpec), digests)
                 yield self._decode(record, AppRecord), whole
 
     def spec(self, app_id: int) -> AppSpec:
-        """Without its environments."""
+        """An application's spec, without its environment variables."""
         return self._rows(AppSpec, "SELECT record FROM specs WHERE app = ?", app_id)[0]
 
-    def tokens(self) -> dict[str, TokenView]:
+    def tokens(self) -> Tokens:
         rows = self.db.rows("SELECT public_key, record FROM tokens")
         return {key: self._decode(record, TokenView) for key, record in rows}
 
@@ -275,13 +272,11 @@ class Store:
 
     def reserved_for(self, app_id: int) -> str | None:
         query = "SELECT owner FROM reserved WHERE id = ? AND at > ?"
-        return next(
-            (user for (user,) in self.db.rows(query, app_id, time.time() - RESERVED_S)), None
-        )
+        rows = self.db.rows(query, app_id, time.time() - RESERVED_S)
+        return next((user for (user,) in rows), None)
 
     def app(self, app_id: int) -> AppRecord | None:
-        found = self._rows(AppRecord, "SELECT record FROM apps WHERE id = ?", app_id)
-        return found[0] if found else None
+        return self._first(AppRecord, "SELECT record FROM apps WHERE id = ?", app_id)
 
     def apps(self, ended_too: bool, after: int, limit: int) -> list[AppRecord]:
         where = "id > ?" if ended_too else "ended_at IS NULL AND id > ?"
@@ -294,7 +289,7 @@ class Store:
 
     def container(self, app_id: int, serial: int) -> Container | None:
         query = "SELECT record FROM containers WHERE app = ? AND serial = ?"
-        return next(iter(self._rows(Container, query, app_id, serial)), None)
+        return self._first(Container, query, app_id, serial)
 
     def news(self, app_id: int, seen: int, limit: int) -> list[Container]:
         query = "SELECT record FROM containers WHERE app = ? AND news > ? ORDER BY news LIMIT ?"
@@ -305,7 +300,7 @@ class Store:
         return self._rows(Container, f"{query} ORDER BY ended_at DESC LIMIT ?", app_id, limit)
 
     def containers(self, app_id: int, after: int, limit: int, index: int | None) -> list[Container]:
-        """By serial number; with `index`, only that element's."""
+        """Containers in serial order. With `index`, only that array element's are returned."""
         query, order = "SELECT record FROM containers WHERE app = ?", "ORDER BY serial LIMIT ?"
         if index is None:
             return self._rows(Container, f"{query} AND serial > ? {order}", app_id, after, limit)
@@ -323,11 +318,9 @@ class Store:
         return [index for (index,) in rows]
 
     def usage(self, since: float, until: float) -> list[tuple[str, str, float]]:
-        """Share-seconds by user and queue, of containers that have ended."""
-        end, start = (
-            "CASE WHEN until < ? THEN until ELSE ? END",
-            "CASE WHEN since > ? THEN since ELSE ? END",
-        )
+        """The GPU shares times seconds that ended containers have used, by user and queue."""
+        end = "CASE WHEN until < ? THEN until ELSE ? END"
+        start = "CASE WHEN since > ? THEN since ELSE ? END"
         query = f"SELECT owner, queue, sum(shares * ({end} - {start})) FROM usage"
         query += " WHERE until > ? AND since < ? GROUP BY owner, queue"
         rows = self.db.rows(query, until, until, since, since, since, until)

@@ -1,4 +1,4 @@
-"""Applications and the elements of arrays, as clients see them."""
+"""Builds the views that clients get of applications, services and the elements of arrays."""
 
 import itertools
 import time
@@ -6,24 +6,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from gpuyard.model import keys
+from gpuyard.model import keys, views
 from gpuyard.model.arrays import Indices
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError, NotFound
 from gpuyard.model.settings import redact_arguments
-from gpuyard.model.spec import DRIVER, EXECUTOR, REPLICA
+from gpuyard.model.spec import DRIVER, EXECUTOR, REPLICA, AppSpec
 from gpuyard.model.states import AppState, Transition, WorkerState
 from gpuyard.model.units import CORE, WHOLE, plural, ratio
-from gpuyard.model.views import (
-    AppDetails,
-    AppSummary,
-    AppView,
-    ContainerView,
-    Outline,
-    ReplicaView,
-    ServiceView,
-    WhyView,
-)
 
 from ..core.queues import fair_share
 from ..core.records import AppRecord, Container, Elements, Verdict
@@ -39,9 +29,9 @@ REASONS_BUDGET_S = 0.005
 ARGUMENTS_SHOWN, ARGUMENT_BYTES = 100, 1000
 
 
-def container_view(container: Container) -> ContainerView:
+def container_view(container: Container) -> views.ContainerView:
     outcome, allocation = container.outcome, container.allocation
-    return ContainerView(
+    return views.ContainerView(
         id=container.id,
         group=container.group,
         worker=container.worker,
@@ -73,16 +63,16 @@ def _elements_of(record: AppRecord) -> Elements | None:
 
 
 class AppViews:
-    """For one query, made after the batch has been saved."""
+    """An instance serves one query, and must be created after the batch has been saved."""
 
     def __init__(self, cluster: Cluster, store: Store) -> None:
         self._cluster, self._store = cluster, store
         self._explain = Explainer(cluster)
         self._reasons: dict[int, str | None] = {}
 
-    def summary(self, record: AppRecord, explained: bool = True) -> AppSummary:
-        """Why an application waits can take long to find, and changes when others do."""
-        return AppSummary(**self._whole(record, explained))
+    def summary(self, record: AppRecord, explained: bool = True) -> views.AppSummary:
+        """`explained` adds the reason for a wait, which is slow to find and depends on others."""
+        return views.AppSummary(**self._app_fields(record, explained))
 
     def reasons(self, app_ids: Iterable[int]) -> dict[int, str | None]:
         deadline, found = time.monotonic() + REASONS_BUDGET_S, {}
@@ -93,25 +83,22 @@ class AppViews:
                 break
         return found
 
-    def details(self, app_id: int) -> AppDetails:
+    def details(self, app_id: int) -> views.AppDetails:
         spec = self._store.spec(app_id)
         programs = (g.program for g in spec.groups if g.program and g.name != EXECUTOR)
         argv = next((program.argv for program in programs), ())
-        words = [
-            arg[:ARGUMENT_BYTES].decode(errors="backslashreplace") for arg in argv[:ARGUMENTS_SHOWN]
-        ]
-        return AppDetails(
-            redact_arguments(words) + ["…"] * (len(argv) > len(words)), spec.shown_conf
-        )
+        shown = (arg[:ARGUMENT_BYTES] for arg in argv[:ARGUMENTS_SHOWN])
+        words = [arg.decode(errors="backslashreplace") for arg in shown]
+        ellipsis = ["…"] if len(argv) > len(words) else []
+        return views.AppDetails(redact_arguments(words) + ellipsis, spec.shown_conf)
 
-    def outline(self, record: AppRecord) -> Outline:
-        spec = (
-            app.spec if (app := self._cluster.apps.get(record.id)) else self._store.spec(record.id)
-        )
+    def outline(self, record: AppRecord) -> views.Outline:
+        spec = self._spec(record)
         driven = any(group.name == DRIVER and group.program for group in spec.groups)
         command = spec.shown_conf.get(keys.MAIN_CLASS.name, spec.name) if driven else None
         asks = {group.name: group.ask for group in spec.groups}
-        return Outline(self.status(record, None, brief=True), asks, command, spec.kind, spec.tags)
+        status = self.status(record, None, brief=True)
+        return views.Outline(status, asks, command, spec.kind, spec.tags)
 
     def _overuse(self, app: App | None) -> Iterable[str]:
         for container in app.containers.values() if app else ():
@@ -123,27 +110,26 @@ class AppViews:
 
     def status(
         self, record: AppRecord, index: int | None, brief: bool = False, explained: bool = True
-    ) -> AppView:
+    ) -> views.AppView:
         app = self._cluster.apps.get(record.id)
         ending = record.verdict
         if index is None:
-            ended = []
-            if record.launched > (len(app.containers) if app else 0):
-                ended = self._store.last_ended(
-                    record.id, ENDED_SHOWN_BRIEFLY if brief else ENDED_SHOWN
-                )
-            shown = sorted(
-                [*ended, *(app.containers.values() if app else ())], key=lambda c: c.serial
-            )
-            fields, history = self._whole(record, explained), record.history
+            shown = list(app.containers.values()) if app else []
+            if record.launched > len(shown):
+                limit = ENDED_SHOWN_BRIEFLY if brief else ENDED_SHOWN
+                shown = self._store.last_ended(record.id, limit) + shown
+            shown.sort(key=lambda container: container.serial)
+            fields, history = self._app_fields(record, explained), record.history
+            launched = record.launched
         else:
             if index not in self._indices(record):
                 raise GpuyardError(f"application {record.id} has no element {index}")
             shown = self._store.runs_of(record.id, index)
-            fields, history = self._element(record, index, shown)
+            fields, history = self._element_fields(record, index, shown)
             ending = ending or (shown[-1].verdict if shown else None)
+            launched = max((container.serial for container in shown), default=0)
         fields["simulated"] = any(container.simulated for container in shown)
-        return AppView(
+        return views.AppView(
             **fields,
             history=history,
             containers=list(map(container_view, shown)),
@@ -153,24 +139,22 @@ class AppViews:
             attempt=max((progress.attempt for progress in record.groups.values()), default=1),
             tracking_url=record.tracking_url,
             service=self.service(record, fields["reason"]) if record.service else None,
-            launched=record.launched
-            if index is None
-            else max((c.serial for c in shown), default=0),
+            launched=launched,
         )
 
-    def services(self, name: str | None) -> list[ServiceView]:
+    def services(self, name: str | None) -> list[views.ServiceView]:
         live = self._cluster.services
         if name is not None and name not in live:
             raise NotFound(f"no service named {name} is running; see `gpuyard service list`")
         chosen = (live[each] for each in ([name] if name else sorted(live)))
         return [self.service(app.record, self._reason(app)) for app in chosen]
 
-    def service(self, record: AppRecord, reason: str | None = None) -> ServiceView:
+    def service(self, record: AppRecord, reason: str | None = None) -> views.ServiceView:
         app, progress = self._cluster.apps.get(record.id), record.groups[REPLICA]
         rollout = progress.rollout
         assert rollout
         replicas = [
-            ReplicaView(
+            views.ReplicaView(
                 container=c.id,
                 worker=c.worker or "",
                 host=c.host or "",
@@ -182,7 +166,7 @@ class AppViews:
             )
             for c in (app.groups[REPLICA].active.values() if app else ())
         ]
-        return ServiceView(
+        return views.ServiceView(
             name=record.name,
             id=record.id,
             user=record.user,
@@ -202,52 +186,48 @@ class AppViews:
 
     def elements(
         self, record: AppRecord, start: int, limit: int, state: AppState | None = None
-    ) -> list[AppSummary]:
-        def row(index: int) -> AppSummary:
+    ) -> list[views.AppSummary]:
+        def row(index: int) -> views.AppSummary:
             runs = self._store.runs_of(record.id, index)
-            return AppSummary(**self._element(record, index, runs)[0])
+            return views.AppSummary(**self._element_fields(record, index, runs)[0])
 
         indices, elements = self._indices(record), _elements_of(record)
         assert elements
         if state is None:
             return list(map(row, itertools.islice(indices.starting_at(start), limit)))
-        # Those that have ended are in the store, the unstarted are alike, and the rest are few.
+        # The store finds the ended elements, and all unstarted elements have the same state. The
+        # others (running, to be rerun, or killed before they ran) are checked one by one.
         app = self._cluster.apps.get(record.id)
         live = {c.index for c in app.containers.values() if c.index is not None} if app else set()
-        few = live | elements.again.keys() | elements.killed_unrun.keys()
+        others = live | elements.again.keys() | elements.killed_unrun.keys()
         ended = self._store.elements_that_ended(record.id, state, start, limit + len(live))
-        found = {index for index in ended if index not in few}
-        found |= {index for index in few if index >= start and row(index).state is state}
+        found = {index for index in ended if index not in others}
+        found |= {index for index in others if index >= start and row(index).state is state}
         if state is (record.verdict.state if record.verdict else AppState.ACCEPTED):
-            unstarted = (
-                i for i in indices.starting_at(max(start, elements.cursor)) if i not in few
-            )
-            found.update(itertools.islice(unstarted, limit))
+            later = indices.starting_at(max(start, elements.cursor))
+            found.update(itertools.islice((i for i in later if i not in others), limit))
         return list(map(row, sorted(found)[:limit]))
 
-    def why(self, record: AppRecord, index: int | None) -> WhyView:
+    def why(self, record: AppRecord, index: int | None) -> views.WhyView:
         status, cluster = self.status(record, index, brief=True), self._cluster
         app = cluster.apps.get(record.id)
         wait = self._explain(app) if app and (index is None or status.state == "ACCEPTED") else None
         if wait is None or wait.group is None:
-            return WhyView(id=status.id, state=status.state, reason=status.reason)
+            return views.WhyView(id=status.id, state=status.state, reason=status.reason)
         group, user, queue = wait.group, record.user, record.queue
         ahead = (
             each.app.id
             for pending_list, count in self._explain.ahead(group)
             for each in pending_list[:count]
         )
-        used_h, holding = fair_share.decayed_use_s(cluster, user) / 3600, cluster.held.by_user[user]
-        details = [
-            f"{user} holds {holding / WHOLE:g} GPUs, and has used {used_h:.3g} GPU-hours lately"
-        ]
-        if promised := fair_share.guarantee(cluster, queue):
+        gpus = cluster.held.by_user[user] / WHOLE
+        used_h = fair_share.decayed_use_s(cluster, user) / 3600
+        details = [f"{user} holds {gpus:g} GPUs, and has used {used_h:.3g} GPU-hours lately"]
+        if guarantee := fair_share.guarantee(cluster, queue) / WHOLE:
             used = cluster.held.by_queue[queue] / WHOLE
-            details.append(
-                f"queue {queue} holds {used:g} GPUs, and is guaranteed {promised / WHOLE:g}"
-            )
+            details.append(f"queue {queue} holds {used:g} GPUs, and is guaranteed {guarantee:g}")
         width = f"{plural(group.width, 'node')} of " if group.spec.gang else ""
-        return WhyView(
+        return views.WhyView(
             id=status.id,
             state=status.state,
             reason=status.reason,
@@ -264,15 +244,17 @@ class AppViews:
             self._reasons[app.id] = self._explain(app).reason
         return self._reasons[app.id]
 
-    def _indices(self, record: AppRecord) -> Indices:
+    def _spec(self, record: AppRecord) -> AppSpec:
         app = self._cluster.apps.get(record.id)
-        spec = app.spec if app else self._store.spec(record.id)
-        for group in spec.groups:
+        return app.spec if app else self._store.spec(record.id)
+
+    def _indices(self, record: AppRecord) -> Indices:
+        for group in self._spec(record).groups:
             if group.array:
                 return group.array
         raise GpuyardError(f"application {record.id} is not an array, so it has no elements")
 
-    def _whole(self, record: AppRecord, explained: bool = True) -> dict[str, Any]:
+    def _app_fields(self, record: AppRecord, explained: bool = True) -> dict[str, Any]:
         app = self._cluster.apps.get(record.id)
         live = list(app.containers.values()) if app else []
         reason = self._reason(app) if app and explained else None
@@ -284,16 +266,13 @@ class AppViews:
             counts += {unrun: elements.unstarted + len(elements.again), AppState.RUNNING: len(live)}
             progress = sum(elements.ended.values()) / counts.total()
         assert verdict
-        return _fields(record, record.history, verdict, live) | {
-            "id": record.id,
-            "elements": counts,
-            "progress": progress,
-        }
+        fields = _fields(record, record.history, verdict, live)
+        return fields | {"id": record.id, "elements": counts, "progress": progress}
 
-    def _element(
+    def _element_fields(
         self, record: AppRecord, index: int, runs: list[Container]
     ) -> tuple[dict[str, Any], list[Transition]]:
-        """An element has no record: its state follows from its containers and its array's."""
+        """An element has no record, so its state is derived from its containers and its array."""
         app, elements = self._cluster.apps.get(record.id), _elements_of(record)
         assert elements
         history = record.history[:4]  # up to ACCEPTED

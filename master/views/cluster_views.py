@@ -1,4 +1,4 @@
-"""Workers, GPUs, queues and usage, as clients see them."""
+"""Builds the views that clients get of workers, GPUs, queues and usage."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -6,19 +6,11 @@ from typing import TypeVar
 
 from msgspec.structs import astuple
 
+from gpuyard.model import views
 from gpuyard.model.devices import GPU, Device, Health, Reading, addresses, any_simulated, natural
 from gpuyard.model.keys import Quota
 from gpuyard.model.states import WorkerState
 from gpuyard.model.units import CORE, WHOLE, format_duration, format_size, ratio
-from gpuyard.model.views import (
-    Amounts,
-    Capacity,
-    GpuView,
-    QueueView,
-    UsageView,
-    UserView,
-    WorkerView,
-)
 from gpuyard.wire.messages import replies, requests
 from gpuyard.wire.messages.limits import PAGE_ROWS
 
@@ -32,7 +24,7 @@ from ..storage.store import Store
 Row = TypeVar("Row")
 
 
-def queues(cluster: Cluster) -> list[QueueView]:
+def queues(cluster: Cluster) -> list[views.QueueView]:
     running, waiting = +cluster.running, cluster.admitted - cluster.running
     held = cluster.held
 
@@ -40,7 +32,7 @@ def queues(cluster: Cluster) -> list[QueueView]:
         return quota and ratio(quota.of(cluster.capacity), WHOLE)
 
     return [
-        QueueView(
+        views.QueueView(
             name=name,
             guarantee=ratio(fair_share.guarantee(cluster, name), WHOLE),
             ceiling=limit(queue.ceiling),
@@ -59,49 +51,44 @@ def queues(cluster: Cluster) -> list[QueueView]:
     ]
 
 
-def capacity(cluster: Cluster) -> Capacity:
-    def amounts(each_worker: list[FreeResources], combine: Callable[[list[int]], int]) -> Amounts:
+def capacity(cluster: Cluster) -> views.Capacity:
+    def amounts(workers: list[FreeResources], combine: Callable[[list[int]], int]) -> views.Amounts:
         shares: dict[str, list[int]] = {}
-        for free in each_worker:
+        for free in workers:
             own: Counter[str] = Counter()
             for (resource, _), share in zip(free.hardware.slots, free.shares, strict=True):
                 own[resource] += share
             for resource, amount in own.items():
                 shares.setdefault(resource, []).append(amount)
-        return Amounts(
-            ratio(combine([0, *(free.millicores for free in each_worker)]), CORE),
-            combine([0, *(free.memory_mib for free in each_worker)]),
+        return views.Amounts(
+            ratio(combine([0, *(free.millicores for free in workers)]), CORE),
+            combine([0, *(free.memory_mib for free in workers)]),
             {resource: ratio(combine(each), WHOLE) for resource, each in shares.items()},
         )
 
     alive = [worker for worker in cluster.workers.values() if worker.state is WorkerState.ALIVE]
     whole, free = [worker.hardware.empty for worker in alive], [worker.free for worker in alive]
-    return Capacity(len(alive), amounts(whole, sum), amounts(free, sum), amounts(whole, max))
+    return views.Capacity(len(alive), amounts(whole, sum), amounts(free, sum), amounts(whole, max))
 
 
-def users(cluster: Cluster) -> list[UserView]:
+def users(cluster: Cluster) -> list[views.UserView]:
     held = cluster.held.by_user
-    return [
-        UserView(name, ratio(held[name], WHOLE), fair_share.decayed_use_s(cluster, name) / 3600)
-        for name in cluster.accounts
-    ]
+    used_h = {name: fair_share.decayed_use_s(cluster, name) / 3600 for name in cluster.accounts}
+    return [views.UserView(name, ratio(held[name], WHOLE), hours) for name, hours in used_h.items()]
 
 
 def usage(cluster: Cluster, store: Store, request: requests.GetUsage) -> replies.Usages:
-    since, until = (
-        request.since,
-        cluster.wall if request.until is None else min(request.until, cluster.wall),
-    )
+    since = request.since
+    until = cluster.wall if request.until is None else min(request.until, cluster.wall)
     totals = {(user, queue): used for user, queue, used in store.usage(since, until)}
     for worker in cluster.workers.values():
         for container in worker.containers.values():
             if container.started_at is not None:
                 record = cluster.apps[container.app].record
                 used = container.allocation.gpus * max(0, until - max(since, container.started_at))
-                totals[record.user, record.queue] = (
-                    totals.get((record.user, record.queue), 0) + used
-                )
-    rows = [UsageView(*who, used / WHOLE / 3600) for who, used in totals.items() if used > 0]
+                who = record.user, record.queue
+                totals[who] = totals.get(who, 0) + used
+    rows = [views.UsageView(*who, used / WHOLE / 3600) for who, used in totals.items() if used > 0]
     if request.after is None:
         return replies.Usages(sorted(rows, key=lambda row: -row.gpu_hours))
     by_name = {f"{row.user} {row.queue}": row for row in rows}
@@ -113,7 +100,7 @@ def usage(cluster: Cluster, store: Store, request: requests.GetUsage) -> replies
 def _page(
     cluster: Cluster, after: str | None, rows_of: Callable[[Worker], list[Row]]
 ) -> tuple[list[Row], str | None]:
-    """The rows of whole workers, in the order of their names, and where the next page starts."""
+    """One page of rows, by worker name, and the next page's `after`. No worker spans two pages."""
     start, rows = (natural(after or ""), after or ""), list[Row]()
     later = (worker for worker in cluster.workers.values() if worker.sort_key > start)
     for worker in sorted(later, key=lambda worker: worker.sort_key):
@@ -127,11 +114,12 @@ def workers(cluster: Cluster, after: str | None = None) -> replies.Workers:
     return replies.Workers(*_page(cluster, after, lambda worker: [worker_view(cluster, worker)]))
 
 
-def worker_view(cluster: Cluster, worker: Worker) -> WorkerView:
+def worker_view(cluster: Cluster, worker: Worker) -> views.WorkerView:
     offer, offered = worker.offer, addresses(worker.devices)
-    sick = [f"{key}: {now.reason}" for key, now in worker.readings.items() if "=" in key]
-    sick += (f"GPU {address} is not used: {why}" for address, why in worker.duplicates.items())
-    return WorkerView(
+    faults = [f"{key}: {now.reason}" for key, now in worker.readings.items() if "=" in key]
+    faults += (f"GPU {address} is not used: {why}" for address, why in worker.duplicates.items())
+    problems = filter(None, [worker.drain, offer.refusing, offer.problem, *faults])
+    return views.WorkerView(
         name=worker.name,
         state=worker.state,
         host=offer.host,
@@ -147,10 +135,7 @@ def worker_view(cluster: Cluster, worker: Worker) -> WorkerView:
         simulated=any_simulated(worker.devices),
         labels=offer.labels,
         containers=len(worker.containers),
-        problem="; ".join(
-            map(str, filter(None, [worker.drain, offer.refusing, offer.problem, *sick]))
-        )
-        or None,
+        problem="; ".join(map(str, problems)) or None,
         refusing=worker.refusing is not None,
         heard_at=round(cluster.wall - cluster.now + worker.heard_at, 3),
         drained=worker.drain is not None,
@@ -170,7 +155,7 @@ def gpus(cluster: Cluster, after: str | None = None) -> replies.Gpus:
 
 
 def overuse(worker: Worker, device: Device) -> dict[int, str]:
-    """By application: those with more of this card's memory than their share of it."""
+    """A warning for each application that uses more than its share of this GPU's memory, by id."""
     reading, found = worker.readings.get(device.address), {}
     used: Counter[str | None] = Counter()
     for process in reading.processes if reading else ():
@@ -189,16 +174,15 @@ def overuse(worker: Worker, device: Device) -> dict[int, str]:
 
 
 def _idle_since(cluster: Cluster, worker: Worker, address: str, holders: list[str]) -> float | None:
-    starts = [
-        worker.containers[h].started_at or cluster.wall for h in holders if h in worker.containers
-    ]
+    containers = (worker.containers[each] for each in holders if each in worker.containers)
+    starts = [container.started_at or cluster.wall for container in containers]
     if address not in worker.idle or not starts or worker.state is not WorkerState.ALIVE:
         return None
     since = max(min(starts), cluster.wall - cluster.now + worker.quiet_since[address])
     return since if cluster.wall - since >= cluster.config.idle_after_s else None
 
 
-def gpus_of(cluster: Cluster, worker: Worker) -> list[GpuView]:
+def gpus_of(cluster: Cluster, worker: Worker) -> list[views.GpuView]:
     holders: dict[str, list[str]] = {}
     for holder, allocation in worker.holdings.items():
         for address in allocation.addresses().get(GPU, ()):
@@ -215,7 +199,7 @@ def gpus_of(cluster: Cluster, worker: Worker) -> list[GpuView]:
         idle = idle_since and f"held but idle for {format_duration(cluster.wall - idle_since)}"
         remarks = [reading.reason, held_back, *overuse(worker, device).values(), idle]
         rows.append(
-            GpuView(
+            views.GpuView(
                 worker=worker.name,
                 address=device.address,
                 uuid=device.uuid,

@@ -1,3 +1,5 @@
+"""Runs the HTTP process. The master starts it, and passes a `WebConfig` on its stdin."""
+
 import logging
 import os
 import socket

@@ -1,7 +1,7 @@
-"""The master's end of its HTTP process.
+"""Starts and supervises the HTTP process, from inside the master.
 
-The master holds the listening sockets, and starts the process when somebody first connects. So it
-costs nothing until then, and one that crashes is started again by the next visitor.
+The master holds the listening sockets, and starts the process at the first connection. HTTP
+therefore costs nothing until it is used. If the process crashes, the next request starts another.
 """
 
 import errno
@@ -31,13 +31,13 @@ RESTART_S = 1.0
 
 
 class WebConfig(Struct):
-    """What the process is told, as the first line of its stdin."""
+    """The HTTP process reads this as JSON from the first line of its stdin."""
 
     sockets: list[int]
     master: str
     server_key: bytes
     stock_token: str | None
-    certificate: bytes | None  # these two are paths
+    certificate: bytes | None  # `certificate` and `key` are the paths of the TLS files.
     key: bytes | None
 
 
@@ -49,7 +49,7 @@ class Launcher:
         self._child: subprocess.Popen[bytes] | None = None
 
     def listen(self, address: Address) -> str | None:
-        """Its URL. With no port to be had it says so, and the master goes on without."""
+        """Binds a port and returns its URL. On failure, logs a warning and returns None."""
         if not self._enabled:
             return None
         try:
@@ -63,10 +63,8 @@ class Launcher:
         return f"{'https' if self._tls[0] else 'http'}://{shown}"
 
     def serve(self, masters: Callable[[], str], keyring: Keyring) -> None:
-        self._masters, stock = (
-            masters,
-            keyring.stock_token.reveal() if keyring.stock_token else None,
-        )
+        self._masters = masters
+        stock = keyring.stock_token.reveal() if keyring.stock_token else None
         sockets = [each.fileno() for each in self._sockets]
         certificate, key = (os.fsencode(path) if path else None for path in self._tls)
         self._config = WebConfig(sockets, masters(), keyring.server.public, stock, certificate, key)
@@ -105,7 +103,7 @@ class Launcher:
         self._loop.watch(child.stdout.fileno(), self._read)
 
     def _read(self) -> None:
-        """It prints nothing, so this is its end."""
+        """The process prints nothing, so its stdout becomes readable only when it exits."""
         child = self._child
         assert child and child.stdout
         if not os.read(child.stdout.fileno(), 1 << 16):

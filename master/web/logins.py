@@ -1,4 +1,4 @@
-"""Whose request this is. Only the master can say what a token may do, so each is tried there."""
+"""Finds each HTTP request's token, and connects with it to the master, which checks its rights."""
 
 import functools
 import secrets
@@ -27,7 +27,7 @@ MAX_CLIENTS = 64
 class Logins:
     def __init__(self, config: WebConfig) -> None:
         self._config = config
-        # Cookies are shared by all ports of a host, so it holds no token, and names its cluster.
+        # All ports of a host share cookies, so the cookie holds no token and names its cluster.
         self.cookie = f"gpuyard-{config.server_key[:4].hex()}"
         self._signed_in: dict[str, tuple[str, float]] = {}
         self._client_for = functools.lru_cache(MAX_CLIENTS)(self._connect)
@@ -43,10 +43,10 @@ class Logins:
         return self._client_for(text)
 
     def stock_client(self, request: Request) -> Client:
-        """For Spark's and YARN's own clients, which send no token.
+        """Like `client`, but also admits Spark's and YARN's stock clients, which send no token.
 
-        A browser is never taken for one: a page could reach this port through it, even under a
-        name of the page's own that has been pointed at this host.
+        A browser never counts as a stock client. Any web page could reach this port through the
+        browser, even under the page's own host name if that name is pointed at this machine.
         """
         headers = request.headers
         if "authorization" in headers or self.cookie in request.cookies:
@@ -58,7 +58,7 @@ class Logins:
         return self._client_for(self._config.stock_token)
 
     def sign_in(self, text: str) -> str:
-        """The cookie's value."""
+        """Checks a token, starts a session for it, and returns the value for the cookie."""
         if self._client_for(text).info().user is None:
             raise Denied("that is a worker's token; sign in with a person's")
         if len(self._signed_in) >= MAX_SIGNED_IN:
@@ -71,8 +71,8 @@ class Logins:
 
     @contextmanager
     def cache(self, client: Client) -> Iterator[ClusterCache]:
-        """All users may see the same, so they share a copy. Each must first bring it up to date."""
-        client.info()  # outside the lock, where a bad token delays nobody
+        """Updates and yields the cluster cache. All users see the same data, so they share it."""
+        client.info()  # Check the token outside the lock, so that a bad one delays nobody else.
         with self._lock:
             self._cache.catch_up(client)
             yield self._cache

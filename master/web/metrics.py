@@ -1,4 +1,4 @@
-"""`/metrics`, for Prometheus. No label holds an application, so series do not pile up."""
+"""Serves `/metrics` for Prometheus. No label names an application, so series do not pile up."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -84,9 +84,8 @@ class _Cluster(Collector):
                 text = f"A {label}'s {name.replace('_', ' ').replace('gpus', 'GPUs')}."
                 values = [(row.name, getattr(row, field)) for row in rows]
                 yield _gauge(f"{prefix}_{name}", text, label, values)
-        ended = CounterMetricFamily(
-            "gpuyard_applications_ended", "Since the master started.", labels=["state"]
-        )
+        text = "Since the master started."
+        ended = CounterMetricFamily("gpuyard_applications_ended", text, labels=["state"])
         for state in (state for state in AppState if state.ended):
             ended.add_metric([state.lower()], cache.ended_counts.get(state, 0))
         yield ended

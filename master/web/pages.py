@@ -1,4 +1,4 @@
-"""The status page. It changes nothing, and loads nothing but itself."""
+"""Renders the status pages. They are read-only, and load no outside scripts, styles or images."""
 
 import base64
 import hashlib
@@ -92,9 +92,8 @@ def _apps(web: WebRequest) -> Response:
         found = [app for app in cache.apps_in_order() if matches(app_facts(app))]
         now = cache.now()
     shown = found[:MAX_ROWS]
-    reasons = cluster_cache.read_reasons(
-        client, [int(app.id) for app in shown if not app.state.ended]
-    )
+    live_ids = [int(app.id) for app in shown if not app.state.ended]
+    reasons = cluster_cache.read_reasons(client, live_ids)
     return _page("apps", apps=shown, count=len(found), reasons=reasons, now=now, q=web["q"])
 
 
@@ -123,10 +122,9 @@ def _sign_in(web: WebRequest) -> Response:
     except Denied as error:
         return _page("signin", 401, problem=str(error))
     within_this_site = "/" + quote(web["next"], "/?=&%+").lstrip("/")
-    response, secure = RedirectResponse(within_this_site, 303), web.request.url.is_secure
-    response.set_cookie(
-        web.logins.cookie, value, SIGNED_IN_S, secure=secure, httponly=True, samesite="lax"
-    )
+    response = RedirectResponse(within_this_site, 303)
+    cookie, secure = web.logins.cookie, web.request.url.is_secure
+    response.set_cookie(cookie, value, SIGNED_IN_S, secure=secure, httponly=True, samesite="lax")
     return response
 
 

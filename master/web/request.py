@@ -1,4 +1,4 @@
-"""One request, as its handler sees it."""
+"""Defines the request object that HTTP handlers receive, and helpers for their replies."""
 
 from dataclasses import dataclass
 from typing import TypeVar
@@ -31,7 +31,7 @@ class WebRequest:
         return self.logins.stock_client(self.request)
 
     def __getitem__(self, name: str) -> str:
-        """A part of the path, or else of the query."""
+        """Returns the path parameter of this name, or else the query parameter, or else ''."""
         return str(self.request.path_params.get(name) or self.request.query_params.get(name, ""))
 
     def json(self, kind: type[T]) -> T:

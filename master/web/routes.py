@@ -1,4 +1,4 @@
-"""The routes, and what every request goes through: its size, its origin, and its errors."""
+"""Assembles the HTTP routes. Each checks a request's size and origin, and formats its errors."""
 
 from collections.abc import Callable, Mapping
 
@@ -34,13 +34,10 @@ def build(config: WebConfig) -> Starlette:
         (yarn_rest.ROUTES, yarn_rest.error_reply),
         (spark_rest.ROUTES, spark_rest.error_reply),
     ]
-    return Starlette(
-        routes=[
-            _route(logins, where, handler, on_error)
-            for table, on_error in tables
-            for where, handler in table.items()
-        ]
-    )
+    routes = []
+    for table, on_error in tables:
+        routes += [_route(logins, where, handler, on_error) for where, handler in table.items()]
+    return Starlette(routes=routes)
 
 
 def _route(logins: Logins, where: str, handler: Handler, on_error: OnError) -> Route:
@@ -63,7 +60,7 @@ def _route(logins: Logins, where: str, handler: Handler, on_error: OnError) -> R
 
 
 def _refuse_other_origins(request: Request) -> None:
-    """A browser says which page made a request. Other programs say nothing."""
+    """Refuses a request made by another site's page. Only browsers send the Origin header."""
     origin = request.headers.get("origin")
     if origin and origin.partition("://")[2] != request.headers.get("host"):
         raise Forbidden(f"a page from {origin} may not make changes here")

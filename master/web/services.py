@@ -1,4 +1,4 @@
-"""REST for services."""
+"""Serves the REST routes that list, show, resize and stop services."""
 
 from msgspec import Struct
 from starlette.responses import Response
@@ -19,8 +19,7 @@ def _status(web: WebRequest) -> Response:
 
 
 def _resize(web: WebRequest) -> Response:
-    service = web.client.service(web["name"])
-    return as_json(service.resize(web.json(_Size).replicas))
+    return as_json(web.client.service(web["name"]).resize(web.json(_Size).replicas))
 
 
 def _stop(web: WebRequest) -> Response:

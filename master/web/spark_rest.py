@@ -1,4 +1,4 @@
-"""Spark's REST submission API, and its master's `/json/`."""
+"""Serves Spark's REST submission API, and the `/json/` page of Spark's standalone master."""
 
 import os
 import time
@@ -26,13 +26,12 @@ from gpuyard.model.views import AppSummary, Outline, WorkerView
 
 from .request import WebRequest, status_of
 
-RETAINED = 200  # as in Spark
+RETAINED = 200  # how many ended applications `/json/` lists, as in Spark
 MAX_ACTIVE = 2000
-_PYTHON_CLASSES = (
-    "",
-    "org.apache.spark.deploy.SparkSubmit",
-    "org.apache.spark.deploy.PythonRunner",
-)
+_DEPLOY = "org.apache.spark.deploy"
+_PYTHON_CLASSES = ("", f"{_DEPLOY}.SparkSubmit", f"{_DEPLOY}.PythonRunner")
+
+_JsonHandler = Callable[[WebRequest], str]
 
 
 class _Create(Struct, rename="camel"):
@@ -53,21 +52,18 @@ def error_reply(_: WebRequest, error: GpuyardError) -> Response:
     return _reply("ErrorResponse", status_of(error), message=str(error))
 
 
-def _unsuccessful(
-    action: str,
-) -> Callable[[Callable[[WebRequest], str]], Callable[[WebRequest], Response]]:
-    """Spark answers a request that it understood, but did not carry out, with 200."""
+def _failure_as_200(action: str) -> Callable[[_JsonHandler], Callable[[WebRequest], Response]]:
+    """Spark replies with status 200 to a request that it understood but did not carry out."""
 
-    def decorate(handler: Callable[[WebRequest], str]) -> Callable[[WebRequest], Response]:
+    def decorate(handler: _JsonHandler) -> Callable[[WebRequest], Response]:
         def handle(web: WebRequest) -> Response:
             try:
                 return Response(handler(web), media_type="application/json")
             except (BadInput, Denied, Forbidden, Unavailable):
                 raise
             except GpuyardError as error:
-                return _reply(
-                    action, success=False, message=str(error), submissionId=web["id"] or None
-                )
+                given_id = web["id"] or None
+                return _reply(action, success=False, message=str(error), submissionId=given_id)
 
         return handle
 
@@ -75,28 +71,22 @@ def _unsuccessful(
 
 
 def _on_a_worker(uri: str) -> str:
-    """Nothing is read here: a path means the workers' file system, as it does to Spark."""
+    """Turns a local URI into a path. As in Spark, the file is on the workers, not on the master."""
     return "/" + uri.partition(":")[2].lstrip("/") if uri.startswith(("file:", "local:")) else uri
 
 
-@_unsuccessful("CreateSubmissionResponse")
+@_failure_as_200("CreateSubmissionResponse")
 def _create(web: WebRequest) -> str:
     client, request = web.stock_client, web.json(_Create)
     python = request.main_class in _PYTHON_CLASSES
     program = [*filter(None, [request.app_resource]), *request.app_args]
-    if (
-        python
-        and request.main_class
-        and request.app_args[:1]
-        and request.app_args[0].endswith(".py")
-    ):
+    names_script = request.app_args and request.app_args[0].endswith(".py")
+    if python and request.main_class and names_script:
         program = request.app_args
     if not program:
         raise BadInput("appResource is empty, and appArgs names no script")
-    own = {
-        keys.DEPLOY_MODE.name: "cluster",
-        keys.MAIN_CLASS.name: None if python else request.main_class,
-    }
+    main_class = None if python else request.main_class
+    own = {keys.DEPLOY_MODE.name: "cluster", keys.MAIN_CLASS.name: main_class}
     settings = spark_spec.checked(Settings(request.spark_properties, own))
     argv = [*LAUNCHER, settings[keys.ENGINE] or "auto", _on_a_worker(program[0]), *program[1:]]
     env = {k.encode(): v.encode() for k, v in request.environment_variables.items()}
@@ -119,28 +109,27 @@ def _app_id(web: WebRequest) -> int:
         raise NotFound(str(error)) from None
 
 
-@_unsuccessful("SubmissionStatusResponse")
+@_failure_as_200("SubmissionStatusResponse")
 def _status(web: WebRequest) -> str:
     return spark_formats.status_reply(web["id"], web.stock_client.status(_app_id(web)))
 
 
-@_unsuccessful("KillSubmissionResponse")
+@_failure_as_200("KillSubmissionResponse")
 def _kill(web: WebRequest) -> str:
     before = (app := web.stock_client.app(_app_id(web))).view
     app.kill()
     return spark_formats.kill_reply(web["id"], before)
 
 
-@_unsuccessful("KillAllSubmissionResponse")
+@_failure_as_200("KillAllSubmissionResponse")
 def _kill_all(web: WebRequest) -> str:
-    """Only the caller's own cluster-mode drivers, even for an admin."""
+    """Kills only the caller's own cluster-mode drivers, even if the caller is an admin."""
     user = (client := web.stock_client).info().user
     for each in (app for app in client.apps() if app.user == user):
         if client.outline(each.id).command:
             client.app(each.id).kill()
-    return spark_reply(
-        "KillAllSubmissionResponse", success=True, message="Kill request for all drivers submitted"
-    )
+    message = "Kill request for all drivers submitted"
+    return spark_reply("KillAllSubmissionResponse", success=True, message=message)
 
 
 def _clear(web: WebRequest) -> Response:
@@ -167,9 +156,8 @@ def _addresses(held: dict[str, list[str]]) -> dict[str, Any]:
 
 
 def _worker(w: WorkerView) -> dict[str, Any]:
-    used = {
-        r: [a for a in listed if a not in w.resources_free[r]] for r, listed in w.resources.items()
-    }
+    free = w.resources_free
+    used = {name: [a for a in each if a not in free[name]] for name, each in w.resources.items()}
     return {
         "id": w.name,
         "host": w.host,
@@ -183,7 +171,7 @@ def _worker(w: WorkerView) -> dict[str, Any]:
         "memoryfree": w.memory_free_mib,
         "resources": _addresses(w.resources),
         "resourcesused": _addresses(used),
-        "resourcesfree": _addresses(w.resources_free),
+        "resourcesfree": _addresses(free),
         "state": "DECOMMISSIONED" if w.drained and w.state == "ALIVE" else w.state,
         "lastheartbeat": round(w.heard_at * 1000),
     }
@@ -197,13 +185,12 @@ def _application(outline: Outline) -> dict[str, Any]:
     app = outline.app
     ask = outline.asks.get(EXECUTOR) or next(iter(outline.asks.values()), Ask())
     resources = [{"name": name, "amount": ratio(amount, WHOLE)} for name, amount in ask.resources]
+    executors = [c for c in app.containers if not c.state.ended and c.group != DRIVER]
     return {
         "id": spark_id(app, "app"),
         "starttime": round(app.submitted_at * 1000),
         "name": app.name,
-        "cores": round(
-            sum(c.cores for c in app.containers if not c.state.ended and c.group != DRIVER)
-        ),
+        "cores": round(sum(c.cores for c in executors)),
         "user": app.user,
         "memoryperexecutor": ask.memory_mib,
         "memoryperslave": ask.memory_mib,
@@ -261,16 +248,12 @@ def _master_json(web: WebRequest) -> Response:
         "status": "ALIVE",
     }
     if (field := web["field"].strip("/")) == "clusterutilization":
-        whole = {
-            "waitingDrivers": sum(each["state"] == "SUBMITTED" for each in whole["activedrivers"])
-        }
+        waiting = sum(each["state"] == "SUBMITTED" for each in whole["activedrivers"])
+        whole = {"waitingDrivers": waiting}
         for name in ("cores", "memory"):
             total, used = sums[name], sums[f"{name}used"]
-            whole |= {
-                name: total,
-                f"{name}used": used,
-                f"{name}utilization": 100 * used // max(1, total),
-            }
+            percent = 100 * used // max(1, total)
+            whole |= {name: total, f"{name}used": used, f"{name}utilization": percent}
     elif field:
         whole = {name: value for name, value in whole.items() if name == field}
     return Response(spark_formats.spark_json(whole), media_type="application/json")

@@ -1,4 +1,4 @@
-"""YARN's ResourceManager REST API, under `/ws/v1/cluster`."""
+"""Serves YARN's ResourceManager REST API, under `/ws/v1/cluster`. YARN calls a worker a node."""
 
 import re
 import shlex
@@ -25,6 +25,7 @@ from .spark_rest import outlines
 
 MAX_LISTED = 2000
 _EXCEPTIONS = {400: "BadRequest", 401: "Authorization", 403: "Forbidden", 404: "NotFound"}
+_NODE_STATES = {"DEAD": "LOST", "DRAINING": "DECOMMISSIONING", "DRAINED": "DECOMMISSIONED"}
 
 
 class _Entry(Struct):
@@ -36,9 +37,8 @@ class _Entries(Struct):
     entry: list[_Entry] | _Entry = []
 
     def items(self) -> list[tuple[str, Any]]:
-        return [
-            (e.key, e.value) for e in (self.entry if isinstance(self.entry, list) else [self.entry])
-        ]
+        entries = self.entry if isinstance(self.entry, list) else [self.entry]
+        return [(entry.key, entry.value) for entry in entries]
 
 
 class _Commands(Struct):
@@ -78,16 +78,13 @@ class _Submission(Struct, rename="kebab"):
 def error_reply(_: WebRequest, error: GpuyardError) -> Response:
     status = {409: 400}.get(status_of(error), status_of(error))
     name = f"{_EXCEPTIONS.get(status, 'Yarn')}Exception"
-    fields = {
-        "exception": name,
-        "message": str(error),
-        "javaClassName": f"org.apache.hadoop.yarn.webapp.{name}",
-    }
+    java_class = f"org.apache.hadoop.yarn.webapp.{name}"
+    fields = {"exception": name, "message": str(error), "javaClassName": java_class}
     return as_json({"RemoteException": fields}, status)
 
 
 def _cluster_id(client: Client) -> int:
-    """YARN's is the time at which it started. Ours looks like one, and never changes."""
+    """YARN's cluster id is its start time. This id looks like such a time, but never changes."""
     return 10**12 + int(client.contact.token.cluster_id, 16)
 
 
@@ -102,9 +99,8 @@ def _ms(at: float | None) -> int:
 def _new_application(web: WebRequest) -> Response:
     new = (client := web.stock_client).new_application()
     largest = {"memory": new.capacity.largest.memory_mib, "vCores": int(new.capacity.largest.cores)}
-    return as_json(
-        {"application-id": _yarn_id(client, new.id), "maximum-resource-capability": largest}
-    )
+    yarn_id = _yarn_id(client, new.id)
+    return as_json({"application-id": yarn_id, "maximum-resource-capability": largest})
 
 
 def _script(spec: _ContainerSpec) -> str:
@@ -113,9 +109,8 @@ def _script(spec: _ContainerSpec) -> str:
         uri = str(resource.get("resource", "")) if isinstance(resource, dict) else ""
         if not re.match("file:|/", uri) or resource.get("type", "FILE") != "FILE":
             raise BadInput(f"local resource {name}: it must be a FILE that workers have")
-        lines.append(
-            shlex.join(["ln", "-s", "/" + uri.removeprefix("file:").lstrip("/"), f"./{name}"])
-        )
+        path = "/" + uri.removeprefix("file:").lstrip("/")
+        lines.append(shlex.join(["ln", "-s", path, f"./{name}"]))
     command = re.sub(r"\{\{(\w+)\}\}", r"${\1}", spec.commands.command)
     return "\n".join([*lines, command.replace("<LOG_DIR>", ".").replace("<CPS>", ":")])
 
@@ -127,14 +122,11 @@ def _submit(web: WebRequest) -> Response:
             "for an unmanaged application master, run gpuyard.ApplicationMaster() yourself"
         )
     app_id, spec = parse_app_id(asked.application_id), asked.am_container_spec
-    named = {
-        each.get("name"): each.get("value")
-        for each in asked.resource.more.get("resourceInformation", ())
-    }
+    resources = asked.resource.more.get("resourceInformation", [])
+    named = {each.get("name"): each.get("value") for each in resources}
     size: job_spec.SizeOptions = {"cores": asked.resource.cores, "memory": asked.resource.memory}
-    env = {name: str(value) for name, value in spec.environment.items()} | {
-        task.DRIVER_VARIABLE: str(app_id)
-    }
+    env = {name: str(value) for name, value in spec.environment.items()}
+    env[task.DRIVER_VARIABLE] = str(app_id)
     try:
         variables = {name.encode(): value.encode() for name, value in env.items()}
         program = Program((b"sh", b"-c", _script(spec).encode()), variables, raw=True)
@@ -151,9 +143,8 @@ def _submit(web: WebRequest) -> Response:
         tags=tuple(asked.application_tags.tag),
     )
     client.submit_spec(whole, id=app_id)
-    location = web.request.url.replace(
-        path=f"/ws/v1/cluster/apps/{_yarn_id(client, app_id)}", query=""
-    )
+    path = f"/ws/v1/cluster/apps/{_yarn_id(client, app_id)}"
+    location = web.request.url.replace(path=path, query="")
     return Response(status_code=202, headers={"Location": str(location)})
 
 
@@ -195,6 +186,7 @@ def _report(web: WebRequest, outline: Outline) -> dict[str, Any]:
 
 
 def _among(web: WebRequest, *names: str) -> Callable[..., bool]:
+    """Returns a test of whether a value is listed in these query parameters, if any is given."""
     given = (text for name in names for text in web.request.query_params.getlist(name))
     wanted = {each.lower() for each in keys.paths(",".join(given))}
     return lambda *values: not wanted or not wanted.isdisjoint(value.lower() for value in values)
@@ -206,22 +198,22 @@ def _number(web: WebRequest, name: str, default: float) -> float:
     return int(web[name]) if web[name] else default
 
 
+def _time_filter(web: WebRequest, name: str) -> Callable[[float | None], bool]:
+    begin, end = _number(web, f"{name}TimeBegin", 0), _number(web, f"{name}TimeEnd", 1e18)
+    return lambda at: begin <= _ms(at) <= end
+
+
 def _apps(web: WebRequest) -> Response:
     with web.logins.cache(client := web.stock_client) as cache:
         apps = sorted(cache.apps.values(), key=lambda app: app.id)
-    tests = [
-        _among(web, "states", "state"),
-        *(_among(web, n) for n in ("finalStatus", "user", "queue")),
-    ]
-    spans = [
-        (_number(web, f"{name}TimeBegin", 0), _number(web, f"{name}TimeEnd", 1e18))
-        for name in ("started", "finished")
-    ]
+    state, final_status = _among(web, "states", "state"), _among(web, "finalStatus")
+    user, queue = _among(web, "user"), _among(web, "queue")
+    started, finished = _time_filter(web, "started"), _time_filter(web, "finished")
 
     def chosen(app: AppSummary) -> bool:
-        values = zip(tests, (app.state, _final_status(app), app.user, app.queue), strict=True)
-        times = zip(spans, (app.submitted_at, app.ended_at), strict=True)
-        return all(test(v) for test, v in values) and all(a <= _ms(at) <= b for (a, b), at in times)
+        in_state = state(app.state) and final_status(_final_status(app))
+        in_time = started(app.submitted_at) and finished(app.ended_at)
+        return in_state and in_time and user(app.user) and queue(app.queue)
 
     kind, tags = _among(web, "applicationTypes"), _among(web, "applicationTags")
     found = outlines(client, list(filter(chosen, apps))[-MAX_LISTED:])
@@ -261,16 +253,11 @@ def _attempts(web: WebRequest) -> Response:
     return as_json({"appAttempts": {"appAttempt": rows}})
 
 
-def _node_state(worker: WorkerView) -> str:
-    named = {"DEAD": "LOST", "DRAINING": "DECOMMISSIONING", "DRAINED": "DECOMMISSIONED"}
-    return named.get(worker.condition, "UNHEALTHY" if worker.refusing else "RUNNING")
-
-
 def _node(w: WorkerView) -> dict[str, Any]:
     return {
         "id": f"{w.name}:0",
         "rack": f"/{w.labels.get('rack', 'default-rack')}",
-        "state": _node_state(w),
+        "state": _NODE_STATES.get(w.condition, "UNHEALTHY" if w.refusing else "RUNNING"),
         "nodeHostName": w.host,
         "nodeHTTPAddress": f"{w.host}:0",
         "healthReport": w.problem or "",
@@ -292,10 +279,8 @@ def _metrics(web: WebRequest) -> Response:
     with web.logins.cache(web.stock_client) as cache:
         apps, ended = cache.totals().apps, Counter(cache.ended_counts)
         nodes = list(map(_node, cache.workers.values()))
-    active, states = (
-        [n for n in nodes if n["state"] == "RUNNING"],
-        Counter(n["state"] for n in nodes),
-    )
+    active = [node for node in nodes if node["state"] == "RUNNING"]
+    states = Counter(node["state"] for node in nodes)
     pending, running = apps[AppState.ACCEPTED], apps[AppState.RUNNING]
     metrics = {
         "appsSubmitted": pending + running + ended.total(),
@@ -309,31 +294,25 @@ def _metrics(web: WebRequest) -> Response:
         "containersPending": pending,
         "totalNodes": len(nodes),
         "activeNodes": len(active),
-        **{
-            f"{s}Nodes": states[s.upper()]
-            for s in ("lost", "unhealthy", "decommissioned", "rebooted")
-        },
     }
+    for state in ("lost", "unhealthy", "decommissioned", "rebooted"):
+        metrics[f"{state}Nodes"] = states[state.upper()]
     for unit, used, free in (
         ("MB", "usedMemoryMB", "availMemoryMB"),
         ("VirtualCores", "usedVirtualCores", "availableVirtualCores"),
     ):
         allocated, available = (sum(node[name] for node in active) for name in (used, free))
-        amounts = {
-            "reserved": 0,
-            "available": available,
-            "allocated": allocated,
-            "total": allocated + available,
-        }
-        metrics |= {f"{name}{unit}": amount for name, amount in amounts.items()}
+        metrics[f"reserved{unit}"] = 0
+        metrics[f"available{unit}"] = available
+        metrics[f"allocated{unit}"] = allocated
+        metrics[f"total{unit}"] = allocated + available
     return as_json({"clusterMetrics": metrics})
 
 
 def _info(web: WebRequest) -> Response:
     (client := web.stock_client).info()
-    return as_json(
-        {"clusterInfo": {"id": _cluster_id(client), "state": "STARTED", "haState": "ACTIVE"}}
-    )
+    info = {"id": _cluster_id(client), "state": "STARTED", "haState": "ACTIVE"}
+    return as_json({"clusterInfo": info})
 
 
 ROUTES = {

@@ -1,4 +1,4 @@
-// Swaps in a fresh copy of the page, but not under somebody who is selecting text.
+// Refreshes the page's content every three seconds, unless the reader has selected some text.
 let freshAt = Date.now();
 async function refresh() {
   const stale = document.getElementById("stale");
