@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""AMD GPUs, by amd-smi, or by rocm-smi on installations that predate it."""
+"""Lists AMD GPUs with amd-smi, or with rocm-smi on older installations."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def from_amd_smi() -> list[dict[str, Any]]:
     found = []
     for gpu in listing["gpu_data"] if isinstance(listing, dict) else listing:
         uuid, partition = known(gpu.get("uuid")), known(gpu.get("partition_id"))
-        if uuid and partition not in (None, "0"):  # the partitions of a card can share one UUID
+        if uuid and partition not in (None, "0"):  # A card's partitions can share one UUID.
             uuid = f"{uuid}.{partition}"
         found.append({"address": str(gpu["gpu"]), "uuid": uuid, "pci": known(gpu.get("bdf"))})
     return found

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Intel GPUs, by xpu-smi. An address is a whole card."""
+"""Lists Intel GPUs with xpu-smi. Each address is a whole card."""
 
 import json
 import subprocess

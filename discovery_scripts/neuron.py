@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""AWS Neuron, by neuron-ls, as the resource `neuron`. An address is a core, not a chip."""
+"""Lists AWS Neuron cores with neuron-ls, as the resource `neuron`. Each address is one core."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def cores() -> list[dict[str, Any]]:
             found.append(
                 {
                     "address": str(core),
-                    "uuid": f"neuron-{chip['bdf']}-{core}",  # it has none; this is one per host
+                    "uuid": f"neuron-{chip['bdf']}-{core}",  # Made up, and unique on this host.
                     "pci": chip["bdf"],
                     "memory_mib": chip["memory_size"] // count >> 20,
                     "numa_node": numa_node if numa_node >= 0 else None,

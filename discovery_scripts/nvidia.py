@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""NVIDIA GPUs, by nvidia-smi. A card in MIG mode is replaced by its slices, named by UUID."""
+"""Lists NVIDIA GPUs with nvidia-smi. A card in MIG mode is listed as its slices, by UUID."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def smi(*arguments: str) -> str:
 
 
 def slices_by_card() -> dict[str, list[tuple[str, str]]]:
-    """The profile and the UUID of each slice, under its card's index."""
+    """Returns the profile and the UUID of each MIG slice, by its card's index."""
     found: dict[str, list[tuple[str, str]]] = {}
     current: list[tuple[str, str]] = []
     for line in smi("-L").splitlines():
@@ -37,7 +37,7 @@ def devices() -> list[dict[str, Any]]:
     for row in smi(QUERY, "--format=csv,noheader,nounits").strip().splitlines():
         index, uuid, pci, memory, mig, model = (field.strip() for field in row.split(",", 5))
         card: dict[str, Any] = {"vendor": "nvidia", "pci": pci.lower()}
-        if mig == "Enabled" or not uuid.startswith("GPU-"):  # any field may be "[N/A]" or the like
+        if mig == "Enabled" or not uuid.startswith("GPU-"):  # Any field may be "[N/A]" or similar.
             whole_so_far = False
             for profile, name in slices.get(index, []):
                 facts = {"model": f"{model} MIG {profile}", "solo": True}

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""GPUs that are not there, for trying things out: GPUYARD_SIMULATED_GPUS of them, or 8."""
+"""Lists simulated GPUs, for trying things out. GPUYARD_SIMULATED_GPUS sets how many (default 8)."""
 
 import json
 import os

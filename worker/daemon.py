@@ -1,7 +1,7 @@
-"""The worker daemon: it dials the master, registers, and does as it is told.
+"""The worker daemon: it connects to the master, registers, and handles the master's messages.
 
-It holds nothing that cannot be rebuilt. Containers belong to their keepers, so the daemon can be
-killed or upgraded at any moment; the next one adopts them and registers again.
+The daemon holds no state that cannot be rebuilt. Containers belong to their keepers, so the daemon
+can be killed or upgraded at any moment. The next daemon adopts them and registers again.
 """
 
 import logging
@@ -19,25 +19,18 @@ from gpuyard.model.errors import BadInput, DuplicateWorker
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.states import Offer, Report
-from gpuyard.wire.address import boot_id, host_id, route_to
+from gpuyard.wire.address import Address, boot_id, host_id, route_to
 from gpuyard.wire.codec import Decoder, Malformed, Message
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages import control
 from gpuyard.wire.messages.refusal import Refusal
-from gpuyard.wire.messages.relayed import (
-    CloseChannel,
-    OpenChannel,
-    ReadChannel,
-    ReadHistory,
-    ReadLog,
-    WriteChannel,
-)
+from gpuyard.wire.messages.relayed import ChannelRequest, ReadHistory, ReadLog
 from gpuyard.wire.messages.replies import Ping
 from gpuyard.wire.session import explain
 
-from .containers.availability import Availability, most_containers
+from .containers.availability import Availability, container_limit
 from .containers.command import free_port
 from .containers.keeper_pool import KeeperPool
 from .containers.launch_order import LaunchOrderBuilder
@@ -74,7 +67,7 @@ class WorkerDaemon:
     def __init__(self, loop: Loop, contact: Contact, options: Options, settings: Settings) -> None:
         self._loop, self._contact, self._options = loop, contact, options
         self.on_registered: Callable[[Offer, str], object] = lambda *_: None
-        self.folder = WorkFolder(options.work_dir, options.name, contact.token.cluster_id)
+        self.folder = folder = WorkFolder(options.work_dir, options.name, contact.token.cluster_id)
         self._daemon_id = os.urandom(8).hex()
         open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files[1], 1 << 20), open_files[1]))
@@ -83,50 +76,47 @@ class WorkerDaemon:
         self._welcomed = self._ever_welcomed = self._quitting = False
         self._dials = self._failures = 0
         self._redial: Timer | None = None
-        self._beat: Timer | None = None
+        self._heartbeat_timer: Timer | None = None
         self._timeout_s = WELCOME_TIMEOUT_S
-        self._heard_at, self._pace_s, self._read_at = now(), 0.0, 0.0
+        self._heard_at, self._pace_s, self._readings_sent_at = now(), 0.0, 0.0
         self._readings_sent: dict[str, Reading] = {}
 
-        cache = Cache(self.folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
-        env = {"GPUYARD_MASTER": contact.url} | (
-            {"GPUYARD_HOST": options.host} if options.host else {}
-        )
-        self._order_builder = LaunchOrderBuilder(
-            self.folder, settings, env, open_files, self.folder.name
-        )
+        cache = Cache(folder.path / "cache", contact, settings[keys.MAX_UNPACKED_SIZE])
+        env = {"GPUYARD_MASTER": contact.url}
+        if options.host:
+            env["GPUYARD_HOST"] = options.host
+        self._order_builder = LaunchOrderBuilder(folder, settings, env, open_files, folder.name)
         background = Background(loop)
-        self._availability = availability = Availability(loop, background, self.folder)
+        self._availability = availability = Availability(loop, background, folder)
         self._runner = Runner(
             loop,
             background,
-            self.folder,
+            folder,
             cache,
-            KeeperPool(loop, background, self.folder.path / "keepers"),
+            KeeperPool(loop, background, folder.path / "keepers"),
             self._order_builder,
             availability,
-            most_containers(settings),
+            container_limit(settings),
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
             on_reply=self._send,
             register_again=self._register_again,
         )
-        cleaner = Cleaner(loop, self.folder, settings, self._runner.known)
+        cleaner = Cleaner(loop, folder, settings, self._runner.known)
         availability.on_change = self._register_again
         availability.on_shortage = lambda: cleaner.sweep(short_of_space=True)
         self._logs = LogService(loop, background, self._runner, self._send)
         self._unaccounted: str | None = None
         self._runner.adopt()
-        self._inventory = Inventory(
-            loop, settings, options.simulate_gpus, self.folder, self._runner.recent
-        )
+        recent = self._runner.recent
+        self._inventory = Inventory(loop, settings, options.simulate_gpus, folder, recent)
         self._inventory.on_offer = self._dial
         self._inventory.on_readings = self._send_new_readings
         self._dial()
         self._heartbeat()
 
     def end_containers_and_stop(self) -> None:
-        """For a cluster that ends with its owner. An ordinary stop leaves containers running."""
+        """Shuts down a local cluster's worker. An ordinary stop leaves containers running."""
         self._quitting = True
         for report in self._runner.reports():
             self._runner.stop(report.id, DEFAULT_GRACE_S)
@@ -143,14 +133,14 @@ class WorkerDaemon:
         self._runner.keepers.close()
         self.folder.close()
         if not running:
-            self._runner.keepers.reap(patience_s=1)
+            self._runner.keepers.reap(timeout_s=1)
 
     def _stop_if_idle(self) -> None:
         if self._quitting and all(report.outcome for report in self._runner.reports()):
             self._loop.stop()
 
     def _send(self, message: Message, ref: int = 0) -> None:
-        """Dropped without a connection, since the next `Register` says it all again."""
+        """Drops the message if disconnected. The next `Register` reports everything again."""
         if self._link:
             self._link.send(message, ref)
 
@@ -159,7 +149,11 @@ class WorkerDaemon:
         self._logs.wake(report.id)
         self._stop_if_idle()
 
-    def _hang_up(self) -> None:
+    @property
+    def _address(self) -> Address:
+        return self._contact.addresses[self._dials % len(self._contact.addresses)]
+
+    def _disconnect(self) -> None:
         if self._redial:
             self._redial.cancel()
         if self._link:
@@ -172,18 +166,17 @@ class WorkerDaemon:
             self._loop.soon(self._dial)
 
     def _dial(self) -> None:
-        """Always on a new connection, so that no older order can arrive after the report."""
-        self._hang_up()
-        options, addresses = self._options, self._contact.addresses
-        wary = len(addresses) > 1
+        """Registers on a new connection, so that no older message can arrive after the report."""
+        self._disconnect()
+        options, has_standby = self._options, len(self._contact.addresses) > 1
         try:
-            link = Link(addresses[self._dials % len(addresses)], self._contact.token, _decode, wary)
+            link = Link(self._address, self._contact.token, _decode, has_standby)
         except LinkDown as down:
             self._down(down)
             return
         self._link, self._heard_at, self._order_builder.master_ip = link, now(), link.peer.host
         link.serve(self._loop, self._receive, self._down, self._not_understood)
-        if wary:  # a frozen master's kernel accepts the connection, and then nothing happens
+        if has_standby:  # A frozen master's kernel accepts the connection, but nothing answers.
             silent = LinkDown(Cause.SILENT)
             self._redial = self._loop.later(
                 CONNECT_TIMEOUT_S, lambda: None if link.up else self._down(silent)
@@ -213,8 +206,8 @@ class WorkerDaemon:
             max_containers=self._runner.max_containers,
         )
         self._readings_sent = self._inventory.readings()
-        state = self._runner.reports(), self._readings_sent
-        self._send(control.Register(self._offer, *state, now(), self._daemon_id))
+        reports, readings = self._runner.reports(), self._readings_sent
+        self._send(control.Register(self._offer, reports, readings, now(), self._daemon_id))
 
     def _not_understood(self, error: Malformed) -> None:
         log.warning("the master sent something that this worker cannot read: %s", error)
@@ -233,54 +226,52 @@ class WorkerDaemon:
             raise error
 
     def _check_offer(self) -> None:
-        """The host may have been renamed, and jobs that nobody knew of may have been found."""
+        """Registers again if the host was renamed, or the jobs that have no record changed."""
         if self._welcomed and self._offer:
             renamed = self._offer.host_id != host_id()
             if renamed or self._unaccounted != self._runner.unaccounted():
                 self._register_again()
 
     def _down(self, down: LinkDown) -> None:
-        addresses = self._contact.addresses
-        error = explain(down, addresses[self._dials % len(addresses)])
+        error = explain(down, self._address)
         self._dials += 1
-        # A master that dies during the handshake looks like a stranger too, but not many times.
+        # A master that dies in the handshake also looks like a stranger, so allow a few failures.
         stranger = down.cause is Cause.STRANGER and not self._ever_welcomed and self._failures > 3
         if stranger or down.cause is Cause.TOKEN_REFUSED:
             raise error
         self._retry(str(error))
 
     def _retry(self, why: str) -> None:
-        self._hang_up()
+        self._disconnect()
         if not self._failures:
             log.warning("%s. Trying again until it answers; containers run on", why)
         self._failures += 1
-        delay_s = min(
-            0.05 * 1.5 ** min(self._failures, 20), MAX_REDIAL_S / len(self._contact.addresses)
-        )
+        max_delay_s = MAX_REDIAL_S / len(self._contact.addresses)
+        delay_s = min(0.05 * 1.5 ** min(self._failures, 20), max_delay_s)
         self._redial = self._loop.later(delay_s * random.uniform(0.5, 1), self._dial)
 
     def _heartbeat(self) -> None:
-        if self._beat:
-            self._beat.cancel()
-        self._beat = self._loop.later(
-            min(self._timeout_s / 4, max(control.BEAT_S, self._pace_s)), self._heartbeat
-        )
+        if self._heartbeat_timer:
+            self._heartbeat_timer.cancel()
+        interval_s = min(self._timeout_s / 4, max(control.BEAT_S, self._pace_s))
+        self._heartbeat_timer = self._loop.later(interval_s, self._heartbeat)
         self._runner.keepers.tidy()
         self._runner.continue_keepers()
         self._availability.check_space()
         self._check_offer()
-        patience_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
-        if self._link and now() - self._heard_at > patience_s + 1:
+        timeout_s = self._timeout_s / 2 if self._welcomed else WELCOME_TIMEOUT_S
+        if self._link and now() - self._heard_at > timeout_s + 1:
             self._down(LinkDown(Cause.SILENT))
         elif self._welcomed and not self._send_new_readings(due=True):
             self._send(control.Heartbeat(now()))
 
     def _send_new_readings(self, due: bool = False) -> bool:
-        """A change of health goes at once, and one of load when the master's pace allows."""
+        """Sends a change of health at once, and a change of load at the master's pace."""
         readings, before = self._inventory.readings(), self._readings_sent
-        due = due or now() >= self._read_at + self._pace_s or _health(readings) != _health(before)
+        due = due or now() >= self._readings_sent_at + self._pace_s
+        due = due or _health(readings) != _health(before)
         if changed := due and readings != before:
-            self._readings_sent, self._read_at = readings, now()
+            self._readings_sent, self._readings_sent_at = readings, now()
             self._send(control.Heartbeat(now(), readings))
         return changed
 
@@ -290,8 +281,8 @@ class WorkerDaemon:
             case control.Launch() | control.Recover() if self._quitting or runner.knows(message.id):
                 pass
             case control.Launch():
-                if clash := runner.clash(message, self._inventory.devices):
-                    self._retry(f"refused to launch container {message.id}: {clash}")
+                if conflict := runner.conflict(message, self._inventory.devices):
+                    self._retry(f"refused to launch container {message.id}: {conflict}")
                 else:
                     runner.launch(message, self._inventory.to_hand_over())
             case control.Recover():
@@ -305,8 +296,8 @@ class WorkerDaemon:
                 runner.forget(container_id)
             case ReadLog():
                 self._logs.read(message, packet.ref)
-            case OpenChannel() | WriteChannel() | ReadChannel() | CloseChannel():
-                runner.talk(message, packet.ref)
+            case _ if isinstance(message, ChannelRequest):
+                runner.relay(message, packet.ref)
             case ReadHistory():
                 self._send(self._inventory.history.read(message), packet.ref)
             case control.Pardon(gpus):

@@ -93,9 +93,8 @@ def _devices(settings: Settings) -> Findings:
             yield Finding("isolation", "problem", str(error))
     else:
         why = isolation.obstacle()
-        yield Finding(
-            "isolation", "ok", f"off, and not to be had: {why}" if why else "off; it would work"
-        )
+        detail = f"off, and not available here: {why}" if why else "off; it would work"
+        yield Finding("isolation", "ok", detail)
 
 
 def _nvml(settings: Settings) -> Generator[Finding, None, tuple[Device, ...]]:
@@ -111,23 +110,21 @@ def _nvml(settings: Settings) -> Generator[Finding, None, tuple[Device, ...]]:
         yield Finding("NVML", "warning", "no NVIDIA driver, so this worker offers no GPU", fix)
         return ()
     found = tuple(first.devices or ())
-    yield Finding(
-        "NVML", "problem" if first.problem else "ok", first.problem or plural(len(found), "GPU")
-    )
+    detail = first.problem or plural(len(found), "GPU")
+    yield Finding("NVML", "problem" if first.problem else "ok", detail)
     if len(shown := discovery.visible(found, first.names)) < len(found):
         detail = f"CUDA_VISIBLE_DEVICES hides {len(found) - len(shown)} of {len(found)} GPUs"
         yield Finding("NVML", "warning" if shown else "problem", detail, "unset it for the worker")
-    checker = HealthChecker(None)
-    for device in (each for each in shown if each.uuid in (last.vitals or {})):
-        reading = checker.examine(device, (last.vitals or {})[device.uuid or ""], [])
+    checker, vitals = HealthChecker(None), last.vitals or {}
+    for device in (each for each in shown if each.uuid in vitals):
+        reading = checker.examine(device, vitals[device.uuid or ""], [])
         topic, users = f"GPU {device.address}", [process.pid for process in reading.processes]
         if reading.health is Health.UNHEALTHY:
             fix = f"run `nvidia-smi --gpu-reset -i {device.address}`, or reboot"
             yield Finding(topic, "problem", reading.reason or "", fix)
         elif reading.health is Health.FOREIGN and not any(map(processes.tag_of, users)):
-            yield Finding(
-                topic, "warning", reading.reason or "", "end that, to have the GPU handed out"
-            )
+            fix = "end that process, so that jobs can use the GPU"
+            yield Finding(topic, "warning", reading.reason or "", fix)
     needed = ["/dev/nvidiactl", "/dev/nvidia-uvm", *(file for each in shown for file in each.files)]
     if closed := [path for path in needed if shown and not os.access(path, os.R_OK | os.W_OK)]:
         fix = "run `nvidia-modprobe -u -c 0` as root, or join the group that owns them"
@@ -136,19 +133,17 @@ def _nvml(settings: Settings) -> Generator[Finding, None, tuple[Device, ...]]:
 
 
 def _folder(work_dir: Path) -> Findings:
-    existing = next(
-        path for path in (work_dir, *work_dir.absolute().parents) if os.path.exists(path)
-    )
+    existing = next(filter(os.path.exists, (work_dir, *work_dir.absolute().parents)))
     free_mib, fix = shutil.disk_usage(existing).free >> 20, "give the worker another --work-dir"
+    space = f"{work_dir} has {format_size(free_mib)} free"
     if not os.access(existing, os.W_OK | os.X_OK):
         yield Finding("work folder", "problem", f"cannot write to {existing}", fix)
     elif kind := network_file_system(existing):
         yield Finding("work folder", "warning", f"{work_dir} is on {kind}", fix)
+    elif free_mib > 2048:
+        yield Finding("work folder", "ok", space)
     else:
-        detail = f"{work_dir} has {format_size(free_mib)} free"
-        yield Finding(
-            "work folder", *(("ok", detail) if free_mib > 2048 else ("warning", detail, fix))
-        )
+        yield Finding("work folder", "warning", space, fix)
 
 
 def _system() -> Findings:
@@ -156,9 +151,7 @@ def _system() -> Findings:
         if processes.tag_of(os.getpid()) != 1 << 56:
             detail = "RLIMIT_LOCKS cannot be set, so a killed keeper's processes are not found"
             yield Finding("processes", "warning", detail, "run the worker outside this sandbox")
-    if os.geteuid() == 0 and not all(
-        map(open_to_all, (Path(sys.executable).resolve(), Path(__file__)))
-    ):
+    if os.geteuid() == 0 and not all(map(open_to_all, (Path(sys.executable), Path(__file__)))):
         detail = "jobs run as their owners, who cannot read this Python or gpuyard"
         yield Finding("accounts", "warning", detail, "install both outside /root, such as in /opt")
     with suppress(OSError):
@@ -168,8 +161,7 @@ def _system() -> Findings:
     if (files := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < 4096:
         yield Finding("limits", "warning", f"only {files} open files", "raise `ulimit -Hn`")
     with suppress(OSError):
-        if re.search(
-            r"(?m)^KillUserProcesses=(yes|true)", Path("/etc/systemd/logind.conf").read_text()
-        ):
+        logind = Path("/etc/systemd/logind.conf").read_text()
+        if re.search(r"(?m)^KillUserProcesses=(yes|true)", logind):
             fix = "run the worker as a service; see `gpuyard systemd`"
             yield Finding("logind", "warning", "logging out would kill its jobs", fix)

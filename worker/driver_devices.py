@@ -1,4 +1,4 @@
-"""Finds a client-mode driver's own devices. Run as a child: settings in, `Found` out, as JSON."""
+"""A program that finds a client-mode driver's devices. It reads settings and prints `Found`."""
 
 import sys
 
@@ -21,7 +21,7 @@ def find(settings: Settings) -> Found:
     devices = discovery.declared(settings, discovery.DRIVER, skip=unwanted)
     chosen, names = frozenset(devices), None
     if GPU in wanted and GPU not in devices:
-        # A failure here is no error yet: a worker on this host may have the devices to give.
+        # A failed probe is not yet an error, since a worker on this host may supply the devices.
         probed = run_bounded(NVML_PROGRAM, settings[keys.DISCOVERY_TIMEOUT])
         if probed.exit_code == 0:
             sample = from_json(probed.stdout.splitlines()[-1], Sample)

@@ -1,6 +1,6 @@
-"""The probe's own process: reads NVML, and prints one `Sample` a line until its stdin closes.
+"""The NVML probe: a program that prints one `Sample` per line until its stdin closes.
 
-Any call here may block for good, or crash, which is why the worker makes none itself.
+Any NVML call may hang or crash, so the worker daemon never makes one in its own process.
 """
 
 import ctypes
@@ -23,7 +23,7 @@ from .devices.sample import Sample, Vitals
 Handle = Any
 
 RECOVERY_ACTION = getattr(nvml, "NVML_FI_DEV_GET_GPU_RECOVERY_ACTION", 230)
-MAX_XIDS = 100  # in one sample
+MAX_XIDS = 100  # One sample holds at most this many.
 LOOK_AGAIN_SAMPLES = 30
 
 _ADVICE = {
@@ -32,8 +32,8 @@ _ADVICE = {
 }
 
 
-def _ask(call: Callable[..., Any], *arguments: object) -> Any:
-    """None where this card, driver or user has no answer."""
+def _try(call: Callable[..., Any], *arguments: object) -> Any:
+    """Calls NVML, and returns None if this card, driver or user gets an error."""
     try:
         return call(*arguments)
     except nvml.NVMLError:
@@ -51,46 +51,41 @@ def _describe(handle: Handle, address: str) -> Device:
         memory_mib = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
     except nvml.NVMLError as error:
         shared = error.value == nvml.NVML_ERROR_NOT_SUPPORTED
-    mode = _ask(nvml.nvmlDeviceGetComputeMode, handle)
-    return Device(
-        address,
-        nvml.nvmlDeviceGetUUID(handle),
-        _ask(nvml.nvmlDeviceGetName, handle),
-        memory_mib,
-        "nvidia",
-        shared_memory=shared,
-        exclusive=mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
-    )
+    mode = _try(nvml.nvmlDeviceGetComputeMode, handle)
+    exclusive = mode == nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    uuid, model = nvml.nvmlDeviceGetUUID(handle), _try(nvml.nvmlDeviceGetName, handle)
+    device = Device(address, uuid, model, memory_mib, "nvidia")
+    return replace(device, shared_memory=shared, exclusive=exclusive)
 
 
-def _place(handle: Handle) -> dict[str, Any]:
-    pci = _ask(nvml.nvmlDeviceGetPciInfo, handle)
-    nodes = _bits(_ask(nvml.nvmlDeviceGetMemoryAffinity, handle, 4, nvml.NVML_AFFINITY_SCOPE_NODE))
-    minor = _ask(nvml.nvmlDeviceGetMinorNumber, handle)
+def _location(handle: Handle) -> dict[str, Any]:
+    pci = _try(nvml.nvmlDeviceGetPciInfo, handle)
+    nodes = _bits(_try(nvml.nvmlDeviceGetMemoryAffinity, handle, 4, nvml.NVML_AFFINITY_SCOPE_NODE))
+    minor = _try(nvml.nvmlDeviceGetMinorNumber, handle)
     return {
         "pci": pci and pci.busId.lower(),
         "numa_node": nodes[0] if nodes else None,
         "files": () if minor is None else (f"/dev/nvidia{minor}",),
-        "cpus": _bits(_ask(nvml.nvmlDeviceGetCpuAffinity, handle, 16)),
+        "cpus": _bits(_try(nvml.nvmlDeviceGetCpuAffinity, handle, 16)),
     }
 
 
 def _slices(handle: Handle) -> list[Handle] | None:
-    """None for a card that is whole. The indices of slices have gaps."""
-    mode = _ask(nvml.nvmlDeviceGetMigMode, handle)
+    """Returns the card's MIG slices, whose indices may have gaps, or None if MIG is off."""
+    mode = _try(nvml.nvmlDeviceGetMigMode, handle)
     if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
         return None
     indices = range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle))
-    found = (_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in indices)
+    found = (_try(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, i) for i in indices)
     return [each for each in found if each is not None]
 
 
 def _links(handle: Handle, by_pci: dict[str | None, str]) -> Counter[str | None]:
-    """NVLinks by the peer's address. None is a switch, which is what an unknown far end means."""
+    """Counts NVLinks by peer address. An unknown peer is a switch, and counts under None."""
     links: Counter[str | None] = Counter()
     for link in range(nvml.NVML_NVLINK_MAX_LINKS):
-        if _ask(nvml.nvmlDeviceGetNvLinkState, handle, link):
-            far = _ask(nvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
+        if _try(nvml.nvmlDeviceGetNvLinkState, handle, link):
+            far = _try(nvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)
             links[by_pci.get(far.busId.lower()) if far else None] += 1
     return links
 
@@ -105,7 +100,7 @@ def _with_topology(cards: dict[str, tuple[Device, Handle]]) -> list[Device]:
             if peer != address:
                 if count := links[address][peer] + min(links[address][None], links[peer][None]):
                     nvlinks[peer] = count
-                distance = _ask(nvml.nvmlDeviceGetTopologyCommonAncestor, handle, other)
+                distance = _try(nvml.nvmlDeviceGetTopologyCommonAncestor, handle, other)
                 if distance is not None:
                     distances[peer] = distance
         linked.append(replace(device, nvlinks=nvlinks, pcie_distance=distances))
@@ -113,9 +108,9 @@ def _with_topology(cards: dict[str, tuple[Device, Handle]]) -> list[Device]:
 
 
 def enumerate_devices() -> tuple[Sample, dict[str, Handle]]:
-    """By index, one attempt per card: a look-up by UUID can fail when any other card is lost."""
+    """Tries each card by index, since a look-up by UUID can fail if any other card is lost."""
     cards: dict[str, tuple[Device, Handle]] = {}
-    pieces: list[Device] = []
+    mig_slices: list[Device] = []
     handles: dict[str, Handle] = {}
     names: dict[str, list[str]] = {}
     problems = []
@@ -123,39 +118,39 @@ def enumerate_devices() -> tuple[Sample, dict[str, Handle]]:
         names[index] = []
         try:
             handle = nvml.nvmlDeviceGetHandleByIndex(int(index))
-            card = replace(_describe(handle, index), **_place(handle))
+            card = replace(_describe(handle, index), **_location(handle))
             if (slices := _slices(handle)) is None:
                 cards[index], found = (card, handle), {str(card.uuid): handle}
             else:
                 found = {nvml.nvmlDeviceGetUUID(each): each for each in slices}
-                facts = {"solo": True, "by_uuid": True, **_place(handle)}
-                pieces += [replace(_describe(each, uuid), **facts) for uuid, each in found.items()]
+                facts = {"solo": True, "by_uuid": True, **_location(handle)}
+                mig_slices += [replace(_describe(found[uuid], uuid), **facts) for uuid in found]
                 if not slices:
                     problems.append(f"GPU {index} is in MIG mode and has no slices")
             handles |= found
             names[index] = names[str(card.uuid)] = list(found)
         except nvml.NVMLError as error:
             problems.append(f"GPU {index} is not usable: {error}")
-    devices = [*_with_topology(cards), *pieces]
-    if problems or pieces:  # CUDA may then count differently from NVML
+    devices = [*_with_topology(cards), *mig_slices]
+    if problems or mig_slices:  # CUDA may then number the cards differently from NVML.
         gap = min(int(index) for index in names if index.isdecimal() and index not in cards)
-        devices = [
-            d if d.solo or int(d.address) < gap else replace(d, by_uuid=True) for d in devices
-        ]
+        for at, device in enumerate(devices):
+            if not device.solo and int(device.address) >= gap:
+                devices[at] = replace(device, by_uuid=True)
     return Sample(devices, names, problem="; ".join(problems) or None), handles
 
 
 def _reading(handle: Handle) -> Reading:
-    load = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
-    memory = _ask(nvml.nvmlDeviceGetMemoryInfo, handle)
+    load = _try(nvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _try(nvml.nvmlDeviceGetMemoryInfo, handle)
     # Version 1 counts the driver's own reserve as used, so an idle card would never read 0.
-    detail = _ask(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
+    detail = _try(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
     reserved = detail.reserved if detail else 0
-    milliwatts = _ask(nvml.nvmlDeviceGetPowerUsage, handle)
+    milliwatts = _try(nvml.nvmlDeviceGetPowerUsage, handle)
     temperature = None
     for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
         if temperature is None and hasattr(nvml, name):
-            temperature = _ask(getattr(nvml, name), handle, nvml.NVML_TEMPERATURE_GPU)
+            temperature = _try(getattr(nvml, name), handle, nvml.NVML_TEMPERATURE_GPU)
     return Reading(
         utilization=load.gpu if load else None,
         memory_used_mib=max(0, memory.used - reserved) >> 20 if memory else None,
@@ -166,29 +161,29 @@ def _reading(handle: Handle) -> Reading:
 
 def _processes(handle: Handle) -> tuple[GpuProcess, ...]:
     found = {}
-    for kind in ("Graphics", "Compute"):  # one that is both counts as compute
+    for kind in ("Graphics", "Compute"):  # A process in both lists counts as compute.
         calls = (getattr(nvml, f"nvmlDeviceGet{kind}RunningProcesses_v{n}", None) for n in (3, 2))
-        answers = (_ask(call, handle) for call in calls if call)
+        answers = (_try(call, handle) for call in calls if call)
         for each in next((answer for answer in answers if answer is not None), ()):
             size = None if each.usedGpuMemory is None else each.usedGpuMemory >> 20
             found[each.pid] = GpuProcess(each.pid, size, kind == "Graphics")
     return tuple(found.values())
 
 
-def _standing_fault(card: Handle) -> str | None:
-    if _ask(nvml.nvmlDeviceGetComputeMode, card) == nvml.NVML_COMPUTEMODE_PROHIBITED:
+def _current_fault(card: Handle) -> str | None:
+    if _try(nvml.nvmlDeviceGetComputeMode, card) == nvml.NVML_COMPUTEMODE_PROHIBITED:
         return "its compute mode is Prohibited"
-    if (rows := _ask(nvml.nvmlDeviceGetRemappedRows, card)) and rows[3]:
+    if (rows := _try(nvml.nvmlDeviceGetRemappedRows, card)) and rows[3]:
         return "a row of its memory could not be remapped"
-    (field,) = _ask(nvml.nvmlDeviceGetFieldValues, card, [RECOVERY_ACTION]) or [None]
+    (field,) = _try(nvml.nvmlDeviceGetFieldValues, card, [RECOVERY_ACTION]) or [None]
     if field and field.nvmlReturn == nvml.NVML_SUCCESS and field.value.uiVal:
         return f"the driver asks for a {'reboot' if field.value.uiVal == 2 else 'reset'}"
     return None
 
 
 def _card_of(handle: Handle) -> Handle:
-    """A MIG slice shares its card's faults."""
-    return _ask(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
+    """Returns the whole card behind a handle, because a MIG slice shares its card's faults."""
+    return _try(nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, handle) or handle
 
 
 def vitals(handle: Handle, card: Handle, xids: tuple[int, ...]) -> Vitals:
@@ -197,10 +192,9 @@ def vitals(handle: Handle, card: Handle, xids: tuple[int, ...]) -> Vitals:
     except nvml.NVMLError as error:
         return Vitals(fault=f"NVML: {error}", lost=True, xids=xids)
     uncorrected = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-    ecc_errors = _ask(nvml.nvmlDeviceGetTotalEccErrors, card, *uncorrected) or 0
-    return Vitals(
-        _reading(handle), _standing_fault(card), False, ecc_errors, xids, _processes(handle)
-    )
+    ecc_errors = _try(nvml.nvmlDeviceGetTotalEccErrors, card, *uncorrected) or 0
+    reading, fault = _reading(handle), _current_fault(card)
+    return Vitals(reading, fault, ecc_errors=ecc_errors, xids=xids, processes=_processes(handle))
 
 
 def _pointer(handle: Handle) -> int | None:
@@ -208,11 +202,11 @@ def _pointer(handle: Handle) -> int | None:
 
 
 def _await_xids(events: Any, seconds: float) -> dict[int | None, tuple[int, ...]]:
-    """Waits out the time, unless XIDs come. They are by their card's handle."""
+    """Waits for `seconds`, or until XID errors arrive. Returns them by their card's handle."""
     deadline, found = time.monotonic() + seconds, dict[int | None, tuple[int, ...]]()
     for _ in range(MAX_XIDS if events else 0):
         wait_ms = 0 if found else round(1000 * seconds)
-        if not (event := _ask(nvml.nvmlEventSetWait_v2, events, wait_ms)):
+        if not (event := _try(nvml.nvmlEventSetWait_v2, events, wait_ms)):
             break
         card = _pointer(event.device)
         found[card] = (*found.get(card, ()), event.eventData)
@@ -221,11 +215,11 @@ def _await_xids(events: Any, seconds: float) -> dict[int | None, tuple[int, ...]
 
 
 def watch(handles: dict[str, Handle], interval_s: float, incomplete: bool) -> None:
-    """Returns when it is time to start afresh: only that finds a lost card that has come back."""
+    """Prints samples until the probe should restart, which alone can find a lost card again."""
     cards = {uuid: _card_of(handle) for uuid, handle in handles.items()}
-    events = _ask(nvml.nvmlEventSetCreate)
+    events = _try(nvml.nvmlEventSetCreate)
     for card in {_pointer(card): card for card in cards.values()}.values() if events else ():
-        _ask(nvml.nvmlDeviceRegisterEvents, card, nvml.nvmlEventTypeXidCriticalError, events)
+        _try(nvml.nvmlDeviceRegisterEvents, card, nvml.nvmlEventTypeXidCriticalError, events)
     began, xids = time.monotonic(), dict[int | None, tuple[int, ...]]()
     while True:
         found = {
@@ -266,12 +260,9 @@ def main(interval_s: float | None) -> None:
     if interval_s:
         watch(handles, interval_s, incomplete=sample.problem is not None)
         os.execv(sys.executable, sys.orig_argv)
-    elif interval_s == 0:  # just one reading
-        _emit(
-            Sample(
-                vitals={uuid: vitals(each, _card_of(each), ()) for uuid, each in handles.items()}
-            )
-        )
+    elif interval_s == 0:  # `gpuyard doctor` wants a single reading.
+        found = {uuid: vitals(each, _card_of(each), ()) for uuid, each in handles.items()}
+        _emit(Sample(vitals=found))
 
 
 if __name__ == "__main__":

@@ -22,10 +22,10 @@ class Keeper:
 
     def __init__(self, host):
         self.host, self.world, self.name = host, host.world, f"k{next(host.world.serials)}"
-        self.daemon, self.adopted, self.on_news = host.life, False, None
+        self.daemon, self.adopted, self.on_message = host.life, False, None
         self.order, self.running, self.exists, self.has_socket = None, False, True, True
 
-    def tell(self, op, **fields):
+    def send(self, op, **fields):
         self.world.may_crash()
         if op == "start":
             self._start(fields)
@@ -84,7 +84,7 @@ class Keeper:
 
     def _say(self, news):
         self.daemon.later(
-            0.001, lambda: self.on_news(news and msgspec.convert(news, KeeperMessage))
+            0.001, lambda: self.on_message(news and msgspec.convert(news, KeeperMessage))
         )
 
     def die(self, with_its_processes):
@@ -183,7 +183,7 @@ class Host:
     def strays(self):
         return {k.order["tag"]: {1} for k in self._kept_at_start if k.running and not k.has_socket}
 
-    def others(self, known):
+    def unlisted_records(self, known):
         return []
 
     def give_back(self, keeper):

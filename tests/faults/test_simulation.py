@@ -54,7 +54,7 @@ def gpus_are_freed_at_the_signal(patch):
         cluster.workers[container.worker].release(container.id)
 
     patch(containers, "stop", stop)
-    patch(runner.Runner, "clash", lambda *_: None)
+    patch(runner.Runner, "conflict", lambda *_: None)
 
 
 def a_clone_is_believed(patch):

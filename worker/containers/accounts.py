@@ -1,4 +1,4 @@
-"""Whose Unix account a container runs as. Only a root worker has a choice."""
+"""Chooses the Unix account that a container runs as. Only a root worker can switch accounts."""
 
 import os
 import pwd
@@ -23,16 +23,16 @@ class Account(NamedTuple):
         named |= dict.fromkeys((b"USER", b"LOGNAME"), entry.pw_name)
         return {name: os.fsencode(value) for name, value in named.items()}
 
-    def receive(self, folder: Path, whole: bool = False) -> None:
-        """The top goes last, so that nobody else can reach in while root is at work there."""
+    def take_ownership(self, folder: Path, recursive: bool = False) -> None:
+        """Changes the folder's own owner last, so that the user cannot enter while root works."""
         owner = self.entry.pw_uid, self.entry.pw_gid
-        for path in tree.walk(folder) if whole else folder.iterdir():
+        for path in tree.walk(folder) if recursive else folder.iterdir():
             os.chown(path, *owner, follow_symlinks=False)
         os.chown(folder, *owner)
 
 
 def account_for(launch: Launch, settings: Settings) -> Account | None:
-    """None for the worker's own."""
+    """Returns None if the container is to run under the worker's own account."""
     if os.geteuid() != 0:
         return None
     entry, fallback = entry_named(launch.owner), settings[keys.FALLBACK_ACCOUNT]

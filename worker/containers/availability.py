@@ -1,4 +1,4 @@
-"""Whether this worker can take work, and how much of it."""
+"""Decides whether this worker can take work, and how many containers it can hold."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from ..files.work_folder import WorkFolder
 log = logging.getLogger(__name__)
 
 RETRY_S = 5.0
-DISK_PATIENCE_S = 30.0
+DISK_TIMEOUT_S = 30.0
 HUNG = "its work folder does not answer"
 
 _OWN_DESCRIPTORS, _DESCRIPTORS_EACH = 96, 4
@@ -24,21 +24,19 @@ _BYTES_EACH = 64 << 20  # A keeper takes about a fifth of this.
 _LANE = "work folder"
 
 
-def most_containers(settings: Settings) -> int:
+def container_limit(settings: Settings) -> int:
     """How many containers this machine's limits leave room for, each with its keeper."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OWN_DESCRIPTORS
-    bounds = [
-        settings[keys.MAX_CONTAINERS] or installed // _BYTES_EACH,
-        descriptors // _DESCRIPTORS_EACH,
-    ]
+    wanted = settings[keys.MAX_CONTAINERS] or installed // _BYTES_EACH
+    bounds = [wanted, descriptors // _DESCRIPTORS_EACH]
     if os.geteuid() != 0 and (processes := resource.getrlimit(resource.RLIMIT_NPROC)[0]) > 0:
         bounds.append(processes // _PROCESSES_EACH)
     return max(1, min(bounds))
 
 
 class Availability:
-    """A fault of the worker's own would fail the whole queue, so it takes no work meanwhile."""
+    """Refuses work while the worker has a fault, which would otherwise fail every queued job."""
 
     def __init__(self, loop: Loop, background: Background, folder: WorkFolder) -> None:
         self._loop, self._background, self._folder = loop, background, folder
@@ -53,7 +51,7 @@ class Availability:
 
     def check_space(self) -> None:
         if not self._background.waiting(_LANE):
-            self._background.run(_LANE, self._folder.shortage, self._checked, DISK_PATIENCE_S)
+            self._background.run(_LANE, self._folder.shortage, self._checked, DISK_TIMEOUT_S)
 
     def _checked(self, result: Result[str | None]) -> None:
         if why := fault_from(result):

@@ -1,4 +1,4 @@
-"""The last step before exec: a container's arguments, environment and working folder."""
+"""Builds a container's arguments, environment and working folder."""
 
 import itertools
 import os
@@ -44,7 +44,7 @@ class Command(NamedTuple):
     argv: list[bytes]
     env: dict[bytes, bytes]
     cwd: bytes
-    fallback: tuple[bytes, bytes] | None  # an interpreter to use if that is missing, and a warning
+    fallback: tuple[bytes, bytes] | None  # A Python to use if argv[0] is missing, and a warning.
     port: int | None
 
 
@@ -60,18 +60,18 @@ def build(
     identity: dict[str, str],
     login: dict[bytes, bytes] | None = None,
 ) -> Command:
-    """`login` has the variables of the account that it runs as, if that is not this process's."""
+    """`login` holds the variables of the container's account, if it is not the worker's."""
     work = bytes(folder / "work")
     cwd = os.path.join(work, program.cwd) if program.cwd else work
     ours = visibility(devices) | {"GPUYARD_RANK": "0"} | identity
     env = {name: value for name, value in os.environb.items() if _BASICS.fullmatch(name)}
     if login:
         env = {name: env[name] for name in env.keys() - {b"TMPDIR", b"XDG_RUNTIME_DIR"}} | login
-    env[b"PYTHONUNBUFFERED"] = b"1"  # stdout is a pipe, and people expect to see their prints
+    env[b"PYTHONUNBUFFERED"] = b"1"  # Python would buffer prints, because stdout is a pipe.
     env |= program.env
     for name in VISIBILITY_VARIABLES:
         env.pop(name.encode(), None)
-    env[b"PWD"] = program.env.get(b"PWD", cwd)  # The keeper checks that it names that folder.
+    env[b"PWD"] = program.env.get(b"PWD", cwd)  # The keeper checks that this leads to `cwd`.
     if program.files:
         env[b"GPUYARD_FILES"] = work
     importable = [
@@ -121,24 +121,17 @@ def build(
 
 
 def place_variables(place: Place, devices: Devices, master_ip: str) -> dict[str, str]:
-    env = {
-        "GPUYARD_ATTEMPT": place.attempt,
-        "GPUYARD_RANK": place.rank,
-        "GPUYARD_INDEX": place.index,
-    }
-    gang: dict[str, object] = {}
+    env: dict[str, object] = {"GPUYARD_ATTEMPT": place.attempt, "GPUYARD_RANK": place.rank}
+    env["GPUYARD_INDEX"] = place.index
     if place.rendezvous:
         host, port = place.rendezvous
-        if is_loopback(host) and not is_loopback(master_ip):  # rank 0 is on the master's host
+        if is_loopback(host) and not is_loopback(master_ip):  # Rank 0 is on the master's host.
             host = master_ip
         gang = {"MASTER_ADDR": host, "MASTER_PORT": port, "NODE_RANK": place.rank}
-        for_torchrun = gang | {
-            "NNODES": place.nodes,
-            "NPROC_PER_NODE": len(devices.get(GPU, "")) or 1,
-        }
-        gang |= {f"PET_{name}": value for name, value in for_torchrun.items()}
-        gang["GPUYARD_NODES"] = place.nodes
-    return {name: str(value) for name, value in (env | gang).items() if value is not None}
+        torchrun = gang | {"NNODES": place.nodes, "NPROC_PER_NODE": len(devices.get(GPU, "")) or 1}
+        env |= gang | {f"PET_{name}": value for name, value in torchrun.items()}
+        env["GPUYARD_NODES"] = place.nodes
+    return {name: str(value) for name, value in env.items() if value is not None}
 
 
 _PORTS = range(20_000, 32_768)
@@ -146,7 +139,7 @@ _next_port = itertools.count(random.randrange(len(_PORTS)))
 
 
 def free_port() -> int:
-    """In rotation, and below the kernel's own range, so that it stays free until it is used."""
+    """Picks ports in rotation, below the kernel's ephemeral range, so they stay free until used."""
     for _ in _PORTS:
         port = _PORTS[next(_next_port) % len(_PORTS)]
         with suppress(OSError), socket.socket() as probe:

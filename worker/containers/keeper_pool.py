@@ -1,4 +1,4 @@
-"""The daemon's side of its keepers: starting, reusing and finding them again."""
+"""Starts keepers, reuses idle ones, and reconnects to those that an earlier daemon started."""
 
 import json
 import os
@@ -19,15 +19,14 @@ from gpuyard.driver.host import processes
 from gpuyard.model.states import Outcome
 from gpuyard.wire.loop import Loop
 
-from ..files.background import Background, Result, outcome_of
+from ..files.background import Background, Callback, Result, outcome_of
 
 MODULE = "gpuyard.worker.keeper"
 ANSWER_TIMEOUT_S = 5
 RETRY_S = 0.002
 MAX_BEHIND_BYTES = 4 << 20
 IDLE_S = 30
-"""Keepers beyond one spare are let go after this long. Reuse saves each launch a Python start."""
-
+"""Idle keepers, except one spare, exit after this long. Reuse saves each launch a Python start."""
 
 _Started = tuple[str, socket.socket, subprocess.Popen[bytes]]
 
@@ -38,17 +37,17 @@ class KeeperMessage(Struct):
     pid: int | None = None
     outcome: Outcome | None = None
     lingering: bool = False
-    at: float | None = None  # of the outcome, on `keeper.now`
+    at: float | None = None  # The time of the outcome, by `protocol.now`.
     shortage: str | None = None
-    unwritten: bool = False  # the disk has yet to take the last of its output
+    unwritten: bool = False  # The last of the output has not reached the disk yet.
     ref: int = 0
     body: Raw = Raw()
 
 
 def running() -> dict[int, Path]:
-    """This account's keepers on this machine, each with the path that its socket was given.
+    """Returns the socket path of each of this account's keepers on this machine, by pid.
 
-    Reading a command line can hang with its process, so that of a job is never read.
+    Reading a command line can hang if its process hangs, so a job's command line is never read.
     """
     found, own_tag = {}, processes.tag_of(os.getpid())
     for pid in processes.session_leaders():
@@ -61,7 +60,7 @@ def running() -> dict[int, Path]:
 
 
 def holding(pids: Collection[int]) -> set[int]:
-    """The keepers whose children these processes are."""
+    """Returns the pids of the keepers that are parents of these processes."""
     tree = processes.parents()
     return running().keys() & {tree.get(pid, 0) for pid in pids}
 
@@ -71,13 +70,14 @@ def any_alive(pids: set[int]) -> bool:
 
 
 class KeeperConnection:
-    """A connection to one. Reaching its socket proves who it is, as a reused pid could not."""
+    """A connection to one keeper. The socket proves its identity, whereas a pid can be reused."""
 
     def __init__(
         self, loop: Loop, name: str, connection: socket.socket, pid: int | None, adopted: bool
     ) -> None:
         self.name, self.adopted, self._pid = name, adopted, pid
-        self.on_news: Callable[[KeeperMessage | None], object] = lambda _: None  # None: it is gone
+        # The callback receives None when the keeper is gone.
+        self.on_message: Callable[[KeeperMessage | None], object] = lambda _: None
         self.idle_since = time.monotonic()
         self._loop, self._connection, self._inbox = loop, connection, b""
         self._outbox = bytearray()
@@ -92,16 +92,16 @@ class KeeperConnection:
     def behind(self) -> bool:
         return len(self._outbox) > MAX_BEHIND_BYTES
 
-    def tell(self, op: str, **fields: Any) -> None:
-        """Never blocks: a keeper that is slow must cost neither the daemon nor its own job."""
+    def send(self, op: str, **fields: Any) -> None:
+        """Queues a message without blocking, so a slow keeper harms neither daemon nor job."""
         waiting = bool(self._outbox)
-        # The standard library, as in the keeper, carries paths that are not UTF-8 unchanged.
+        # Like the keeper, this uses `json`, which preserves paths that are not valid UTF-8.
         self._outbox += json.dumps({"op": op, **fields}, default=to_builtins).encode() + b"\n"
         if not waiting:
             self._flush()
 
     def signal(self, number: signal.Signals) -> None:
-        if self._pid and not self.closed:  # While the connection is open, the pid is its own.
+        if self._pid and not self.closed:  # An open connection proves that the pid is not reused.
             processes.signal_all([self._pid], number)
 
     def _flush(self) -> None:
@@ -109,13 +109,13 @@ class KeeperConnection:
             del self._outbox[: self._connection.send(self._outbox)]
         except BlockingIOError:
             pass
-        except OSError:  # it is gone, as the next read says
+        except OSError:  # The keeper is gone, which the next read reports.
             self._outbox.clear()
         if self._outbox:
             self._loop.later(RETRY_S, self._flush)
 
     def close(self) -> None:
-        """An idle keeper then exits. A busy one carries on, and waits for the next daemon."""
+        """Disconnects. An idle keeper exits, and a busy one waits for the next daemon."""
         if not self.closed:
             self._loop.unwatch(self._connection.fileno())
             self._connection.close()
@@ -126,10 +126,10 @@ class KeeperConnection:
             data = self._connection.recv(1 << 18)
         if not data:
             self.close()
-            self.on_news(None)
+            self.on_message(None)
         *lines, self._inbox = (self._inbox + data).split(b"\n")
         for line in lines:
-            self.on_news(decode(line, type=KeeperMessage))
+            self.on_message(decode(line, type=KeeperMessage))
 
 
 class KeeperPool:
@@ -143,33 +143,31 @@ class KeeperPool:
         self._earlier = {path.name: pid for pid, path in running().items() if self._is_ours(path)}
 
     def _is_ours(self, socket_path: Path) -> bool:
-        """It is in this folder, or was in one that had this host's earlier name and is gone."""
+        """Whether the socket is in this folder, or in a vanished one under an old host name."""
         theirs, ours = socket_path.parent, self._folder
-        if theirs.parts[-2:] != ours.parts[-2:]:  # the cluster's id, and "keepers"
+        if theirs.parts[-2:] != ours.parts[-2:]:  # These are the cluster's id and "keepers".
             return False
         if theirs.resolve() == ours.resolve():
             return True
         renamed = theirs.parts[-3].rpartition("@")[2] != socket.gethostname()
         return renamed and theirs.parts[:-3] == ours.parts[:-3] and not theirs.exists()
 
-    def take(
-        self, lane: str, then: Callable[[Result[KeeperConnection]], object], within_s: float
-    ) -> None:
-        """Gives an idle keeper at once, or else starts one."""
+    def take(self, lane: str, then: Callback[KeeperConnection], within_s: float) -> None:
+        """Passes an idle keeper to `then` at once, or else starts a new one in the background."""
         while self._idle:
             if not (keeper := self._idle.pop()).closed:
                 then(lambda: keeper)
                 return
 
         def started(result: Result[_Started]) -> None:
-            then(outcome_of(lambda: self._welcome(*result())))
+            then(outcome_of(lambda: self._add_child(result())))
 
         self._background.run(lane, self._spawn, started, within_s)
 
     def strays(self) -> dict[int, set[int]]:
-        """Jobs of keepers that an earlier daemon started here, and that cannot be reached.
+        """Finds the jobs of an earlier daemon's keepers that can no longer be reached.
 
-        Each is given by its tag, with the processes to signal in order to end it.
+        The result maps each job's tag to the processes to signal in order to end that job.
         """
         if self._earlier:
             earlier, self._earlier = set(self._earlier.values()), {}
@@ -181,7 +179,7 @@ class KeeperPool:
 
     def give_back(self, keeper: KeeperConnection) -> None:
         keeper.idle_since = time.monotonic()
-        if keeper.adopted:  # it may run an older release
+        if keeper.adopted:  # It may run an older release, so it is not reused.
             keeper.close()
         else:
             self._idle.append(keeper)
@@ -191,12 +189,11 @@ class KeeperPool:
             connection = self._connect(name)
         except (FileNotFoundError, ConnectionRefusedError):
             return None
-        return KeeperConnection(
-            self._loop, name, connection, self._earlier.pop(name, None), adopted=True
-        )
+        pid = self._earlier.pop(name, None)
+        return KeeperConnection(self._loop, name, connection, pid, adopted=True)
 
-    def others(self, known: set[str | None]) -> Iterator[bytes]:
-        """The records that are held by busy keepers which no file names."""
+    def unlisted_records(self, known: set[str | None]) -> Iterator[bytes]:
+        """Yields the record of each busy keeper that no record file names."""
         processes.signal_all(self._earlier.values(), signal.SIGCONT)
         for name in {path.name for path in self._folder.iterdir() if path.is_socket()} - known:
             try:
@@ -213,7 +210,7 @@ class KeeperPool:
         self._background.run(name, (self._folder / name).unlink)
 
     def tidy(self) -> None:
-        """Keeps one spare ready, lets the long idle go, and reaps those that have exited."""
+        """Keeps one spare ready, closes keepers that were idle too long, and reaps exited ones."""
         self._children = [child for child in self._children if child.poll() is None]
         self._idle = [keeper for keeper in self._idle if not keeper.closed]
         while len(self._idle) > 1 and time.monotonic() - self._idle[0].idle_since > IDLE_S:
@@ -222,22 +219,22 @@ class KeeperPool:
             self._background.run("spare keeper", self._spawn, self._keep_spare)
 
     def _keep_spare(self, result: Result[_Started]) -> None:
-        with suppress(OSError):  # a launch will try again, and say why it failed
-            self._idle.append(self._welcome(*result()))
+        with suppress(OSError):  # The next launch tries again, and reports the error.
+            self._idle.append(self._add_child(result()))
 
     def close(self) -> None:
         for keeper in self._idle:
             keeper.close()
 
-    def reap(self, patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s
+    def reap(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         for child in self._children:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(max(0, deadline - time.monotonic()))
 
     @contextmanager
     def _short_path(self, name: str) -> Iterator[str]:
-        """A socket's path may be 107 bytes at most, so it is spelled from an open folder."""
+        """Yields a path through an open descriptor, as a socket's path is limited to 107 bytes."""
         folder = os.open(self._folder, os.O_PATH)
         try:
             yield f"/proc/self/fd/{folder}/{name}"
@@ -271,8 +268,7 @@ class KeeperPool:
                 )
                 return name, socket.socket(fileno=connection.detach()), child
 
-    def _welcome(
-        self, name: str, connection: socket.socket, child: subprocess.Popen[bytes]
-    ) -> KeeperConnection:
+    def _add_child(self, started: _Started) -> KeeperConnection:
+        name, connection, child = started
         self._children.append(child)
         return KeeperConnection(self._loop, name, connection, child.pid, adopted=False)

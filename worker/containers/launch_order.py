@@ -1,4 +1,4 @@
-"""From the master's launch to a keeper's order: whose account, which folder, what it may touch."""
+"""Builds the `LaunchOrder` that tells a keeper what to run, as whom, and within which limits."""
 
 import math
 import os
@@ -39,13 +39,13 @@ class LaunchOrderBuilder:
     folder: WorkFolder
     settings: Settings
     shared_env: dict[str, str]
-    open_files: tuple[int, int]  # the worker's limit as it was started, before it raised it
-    name: str  # these three are the agent's to keep up to date
+    open_files: tuple[int, int]  # The worker's original limit, from before it raised its own.
+    name: str  # The worker daemon keeps this field and the next two up to date.
     master_ip: str = ""
     host: str = "localhost"
 
     def cpus(self, launch: Launch, devices: Devices, taken: Iterable[int]) -> tuple[int, ...]:
-        """The least used; among those, the nearest to its GPUs."""
+        """Picks the CPUs to pin to: the least used, and among those the nearest to the GPUs."""
         if not (self.settings[keys.PIN_CORES] and "cores" in launch.firm):
             return ()
         used, near = Counter(taken), {cpu for gpu in devices.get(GPU, ()) for cpu in gpu.cpus}
@@ -61,10 +61,8 @@ class LaunchOrderBuilder:
             folder.mkdir(parents=True, exist_ok=True)
         forbidden = None
         if self.settings[keys.ISOLATION]:
-            forbidden, devices = (
-                isolation.forbidden(offered, devices),
-                isolation.as_seen_inside(devices),
-            )
+            forbidden = isolation.forbidden(offered, devices)
+            devices = isolation.as_seen_inside(devices)
         identity = self.shared_env | command.place_variables(launch.place, devices, self.master_ip)
         identity |= {
             "GPUYARD_APP_ID": launch.id.partition("-")[0],
@@ -77,7 +75,7 @@ class LaunchOrderBuilder:
         login = account.variables if account else None
         built = command.build(program, devices, launch.allocation.millicores, own, identity, login)
         if account:
-            account.receive(own)
+            account.take_ownership(own)
         return Prepared(launch, program, built, devices, forbidden, account, own)
 
     def order(self, prepared: Prepared, record: Record, lease_until: float | None) -> LaunchOrder:

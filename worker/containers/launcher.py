@@ -1,7 +1,7 @@
-"""From the master's launch to a keeper that holds the order.
+"""Prepares one container for its start: its folder, its files, a keeper and its record.
 
-Every step that touches the disk or looks up an account runs in the background, in the container's
-own lane. The record is written last, just before the keeper is told to start.
+Every step that touches the disk or looks up an account runs in the container's background lane. The
+record is written last, just before the keeper is told to start.
 """
 
 import threading
@@ -25,7 +25,7 @@ from ..files.work_folder import Record, WorkFolder
 from ..keeper.protocol import SHORTAGES
 from . import readiness
 from .accounts import Account, account_for
-from .availability import DISK_PATIENCE_S, HUNG
+from .availability import DISK_TIMEOUT_S, HUNG
 from .keeper_pool import KeeperConnection, KeeperPool
 from .launch_order import LaunchOrderBuilder, Prepared
 
@@ -33,14 +33,14 @@ T = TypeVar("T")
 
 
 class _WorkerFault(GpuyardError):
-    """Any container would fail in the same way here."""
+    """An error that any container would meet on this worker."""
 
 
 class Ready(NamedTuple):
     keeper: KeeperConnection
     record: Record
     prepared: Prepared
-    folder: str | None  # where it works, if that is a folder of its own
+    folder: str | None  # The working folder, if the container has one of its own.
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Launcher:
     on_ready: Callable[[Ready], object]
     on_failed: Callable[[Outcome], object]
     on_worker_fault: Callable[[str], object]
-    alone: bool = False  # as Cache.provide means it
+    alone: bool = False  # See `Cache.provide`.
     keeper: KeeperConnection | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     _account: Account | None = None
@@ -111,26 +111,26 @@ class Launcher:
             try:
                 (own / "work").mkdir(parents=True, exist_ok=True)
                 self.cache.provide(file, own.parent, own / "work", self.cancelled, self.alone)
-            except Exception as error:  # whatever it is, the container must not wait for ever
+            except Exception as error:  # No error may leave the container waiting for ever.
                 if isinstance(error, OSError) and error.errno in SHORTAGES:
                     raise
                 name = file.name.decode(errors="replace")
                 raise GpuyardError(f"cannot set up {name}: {error}") from None
         if self._account:
-            with suppress(OSError):  # the job will say what it cannot open
-                self._account.receive(own / "work", whole=True)
+            with suppress(OSError):  # The job itself will report what it cannot open.
+                self._account.take_ownership(own / "work", recursive=True)
 
     def _find_keeper(self, _: None = None) -> None:
         serving = self.launch.serving
         if serving and serving.port and readiness.is_taken(serving.port):
-            stray = f"port {serving.port} is in use by another program"
-            self.on_failed(Outcome(ContainerState.WITHDRAWN, reason=stray, cause=Cause.PORT_TAKEN))
+            why = f"port {serving.port} is in use by another program"
+            self.on_failed(Outcome(ContainerState.WITHDRAWN, reason=why, cause=Cause.PORT_TAKEN))
         else:
-            self.keepers.take(self.launch.id, self._then(self._prepare), DISK_PATIENCE_S)
+            self.keepers.take(self.launch.id, self._then(self._prepare), DISK_TIMEOUT_S)
 
     def _prepare(self, keeper: KeeperConnection) -> None:
         self.keeper, done = keeper, self._then(self.on_ready)
-        self.background.run(self.launch.id, lambda: self._write(keeper), done, DISK_PATIENCE_S)
+        self.background.run(self.launch.id, lambda: self._write(keeper), done, DISK_TIMEOUT_S)
 
     def _write(self, keeper: KeeperConnection) -> Ready:
         if not self.program.files:
@@ -138,11 +138,9 @@ class Launcher:
         account, launch = self._account, self.launch
         own = self.folder.container(launch.id, lent=bool(account))
         prepared = self.order_builder.prepare(launch, self.program, self.offered, account, own)
-        built = prepared.command
-        uid = account.entry.pw_uid if account else None
-        record = replace(
-            self.record, keeper=keeper.name, serving=launch.serving, port=built.port, uid=uid
-        )
+        built, uid = prepared.command, account.entry.pw_uid if account else None
+        record = replace(self.record, keeper=keeper.name, uid=uid)
+        record = replace(record, serving=launch.serving, port=built.port)
         try:
             self.folder.write(record)
         except OSError as error:

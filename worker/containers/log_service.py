@@ -1,7 +1,8 @@
-"""Answers reads of containers' logs. One that finds nothing new waits for the next print."""
+"""Answers requests to read logs. A read that finds nothing new waits for the next output."""
 
 import errno
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -19,31 +20,28 @@ from ..files.logs import EXIT_FILE
 from .runner import Runner
 
 MAX_QUEUED = 256
-"""Reads of one log that may wait for a disk that does not answer."""
+"""How many reads of one log may queue up behind a hung disk."""
 
 
+@dataclass
 class LogService:
-    def __init__(
-        self,
-        loop: Loop,
-        background: Background,
-        runner: Runner,
-        send: Callable[[LogData | Refusal, int], object],
-    ) -> None:
-        self._loop, self._background, self._runner, self._send = loop, background, runner, send
-        self._waiting: dict[str, dict[int, tuple[ReadLog, Timer]]] = {}
+    _loop: Loop
+    _background: Background
+    _runner: Runner
+    _send: Callable[[LogData | Refusal, int], object]
+    _waiting: dict[str, dict[int, tuple[ReadLog, Timer]]] = field(default_factory=dict)
 
     def read(self, request: ReadLog, ref: int) -> None:
-        self._stop_waiting(request.container, ref)  # The master repeats a read when it has news.
+        self._stop_waiting(request.container, ref)  # The master may repeat a read that is waiting.
         lane, folder = f"log {request.container}", self._runner.folder.container(request.container)
         if self._background.waiting(lane) < MAX_QUEUED:
-            # Whether it has ended is settled first, so that "ended" comes with the last bytes.
+            # Check for the end before reading, so that "ended" never comes before the last bytes.
             in_doubt = self._runner.output_was_unwritten(request.container)
             fetch = partial(_fetch, folder, request, self._has_ended(request), in_doubt)
             self._background.run(lane, fetch, partial(self._fetched, request, ref))
 
     def _has_ended(self, request: ReadLog) -> bool:
-        """The master's word counts only for a container that this worker has never heard of."""
+        """Trusts the master's view only for a container that this worker does not know."""
         ended = self._runner.has_ended(request.container)
         return not request.live if ended is None else ended
 
@@ -60,14 +58,13 @@ class LogService:
             self.read(request, ref)
         else:
             self._stop_waiting(request.container, ref)
-            timer = self._loop.later(
-                request.wait_s, lambda: self.read(replace(request, wait_s=0), ref)
-            )
+            last_read = partial(self.read, replace(request, wait_s=0), ref)
+            timer = self._loop.later(request.wait_s, last_read)
             self._waiting.setdefault(request.container, {})[ref] = request, timer
             self._runner.watch_output(request.container)
 
     def wake(self, container_id: str) -> None:
-        """A read that is under way may have just missed the news, so this queues up behind it."""
+        """Retries the waiting reads, after any running read, which may have missed the change."""
         if self._background.waiting(lane := f"log {container_id}"):
             self._background.run(lane, lambda: None, lambda _: self._read_again(container_id))
         else:
@@ -78,7 +75,7 @@ class LogService:
             self.read(request, ref)
 
     def forget_readers(self) -> None:
-        """Their references died with the connection. The master asks again."""
+        """Drops the waiting reads when the connection is lost. The master sends them again."""
         for readers in self._waiting.values():
             for _, timer in readers.values():
                 timer.cancel()

@@ -1,7 +1,7 @@
-"""Containers that the daemon has no connection to, whose processes are found by their tag.
+"""Follows containers that have no keeper connection, by finding their processes by tag.
 
-Their keeper was killed, or it lives on behind a socket that has been deleted, or they are a
-client-mode driver, which never had a keeper.
+This happens if the keeper was killed, or if its socket was deleted. It also applies to a
+client-mode driver, which never has a keeper.
 """
 
 import signal
@@ -13,26 +13,22 @@ from gpuyard.wire.loop import Loop
 
 from . import keeper_pool
 
-KILLING_EVERY_S, WATCHING_EVERY_S = 0.05, 1.0
-KEEPER_SAVES_WITHIN_S = 5.0
+FAST_POLL_S, SLOW_POLL_S = 0.05, 1.0
+SAVE_TIMEOUT_S = 5.0  # A keeper has this long to save the outcome after the last process ends.
 
 
 class Orphan:
     """Waits until no process with this tag is left.
 
-    The processes run on for as long as a keeper holds them. Without one they are killed, since
-    nothing would enforce their lease or hear their exit code.
+    The processes keep running for as long as a keeper holds them. Without a keeper they are killed,
+    since nothing would enforce their lease or collect their exit code.
     """
 
     def __init__(
-        self,
-        loop: Loop,
-        tag: int,
-        on_gone: Callable[[], object],
-        on_unkillable: Callable[[str], object],
+        self, loop: Loop, tag: int, on_gone: Callable[[], None], on_stuck: Callable[[str], None]
     ) -> None:
         self._loop, self._tag = loop, tag
-        self._on_gone, self._on_unkillable = on_gone, on_unkillable
+        self._on_gone, self._on_stuck = on_gone, on_stuck
         self.seen = self.stopped = False
         self._kill_at: float | None = None
         self._keepers: set[int] = set()
@@ -55,15 +51,13 @@ class Orphan:
             if self._kill_at is None:
                 self._keepers = keeper_pool.holding(left)
                 self._kill_at = None if self._keepers else now
-        elif now > self._seen_at + KEEPER_SAVES_WITHIN_S or not keeper_pool.any_alive(
-            self._keepers
-        ):
+        elif now > self._seen_at + SAVE_TIMEOUT_S or not keeper_pool.any_alive(self._keepers):
             self._on_gone()
             return
         if left and self._kill_at is not None and now >= self._kill_at:
             processes.signal_all(left, signal.SIGKILL)
             if now > self._kill_at + processes.UNKILLABLE_AFTER_S and not self._lingering:
                 self._lingering = True
-                self._on_unkillable(processes.survivors(left))
-        calm = left and (self._kill_at is None or self._lingering)
-        self._next = self._loop.later(WATCHING_EVERY_S if calm else KILLING_EVERY_S, self._look)
+                self._on_stuck(processes.survivors(left))
+        poll_slowly = left and (self._kill_at is None or self._lingering)
+        self._next = self._loop.later(SLOW_POLL_S if poll_slowly else FAST_POLL_S, self._look)

@@ -1,4 +1,4 @@
-"""Whether a port on this machine is a container's own."""
+"""Checks whether a port on this machine belongs to a given container."""
 
 from contextlib import suppress
 
@@ -18,7 +18,7 @@ def _listeners(port: int) -> set[str]:
 
 
 def belongs_to(tag: int, port: int) -> bool:
-    """Whether something listens on the port, and all that does is a process with this tag."""
+    """Whether the port has listeners, and processes with this tag hold every one of them."""
     listeners, own = _listeners(port), set()
     for pid in processes.tagged(tag) if listeners else ():
         own |= {target for _, target in processes.open_files(pid)}

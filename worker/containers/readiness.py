@@ -1,17 +1,19 @@
-"""Whether a replica answers. Each is asked from a thread of its own, since it may hang."""
+"""Checks whether replicas answer. Each has its own thread, because a check may hang."""
 
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
 from gpuyard.model.spec import Serving
+from gpuyard.wire.loop import Loop
 
-STARTING_EVERY_S, READY_EVERY_S = 0.1, 1.0
+START_POLL_S, READY_POLL_S = 0.1, 1.0
 ANSWER_WITHIN_S = 5.0
 MISSES = 2
 UNCHECKED_AFTER_S = 1.0
-"""With no check to make, one that is still running after this long counts as ready."""
+"""A replica that has no readiness check counts as ready once it has run for this long."""
 
 
 def is_taken(port: int) -> bool:
@@ -38,24 +40,22 @@ def _answers(serving: Serving, host: str, port: int) -> bool:
 
 
 def watch(
-    serving: Serving, host: str, port: int, on_change: Callable[[bool], object]
+    loop: Loop, serving: Serving, host: str, port: int, on_change: Callable[[bool], object]
 ) -> threading.Event:
-    """Set the result to end it."""
+    """Calls `on_change` on the loop when readiness changes, until the returned event is set."""
     done = threading.Event()
 
     def run() -> None:
         hosts, ready, misses = list(dict.fromkeys(["localhost", host])), None, 0
-        while not done.wait(
-            READY_EVERY_S if ready else STARTING_EVERY_S * min(10, 1 + misses / 50)
-        ):
+        while not done.wait(READY_POLL_S if ready else START_POLL_S * min(10, 1 + misses / 50)):
             answered = any(_answers(serving, each, port) for each in hosts)
             misses = 0 if answered else misses + 1
             if ready is not answered and (answered or misses >= MISSES):
-                on_change(ready := answered)
+                loop.soon(partial(on_change, ready := answered))
 
     def assume() -> None:
         if not done.wait(UNCHECKED_AFTER_S):
-            on_change(True)
+            loop.soon(partial(on_change, True))
 
     threading.Thread(target=run if serving.checked else assume, daemon=True).start()
     return done

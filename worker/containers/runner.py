@@ -1,6 +1,6 @@
-"""The containers on this worker, from the master's order to the proof that their processes died.
+"""Tracks each container on this worker, from its launch until all of its processes are dead.
 
-Apart from `adopt`, which runs before the worker connects, nothing here waits for a disk.
+Nothing here waits for a disk, except `adopt`, which runs before the worker connects.
 """
 
 import logging
@@ -35,7 +35,7 @@ from ..files.logs import EXIT_FILE
 from ..files.work_folder import FORMAT, Record, WorkFolder
 from ..keeper.protocol import now
 from . import command, ports, readiness
-from .availability import DISK_PATIENCE_S, Availability, fault_from
+from .availability import DISK_TIMEOUT_S, Availability, fault_from
 from .keeper_pool import KeeperConnection, KeeperMessage, KeeperPool
 from .launch_order import LaunchOrderBuilder
 from .launcher import Launcher, Ready
@@ -43,29 +43,29 @@ from .orphans import Orphan
 
 log = logging.getLogger(__name__)
 
-KEEPER_PATIENCE_S = 10.0
-"""A keeper that has reported no end this long after a grace period is killed, with its job."""
-END_PATIENCE_S = 3.0
-"""How long the report of an end waits for the disk, which can only add to its reason."""
+KEEPER_TIMEOUT_S = 10.0
+"""A keeper that has reported no end this long after the grace period is killed, with its job."""
+END_TIMEOUT_S = 3.0
+"""How long the report of an end waits for the disk, which can only add detail to the reason."""
 
 _REPLY: msgspec.json.Decoder[RelayedReply | Refusal] = msgspec.json.Decoder(RelayedReply | Refusal)
 
 
 @dataclass(eq=False)
 class _Run:
-    """It has a launcher, a keeper or an orphan; or none, as a reservation or once it has ended."""
+    """One container. A reservation or an ended container has no launcher, keeper or orphan."""
 
     record: Record
     report: Report
     launcher: Launcher | None = None
     keeper: KeeperConnection | None = None
     orphan: Orphan | None = None
-    concluded: bool = False  # no process is left, though the report may not say so yet
-    spent: KeeperConnection | None = None  # not reused while this run's record still names it
+    concluded: bool = False  # No process is left, though the report may not say so yet.
+    old_keeper: KeeperConnection | None = None  # It is not reused while the record still names it.
     ended_at: float | None = None
-    overdue: list[Timer] = field(default_factory=list)  # one for each order to stop
-    checking: threading.Event | None = None  # a replica; set to end that
-    talks: set[int] = field(default_factory=set)  # requests that its keeper has yet to answer
+    kill_timers: list[Timer] = field(default_factory=list)  # Each `Stop` adds one.
+    checking: threading.Event | None = None  # Setting this ends a replica's readiness checks.
+    relayed: set[int] = field(default_factory=set)  # The keeper has yet to answer these requests.
 
 
 @dataclass
@@ -82,13 +82,11 @@ class Runner:
     on_output: Callable[[str], object]
     on_reply: Callable[[RelayedReply | Refusal, int], object]
     register_again: Callable[[], object]
-    heard_at: float = 0.0  # when the last heartbeat that the master answered was sent
+    heard_at: float = 0.0  # The send time of the last heartbeat that the master answered.
     _runs: dict[str, _Run] = field(default_factory=dict)
     _unwritten: deque[str] = field(default_factory=lambda: deque(maxlen=1000))
     _gone: deque[tuple[float, _Run]] = field(default_factory=lambda: deque(maxlen=1000))
-
-    def __post_init__(self) -> None:
-        self._boot_id = boot_id()
+    _boot_id: str = field(default_factory=lambda: boot_id())
 
     @property
     def name(self) -> str:
@@ -101,19 +99,19 @@ class Runner:
         return container_id in self._runs
 
     def has_ended(self, container_id: str) -> bool | None:
-        """None for a container that has not come yet, or that ended long ago."""
+        """Returns None for a container that has not arrived yet, or that ended long ago."""
         if run := self._runs.get(container_id):
             return run.report.outcome is not None
         return any(run.record.id == container_id for _, run in self._gone) or None
 
     def output_was_unwritten(self, container_id: str) -> bool:
-        """Whether it was reported as ended while its keeper was still waiting for the disk."""
+        """Whether the container's end was reported before its output had reached the disk."""
         return container_id in self._unwritten
 
     def reports(self) -> list[Report]:
-        return list(map(self._aged, self._runs.values()))
+        return list(map(self._with_age, self._runs.values()))
 
-    def _aged(self, run: _Run) -> Report:
+    def _with_age(self, run: _Run) -> Report:
         outcome = run.report.outcome
         if outcome is None or run.ended_at is None or run.record.boot_id != self._boot_id:
             return run.report
@@ -123,16 +121,16 @@ class Runner:
         return [run for run in self._runs.values() if run.report.holding]
 
     def recent(self, within_s: float) -> list[RecentContainer]:
-        """Those that run, and those that did in the last so many seconds."""
+        """Lists the containers that are running, or that ended in the last `within_s` seconds."""
         runs = self._holding() + [run for at, run in self._gone if at > now() - within_s]
         return [
-            RecentContainer(run.record.id, run.record.tag, run.report.pid, addresses.get(GPU, []))
+            RecentContainer(run.record.id, run.record.tag, run.report.pid, gpus)
             for run in runs
-            for addresses in [run.record.allocation.addresses()]
+            for gpus in [run.record.allocation.addresses().get(GPU, [])]
         ]
 
     def unaccounted(self) -> str | None:
-        """Why no work may start: a job still runs here, and nobody knows what it holds."""
+        """Returns a reason to take no work if a job with no record may still hold resources."""
         strays = self.keepers.strays()
         known = {run.record.tag for run in self._runs.values()}
         if pids := sorted({pid for tag in strays.keys() - known for pid in strays[tag]}):
@@ -143,9 +141,9 @@ class Runner:
     # Containers that this daemon did not start
 
     def adopt(self) -> None:
-        """Picks up what an earlier daemon left."""
+        """Takes over the containers that an earlier daemon left behind."""
         records = self.folder.records()
-        for saved in self.keepers.others({record.keeper for record in records}):
+        for saved in self.keepers.unlisted_records({record.keeper for record in records}):
             records.append(record := msgspec.json.decode(saved, type=Record))
             log.warning("the record of container %s was gone, but its keeper had it", record.id)
             self.folder.write(record)
@@ -154,7 +152,7 @@ class Runner:
             end, rebooted = self._saved_end(run), record.boot_id != self._boot_id
             if rebooted or (end and not end.lingering):
                 lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} was rebooted")
-                self._conclude(run, end or KeeperMessage("state", outcome=lost))
+                self._conclude(run, end or _ended(lost))
             elif record.keeper is None:
                 run.report = replace(run.report, started=True)
             elif keeper := self.keepers.adopt(record.keeper):
@@ -162,20 +160,20 @@ class Runner:
             else:
                 self._keeper_gone(run, adopted=True)
 
-    def recover(self, order: Recover) -> None:
-        """It gets no record, since the master would tell the next daemon the same."""
-        record = Record(FORMAT, order.id, order.allocation, self._boot_id, order.tag, None)
-        run = self._runs[order.id] = _Run(record, Report(order.id, order.allocation))
-        # A keeper that has outlived the folder saves the outcome there, if it is there again.
-        make_folder = partial(self.folder.container(order.id).mkdir, parents=True, exist_ok=True)
-        self.background.run(order.id, make_folder)
+    def recover(self, asked: Recover) -> None:
+        """Looks for a lost container. It needs no record, as the master asks a new daemon too."""
+        record = Record(FORMAT, asked.id, asked.allocation, self._boot_id, asked.tag, None)
+        run = self._runs[asked.id] = _Run(record, Report(asked.id, asked.allocation))
+        # A keeper that outlived its folder saves the outcome there, once the folder exists again.
+        make_folder = partial(self.folder.container(asked.id).mkdir, parents=True, exist_ok=True)
+        self.background.run(asked.id, make_folder)
         lost = Outcome(ContainerState.LOST, reason=f"worker {self.name} has no record of it")
-        untraced = partial(self._conclude, run, KeeperMessage("state", outcome=order.otherwise))
-        withdrawn = order.otherwise.state is ContainerState.WITHDRAWN
-        self._follow_by_tag(run, lost if withdrawn else order.otherwise, untraced)
+        untraced = partial(self._conclude, run, _ended(asked.otherwise))
+        withdrawn = asked.otherwise.state is ContainerState.WITHDRAWN
+        self._follow_by_tag(run, lost if withdrawn else asked.otherwise, untraced)
 
     def disown(self) -> bool:
-        """Drops every container, as a copy of another worker must. False if one runs here."""
+        """Forgets the containers of a copied work folder. Returns False if one runs here."""
         if any(run.keeper or run.launcher for run in self._runs.values()):
             return False
         for run in self._runs.values():
@@ -185,10 +183,10 @@ class Runner:
         self._runs.clear()
         return True
 
-    # The master's orders
+    # Messages from the master
 
-    def clash(self, launch: Launch, offered: Devices) -> str | None:
-        """Why this worker's own ledger forbids a launch. The master should never ask for one."""
+    def conflict(self, launch: Launch, offered: Devices) -> str | None:
+        """Says why a launch's devices are not free here. A correct master never causes this."""
         used: Counter[tuple[str, str]] = Counter()
         for run in self._holding():
             used.update({(h.resource, h.address): h.share for h in run.record.allocation.holds})
@@ -203,8 +201,8 @@ class Runner:
         holding = self._holding()
         taken = (cpu for other in holding for cpu in other.record.cpus)
         cpus = self.order_builder.cpus(launch, launch.allocation.among(offered), taken)
-        facts = launch.id, launch.allocation, self._boot_id, launch.tag, None, launch.lease_s
-        record = Record(FORMAT, *facts, cpus=cpus)
+        record = Record(FORMAT, launch.id, launch.allocation, self._boot_id, launch.tag, None)
+        record = replace(record, lease_s=launch.lease_s, cpus=cpus)
         run = self._runs[launch.id] = _Run(record, Report(launch.id, launch.allocation))
         if launch.program is None:  # If this write fails, the master sends the launch again.
             self.background.run(launch.id, partial(self.folder.write, record))
@@ -213,38 +211,44 @@ class Runner:
             self._withdraw(run, f"it holds its limit of {self.max_containers} containers")
         else:
             run.launcher = launcher = Launcher(
-                *(self.background, self.folder, self.cache, self.keepers, self.order_builder),
-                *(launch, launch.program, offered, record),
+                self.background,
+                self.folder,
+                self.cache,
+                self.keepers,
+                self.order_builder,
+                launch,
+                launch.program,
+                offered,
+                record,
                 on_ready=partial(self._start, run),
-                on_failed=lambda outcome: self._conclude(
-                    run, KeeperMessage("state", outcome=outcome)
-                ),
+                on_failed=lambda outcome: self._conclude(run, _ended(outcome)),
                 on_worker_fault=partial(self._withdraw, run),
                 alone=is_alone(launch, (other.record.id for other in holding)),
             )
             launcher.begin()
 
     def _start(self, run: _Run, ready: Ready) -> None:
-        run.launcher, run.record, record = None, ready.record, ready.record
+        run.launcher, run.record = None, ready.record
         run.report = replace(run.report, folder=ready.folder)
         if ready.keeper.closed:
             self._keeper_gone(run, adopted=False)
             return
         self._attach(run, ready.keeper)
-        until = None if record.lease_s is None else self.heard_at + record.lease_s
-        ready.keeper.tell("start", **self.order_builder.order(ready.prepared, record, until))
+        until = None if run.record.lease_s is None else self.heard_at + run.record.lease_s
+        ready.keeper.send("start", **self.order_builder.order(ready.prepared, run.record, until))
 
     def _withdraw(self, run: _Run, fault: str) -> None:
-        self._conclude(run, KeeperMessage("state", outcome=self._refuse(fault)))
+        self._conclude(run, _ended(self._refuse(fault)))
 
     def _refuse(self, fault: str) -> Outcome:
         self.availability.refuse(fault)
         return Outcome(ContainerState.WITHDRAWN, reason=f"worker {self.name}: {fault}")
 
-    def talk(self, request: ChannelRequest, ref: int) -> None:
-        """On a worker that runs jobs as their owners, other ports may be other people's."""
+    def relay(self, request: ChannelRequest, ref: int) -> None:
+        """Passes a request to the keeper. A root worker opens only the container's own ports."""
         run = self._runs.get(request.container)
-        if not (run and isinstance(request, OpenChannel) and request.port and os.geteuid() == 0):
+        port = request.port if isinstance(request, OpenChannel) else None
+        if not (run and port and os.geteuid() == 0):
             self._pass_on(request, ref)
             return
 
@@ -253,12 +257,10 @@ class Runner:
                 if is_own():
                     self._pass_on(request, ref)
                     return
-            why = (
-                f"cannot open port {request.port}: container {run.record.id} does not listen on it"
-            )
+            why = f"cannot open port {port}: container {run.record.id} does not listen on it"
             self.on_reply(Refusal.of(Forbidden(why)), ref)
 
-        check = partial(ports.belongs_to, run.record.tag, request.port)
+        check = partial(ports.belongs_to, run.record.tag, port)
         self.background.run(f"ports {run.record.id}", check, checked)
 
     def _pass_on(self, request: ChannelRequest, ref: int) -> None:
@@ -266,8 +268,8 @@ class Runner:
         if run and run.keeper and run.keeper.behind:
             self.on_reply(Refusal.of(Unavailable("its keeper is not keeping up")), ref)
         elif run and run.keeper:
-            run.talks.add(ref)
-            run.keeper.tell("talk", ref=ref, request=request)
+            run.relayed.add(ref)
+            run.keeper.send("talk", ref=ref, request=request)
         else:
             self.on_reply(Refusal(f"container {request.container} is not running"), ref)
 
@@ -276,15 +278,15 @@ class Runner:
         if run is None or run.concluded or run.report.outcome:
             return
         if run.keeper:
-            run.keeper.tell("stop", grace_s=grace_s)
+            run.keeper.send("stop", grace_s=grace_s)
             run.keeper.signal(signal.SIGCONT)
-            overdue = partial(self._kill_with_keeper, run, run.keeper)
-            run.overdue.append(self.loop.later(grace_s + KEEPER_PATIENCE_S, overdue))
+            kill = partial(self._kill_with_keeper, run, run.keeper)
+            run.kill_timers.append(self.loop.later(grace_s + KEEPER_TIMEOUT_S, kill))
         elif run.orphan:
             run.orphan.stop(grace_s, signal.SIGTERM, signal.SIGCONT)
         elif run.launcher:
-            self._conclude(run, KeeperMessage("state", outcome=Outcome(ContainerState.KILLED)))
-        else:  # a client-mode driver: `submit` sends the SIGTERM, if it is still there
+            self._conclude(run, _ended(Outcome(ContainerState.KILLED)))
+        else:  # This is a client-mode driver. Its `submit` process, if alive, sends the SIGTERM.
             self._follow_by_tag(run, Outcome(ContainerState.KILLED)).stop(grace_s)
 
     def _kill_with_keeper(self, run: _Run, keeper: KeeperConnection) -> None:
@@ -302,12 +304,12 @@ class Runner:
             del self._runs[container_id]
 
             def forgotten(result: Result[None]) -> None:
-                if run.spent:
+                if run.old_keeper:
                     try:
                         result()
-                        self.keepers.give_back(run.spent)
+                        self.keepers.give_back(run.old_keeper)
                     except OSError:
-                        run.spent.close()
+                        run.old_keeper.close()
 
             self.background.run(container_id, partial(self.folder.forget, container_id), forgotten)
 
@@ -315,43 +317,43 @@ class Runner:
         self.heard_at = heard_at
         for run in self._runs.values():
             if run.keeper and run.record.lease_s is not None:
-                run.keeper.tell("renew", until=heard_at + run.record.lease_s)
+                run.keeper.send("renew", until=heard_at + run.record.lease_s)
 
     def continue_keepers(self) -> None:
-        """A keeper that someone has stopped with a signal would enforce no lease."""
+        """Resumes any keeper that was suspended by a signal, since it would enforce no lease."""
         for run in self._runs.values():
             if run.keeper:
                 run.keeper.signal(signal.SIGCONT)
 
     def watch_output(self, container_id: str) -> None:
-        """Has `on_output` called once, when the container next prints."""
+        """Arranges for one call of `on_output`, when the container next prints."""
         if (run := self._runs.get(container_id)) and run.keeper:
-            run.keeper.tell("watch")
+            run.keeper.send("watch")
 
-    # KeeperMessage of a container
+    # Messages from keepers, and the end of a container
 
     def _attach(self, run: _Run, keeper: KeeperConnection) -> None:
-        def on_news(news: KeeperMessage | None) -> None:
-            if news is None:
+        def on_message(message: KeeperMessage | None) -> None:
+            if message is None:
                 self._keeper_gone(run, keeper.adopted)
-            elif news.op == "output":
+            elif message.op == "output":
                 self.on_output(run.record.id)
-            elif news.op == "reply":
-                run.talks.discard(news.ref)
-                self.on_reply(_REPLY.decode(news.body), news.ref)
-            elif news.op != "state":
+            elif message.op == "reply":
+                run.relayed.discard(message.ref)
+                self.on_reply(_REPLY.decode(message.body), message.ref)
+            elif message.op != "state":
                 pass
-            elif news.outcome and not news.lingering:
-                self._conclude(run, news)
+            elif message.outcome and not message.lingering:
+                self._conclude(run, message)
             else:
-                self._update(run, news)
+                self._update(run, message)
 
-        run.keeper, keeper.on_news = keeper, on_news
+        run.keeper, keeper.on_message = keeper, on_message
 
     def _keeper_gone(self, run: _Run, adopted: bool) -> None:
         def never_launched() -> None:
-            """The last daemon died in the instant between the record and the order."""
-            del self._runs[run.record.id]  # so the master learns that the launch never came
+            """The previous daemon died after writing the record, but before sending the order."""
+            del self._runs[run.record.id]  # The master then learns that the launch never arrived.
             self.background.run(run.record.id, partial(self.folder.forget, run.record.id))
             self.register_again()
 
@@ -364,9 +366,10 @@ class Runner:
     def _follow_by_tag(
         self, run: _Run, presumed: Outcome, untraced: Callable[[], object] | None = None
     ) -> Orphan:
-        """Once no process is left, the end is the one that the keeper saved, or else `presumed`.
+        """Follows a container by its tag, and concludes it once no process is left.
 
-        `untraced` is called instead if there is no sign that the container ever started.
+        The outcome is the one that the keeper saved, or else `presumed`. If there is no sign that
+        the container ever started, `untraced` is called instead.
         """
 
         def end() -> KeeperMessage:
@@ -388,14 +391,14 @@ class Runner:
             if run.concluded:
                 return
             if saved:
-                # After a reboot, the time of the end is on a clock that is gone.
+                # The saved time may date from before a reboot, which restarts the clock.
                 self._conclude(run, replace(saved, at=saved.at if orphan.seen else None))
             elif untraced and not (has_log or orphan.seen or run.report.started):
                 untraced()
             else:
                 self._conclude(run, end())
 
-        gone = partial(self.background.run, run.record.id, look, looked, END_PATIENCE_S)
+        gone = partial(self.background.run, run.record.id, look, looked, END_TIMEOUT_S)
         run.orphan = orphan = Orphan(self.loop, run.record.tag, gone, unkillable)
         return orphan
 
@@ -407,19 +410,19 @@ class Runner:
         return None
 
     def _conclude(self, run: _Run, end: KeeperMessage) -> None:
-        """No process of the container is left."""
-        run.spent = run.launcher.keeper if run.launcher else run.keeper
-        if run.spent:
-            run.spent.on_news = lambda _: None
+        """Cleans up after a container that has no process left, and reports its outcome."""
+        run.old_keeper = run.launcher.keeper if run.launcher else run.keeper
+        if run.old_keeper:
+            run.old_keeper.on_message = lambda _: None
         if run.launcher:
             run.launcher.cancelled.set()
         run.concluded, run.launcher, run.keeper, run.orphan = True, None, None, None
         self._gone.append((now(), run))
         self._unwritten += [run.record.id] * end.unwritten
-        while run.overdue:
-            run.overdue.pop().cancel()
-        while run.talks:
-            self.on_reply(Refusal(f"container {run.record.id} has ended"), run.talks.pop())
+        while run.kill_timers:
+            run.kill_timers.pop().cancel()
+        while run.relayed:
+            self.on_reply(Refusal(f"container {run.record.id} has ended"), run.relayed.pop())
         outcome, lane = end.outcome, f"end {run.record.id}"
         assert outcome
 
@@ -427,7 +430,7 @@ class Runner:
             if self._runs.get(run.record.id) is run:
                 self._update(run, replace(end, outcome=final, lingering=False))
 
-        def blame(result: Result[str | None]) -> None:
+        def check_disk(result: Result[str | None]) -> None:
             fault = fault_from(result)
             report(self._refuse(fault) if fault else outcome)
 
@@ -441,43 +444,42 @@ class Runner:
         if end.shortage:
             report(self._refuse(f"it cannot start more containers: {end.shortage}"))
         elif outcome.state is ContainerState.FAILED:
-            self.background.run(lane, self.folder.fault, blame, DISK_PATIENCE_S)
+            self.background.run(lane, self.folder.fault, check_disk, DISK_TIMEOUT_S)
         elif outcome.state is ContainerState.EXITED and outcome.exit_code:
-            self.background.run(lane, partial(self._complaint, run.record), explain, END_PATIENCE_S)
+            self.background.run(lane, partial(self._complaint, run.record), explain, END_TIMEOUT_S)
         else:
             report(outcome)
 
     def _complaint(self, record: Record) -> str:
-        """How our own programs say that this worker will not do. A job can put anything there."""
+        """Reads why gpuyard's own program could not start. A job can write anything there."""
         own = self.folder.container(record.id, lent=record.uid is not None)
         text = logs.read_small(own / command.COMPLAINT_FILE, record.uid)
         return text[:MAX_REASON].decode(errors="replace")
 
-    def _update(self, run: _Run, news: KeeperMessage) -> None:
-        run.ended_at = news.at
-        run.report = Report(
-            run.record.id,
-            run.record.allocation,
-            news.started,
-            news.pid,
-            news.outcome,
-            news.lingering,
-            run.report.folder,
-            run.record.port,
-            run.report.ready,
+    def _update(self, run: _Run, message: KeeperMessage) -> None:
+        run.ended_at, serving = message.at, run.record.serving
+        run.report = replace(
+            run.report,
+            started=message.started,
+            pid=message.pid,
+            outcome=message.outcome,
+            lingering=message.lingering,
+            port=run.record.port,
         )
-        if run.checking and news.outcome:
+        if run.checking and message.outcome:
             run.checking.set()
-        elif not (run.checking or news.outcome) and run.record.serving and run.record.port:
-            heard = lambda ready: self.loop.soon(partial(self._heard, run, ready))  # noqa: E731
-            run.checking = readiness.watch(
-                run.record.serving, self.order_builder.host, run.record.port, heard
-            )
-        if news.lingering and news.outcome:
-            log.warning("container %s: %s", run.record.id, news.outcome.reason)
-        self.on_report(self._aged(run))
+        elif not (run.checking or message.outcome) and serving and run.record.port:
+            host, on_change = self.order_builder.host, partial(self._set_ready, run)
+            run.checking = readiness.watch(self.loop, serving, host, run.record.port, on_change)
+        if message.lingering and message.outcome:
+            log.warning("container %s: %s", run.record.id, message.outcome.reason)
+        self.on_report(self._with_age(run))
 
-    def _heard(self, run: _Run, ready: bool) -> None:
+    def _set_ready(self, run: _Run, ready: bool) -> None:
         if run.report.outcome is None:
             run.report = replace(run.report, ready=ready)
             self.on_report(run.report)
+
+
+def _ended(outcome: Outcome) -> KeeperMessage:
+    return KeeperMessage("state", outcome=outcome)

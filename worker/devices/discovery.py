@@ -1,7 +1,7 @@
-"""Devices that the user declares: a resources file, else a discovery script, in Spark's formats.
+"""Reads the devices that a resources file or a discovery script declares, in Spark's formats.
 
-Anything doubtful is an error. A worker that offers a GPU that is not there, or silently offers
-none, costs far more than one that does not start.
+Anything doubtful is an error. A worker that offers a missing GPU, or silently offers none, does
+more harm than a worker that refuses to start.
 """
 
 import os
@@ -28,24 +28,20 @@ MAX_ADDRESSES = 4096
 BUNDLED = ("nvidia", "amd", "intel", "neuron", "simulated")
 
 
-class Component(NamedTuple):
+class Source(NamedTuple):
     name: str
     file: Key[str | None]
     script: Key[str | None]
     vendor: Key[str | None]
 
 
-WORKER = Component(
-    "spark.worker", keys.WORKER_RESOURCES_FILE, keys.WORKER_SCRIPT, keys.WORKER_VENDOR
-)
-DRIVER = Component(
-    "spark.driver", keys.DRIVER_RESOURCES_FILE, keys.DRIVER_SCRIPT, keys.DRIVER_VENDOR
-)
+WORKER = Source("spark.worker", keys.WORKER_RESOURCES_FILE, keys.WORKER_SCRIPT, keys.WORKER_VENDOR)
+DRIVER = Source("spark.driver", keys.DRIVER_RESOURCES_FILE, keys.DRIVER_SCRIPT, keys.DRIVER_VENDOR)
 
 
 class _Listing(Struct, kw_only=True):
     addresses: Annotated[list[str | int], Meta(max_length=MAX_ADDRESSES)] = []
-    devices: list[Device] = []  # gpuyard's addition, which Spark ignores: facts about addresses
+    devices: list[Device] = []  # Details of each address. Only gpuyard reads this field.
 
 
 class _ScriptOutput(_Listing, kw_only=True):
@@ -61,18 +57,18 @@ class _FileEntry(_Listing, kw_only=True):
     id: _ResourceId
 
 
-_BAD = (ValueError, RecursionError)  # which msgspec's and json's own errors are
+_PARSE_ERRORS = (ValueError, RecursionError)  # These cover the errors of msgspec and orjson.
 
 
-def declared(settings: Settings, component: Component, skip: set[str]) -> Devices:
-    """For each resource, the file beats the script."""
+def declared(settings: Settings, source: Source, skip: set[str]) -> Devices:
+    """Returns the declared devices. For each resource, the file takes priority over the script."""
     found: Devices = {}
-    if path := settings[component.file]:
-        found = _read_file(path, component.name)
-    for resource, script in settings.by_name(component.script).items():
+    if path := settings[source.file]:
+        found = _read_file(path, source.name)
+    for resource, script in settings.by_name(source.script).items():
         if script and resource not in found and resource not in skip:
             found[resource] = _run_script(script, resource, settings[keys.DISCOVERY_TIMEOUT])
-    for resource, domain in settings.by_name(component.vendor).items():
+    for resource, domain in settings.by_name(source.vendor).items():
         if domain and resource in found:  # Spark's form is "amd.com"
             vendor = domain.lower().partition(".")[0]
             found[resource] = tuple(replace(d, vendor=d.vendor or vendor) for d in found[resource])
@@ -80,10 +76,8 @@ def declared(settings: Settings, component: Component, skip: set[str]) -> Device
 
 
 def simulated(count: int) -> tuple[Device, ...]:
-    return tuple(
-        Device(str(n), model="Simulated GPU", simulated=True, files=(f"/dev/nvidia{n}",))
-        for n in range(count)
-    )
+    gpu = Device("0", model="Simulated GPU", simulated=True)
+    return tuple(replace(gpu, address=str(n), files=(f"/dev/nvidia{n}",)) for n in range(count))
 
 
 def _devices(listing: _Listing) -> tuple[Device, ...]:
@@ -118,12 +112,10 @@ def _read_file(path: str, component: str) -> Devices:
                 found[resource] = _devices(entry)
         if not found:
             raise ValueError(f"it has no entry whose componentName is {component}")
-    except _BAD as error:
+    except _PARSE_ERRORS as error:
         example = {"id": {"componentName": component, "resourceName": GPU}, "addresses": ["0"]}
-        raise GpuyardError(
-            f"the resources file {path} is not usable: {error}. "
-            f"It should look like {to_json([example]).decode()}"
-        ) from None
+        fix = f"It should look like {to_json([example]).decode()}"
+        raise GpuyardError(f"the resources file {path} is not usable: {error}. {fix}") from None
     return found
 
 
@@ -159,16 +151,12 @@ def _run_script(script: str, resource: str, timeout_s: float) -> tuple[Device, .
         if listing.name.strip().lower() != resource:
             raise ValueError(f"it names the resource {listing.name!r}")
         return _devices(listing)
-    except _BAD as error:
-        why = (
-            "its output does not start with JSON"
-            if isinstance(error, orjson.JSONDecodeError)
-            else error
-        )
+    except _PARSE_ERRORS as error:
+        not_json = isinstance(error, orjson.JSONDecodeError)
+        why = "its output does not start with JSON" if not_json else error
         example = f'{{"name": "{resource}", "addresses": ["0", "1"]}}'
-        raise GpuyardError(
-            f"{who} is not usable: {why}; {ran}. It should print {example}"
-        ) from None
+        message = f"{who} is not usable: {why}; {ran}. It should print {example}"
+        raise GpuyardError(message) from None
 
 
 def _parse_output(text: str) -> _ScriptOutput:
@@ -185,7 +173,7 @@ def visible(gpus: tuple[Device, ...], names: dict[str, list[str]] | None) -> tup
     """Applies this process's own CUDA_VISIBLE_DEVICES, as CUDA would.
 
     The list ends at its first bad entry, the first entry decides between indices and UUIDs, and a
-    repeat leaves nothing. `names` is NVML's knowledge of every card. Without it, an entry that
+    repeat leaves nothing. `names` lists every card that NVML knows. Without it, an entry that
     matches nothing may be a real card that the user did not declare, and does not end the list.
     """
     text = os.environ.get("CUDA_VISIBLE_DEVICES")

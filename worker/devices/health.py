@@ -1,7 +1,7 @@
-"""Which GPUs are sick, and which are in use by somebody else.
+"""Decides which GPUs are unhealthy, and which are in use by a process that was not given them.
 
-A fault that NVML goes on reporting ends when it stops. An XID is reported once, so it is kept on
-disk until the card is seen to have been reset, the machine reboots, or an admin lifts it.
+A fault that NVML keeps reporting ends when the reports stop. An XID (a driver error) is reported
+only once, so it is saved until the card is reset, the machine reboots, or an admin pardons it.
 """
 
 import logging
@@ -33,9 +33,9 @@ FATAL_XIDS = dict.fromkeys((46, 62, 110, 136, 140, 143, 155, 156, 158), "it need
     119: "its firmware does not answer",
     120: "its firmware failed",
 }
-"""From NVIDIA's catalogue. The others are an application's doing, or need no action."""
+"""These come from NVIDIA's catalogue. Other XIDs are an application's fault, or need no action."""
 
-OUTSIDER_MIB = 256  # less than a CUDA context, and more than an MPS server
+OUTSIDER_MIB = 256  # This is less than a CUDA context, and more than an MPS server.
 DISPLAY_MIB = 2048
 HIDDEN_PART = 0.1
 MAX_PROCESSES = 32
@@ -50,10 +50,13 @@ class RecentContainer(NamedTuple):
     gpus: list[str]
 
 
+_Containers = list[RecentContainer]
+
+
 class _Saved(Struct):
     format: int
     boot_id: str
-    xids: dict[str, str] = field(default_factory=dict)  # by UUID
+    xids: dict[str, str] = field(default_factory=dict)  # The keys are UUIDs.
     excused_ecc: dict[str, int] = field(default_factory=dict)
 
 
@@ -73,19 +76,17 @@ class HealthChecker:
             self._saved.excused_ecc[uuid] = self._last.get(uuid, Vitals()).ecc_errors
         self._save()
 
-    def examine(self, device: Device, vitals: Vitals, recent: list[RecentContainer]) -> Reading:
+    def examine(self, device: Device, vitals: Vitals, recent: _Containers) -> Reading:
         uuid = device.uuid or ""
-        holders = [each_recent for each_recent in recent if device.address in each_recent.gpus]
+        holders = [each for each in recent if device.address in each.gpus]
         found = [self._identify(uuid, each, recent, holders) for each in vitals.processes]
         found.sort(key=lambda process: -(process.memory_mib or 0))
-        outside = [
-            p for p in found if all(p.container != each_recent.id for each_recent in holders)
-        ]
+        outside = [p for p in found if all(p.container != holder.id for holder in holders)]
         self._outsiders[uuid] = {process.pid for process in outside}
         reading = replace(vitals.reading, processes=tuple(found[:MAX_PROCESSES]))
         if fault := self._fault(uuid, vitals):
             return replace(reading, health=Health.UNHEALTHY, reason=fault)
-        if why := _borrowed(outside) or (None if holders else _hidden(device, vitals)):
+        if why := _foreign_use(outside) or (None if holders else _hidden_use(device, vitals)):
             return replace(reading, health=Health.FOREIGN, reason=why)
         return reading
 
@@ -93,12 +94,9 @@ class HealthChecker:
         saved, before = self._saved, self._last.get(uuid, now)
         if not now.lost:
             self._last[uuid] = now
-            if (
-                before.lost
-                or (before.fault and not now.fault)
-                or now.ecc_errors < before.ecc_errors
-            ):
-                saved.xids.pop(uuid, None)  # it has been reset
+            recovered = before.lost or (before.fault and not now.fault)
+            if recovered or now.ecc_errors < before.ecc_errors:  # The card has been reset.
+                saved.xids.pop(uuid, None)
                 saved.excused_ecc.pop(uuid, None)
                 self._save()
         else:
@@ -113,11 +111,7 @@ class HealthChecker:
         return "; ".join(filter(None, [saved.xids.get(uuid), errors, now.fault])) or None
 
     def _identify(
-        self,
-        uuid: str,
-        process: GpuProcess,
-        recent: list[RecentContainer],
-        holders: list[RecentContainer],
+        self, uuid: str, process: GpuProcess, recent: _Containers, holders: _Containers
     ) -> GpuProcess:
         try:
             seen = psutil.Process(process.pid)
@@ -125,28 +119,24 @@ class HealthChecker:
             process = replace(process, user=seen.username())
             lineage = {process.pid, *(parent.pid for parent in seen.parents())}
         except psutil.Error:
-            # It has just ended, or this worker is in a container and NVML gives the host's pids.
-            # Unless it was there first, a card's holder gets the benefit of the doubt.
+            # The process has just ended, or the worker runs in Docker and NVML gives host pids.
+            # Assume that it belongs to the card's holder, unless it was on the card first.
             ours = holders and process.pid not in self._outsiders.get(uuid, ())
             return replace(process, container=holders[0].id) if ours else process
         tag = processes.tag_of(process.pid)
-        owners = (
-            each_recent.id
-            for each_recent in recent
-            if each_recent.tag == tag or each_recent.pid in lineage
-        )
+        owners = (each.id for each in recent if each.tag == tag or each.pid in lineage)
         return replace(process, container=next(owners, None))
 
     def _save(self) -> None:
         if self._path is None:
             return
-        with suppress(OSError):  # it is still remembered for as long as this daemon runs
+        with suppress(OSError):  # If this fails, the daemon still has the state in memory.
             scratch = self._path.with_suffix(".new")
             scratch.write_bytes(msgspec.json.encode(self._saved))
             scratch.replace(self._path)
 
 
-def _borrowed(outside: list[GpuProcess]) -> str | None:
+def _foreign_use(outside: list[GpuProcess]) -> str | None:
     for graphics, least_mib in ((False, OUTSIDER_MIB), (True, DISPLAY_MIB)):
         alike = [process for process in outside if process.graphics == graphics]
         unknown_mib = 0 if graphics else least_mib
@@ -158,7 +148,7 @@ def _borrowed(outside: list[GpuProcess]) -> str | None:
     return None
 
 
-def _hidden(device: Device, vitals: Vitals) -> str | None:
+def _hidden_use(device: Device, vitals: Vitals) -> str | None:
     listed_mib = sum(process.memory_mib or 0 for process in vitals.processes)
     rest_mib = (vitals.reading.memory_used_mib or 0) - listed_mib
     if rest_mib > max(1024, HIDDEN_PART * (device.memory_mib or 0)):

@@ -1,7 +1,7 @@
-"""The site's own check of a worker, for whatever NVML does not cover.
+"""Runs the site's own health script, which checks whatever NVML does not cover.
 
-A line `ERROR gpu=3: why` takes one device out. Any other line that starts with `ERROR`, an exit
-code that is not 0, or no end in time, takes the whole worker out. Each run replaces the last.
+A line `ERROR gpu=3: why` takes one device out of use. Any other line that starts with `ERROR`, a
+non-zero exit code or a time-out takes the whole worker out. Only the latest run counts.
 """
 
 import os
@@ -57,7 +57,7 @@ class HealthScript:
             if not (os.path.isfile(script) and os.access(script, os.X_OK)):
                 raise BadInput(f"{keys.HEALTH_SCRIPT.name}: {script} is not an executable file")
             self._check = partial(check, os.path.abspath(script), settings[keys.DISCOVERY_TIMEOUT])
-            self.findings = self._check()  # before anything is offered
+            self.findings = self._check()  # The first check runs before anything is offered.
             loop.later(self._interval_s, self._start)
 
     def _start(self) -> None:

@@ -1,4 +1,4 @@
-"""The last hour of each GPU's load. It stays here, and is sent only to somebody who looks."""
+"""Keeps the last hour of each GPU's load on the worker, and sends it only on request."""
 
 from collections import deque
 
@@ -10,7 +10,7 @@ from ..keeper.protocol import now
 KEPT_S = 3600
 
 
-class Recorder:
+class LoadHistory:
     def __init__(self) -> None:
         self._samples: dict[str, deque[tuple[float, int, int]]] = {}
 
@@ -22,7 +22,7 @@ class Recorder:
             samples.popleft()
 
     def read(self, request: ReadHistory) -> History:
-        """Means over equal runs of samples, oldest first."""
+        """Returns each GPU's load as averages over equal numbers of samples, oldest first."""
         series, span_s = {}, 0.0
         for address in set(request.addresses) & self._samples.keys():
             samples = [each for each in self._samples[address] if each[0] >= now() - request.span_s]

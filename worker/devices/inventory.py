@@ -1,4 +1,4 @@
-"""The devices that this worker offers, and how they are doing."""
+"""Tracks the devices that this worker offers, and their health and load."""
 
 import logging
 import os
@@ -19,14 +19,15 @@ from ..keeper import device_locks
 from . import discovery, isolation
 from .health import HealthChecker, RecentContainer
 from .health_script import HealthScript
-from .history import Recorder
+from .history import LoadHistory
 from .probe import NvmlProbe
-from .sample import Sample, Vitals
+from .sample import Names, Sample, Vitals
 
 log = logging.getLogger(__name__)
 
 FIRST_SAMPLE_S = 5.0
-"""How long registering waits for NVML. GPUs that turn up later are offered then."""
+"""How long registration waits for NVML. GPUs that appear later are offered when they do."""
+_UNLISTED = Vitals(fault="NVML does not list it any more", lost=True)
 
 
 class Inventory:
@@ -43,12 +44,12 @@ class Inventory:
         self.on_readings: Callable[[], object] = lambda: None
         self._settings, self.instance = settings, folder.instance
         self._recent = recent
-        self.history = Recorder()
+        self.history = LoadHistory()
         self._checker = HealthChecker(folder.path / "faults.json")
         self._script = HealthScript(loop, settings, lambda: self.on_offer())
         self._lost: set[str] = set()
         self._problems: dict[str, str] = {}
-        self._claims: dict[str, socket.socket | None] = {}
+        self._locks: dict[str, socket.socket | None] = {}
         self._readings: dict[str, Reading] = {}
         self._read_at = time.monotonic()
         self._answered = False
@@ -61,7 +62,7 @@ class Inventory:
             skip.add(GPU)
         for resource, found in discovery.declared(settings, discovery.WORKER, skip).items():
             if not found:
-                self._complain(resource, f"discovery lists no {resource} address")
+                self._set_problem(resource, f"discovery lists no {resource} address")
             self._offer(resource, found, None)
         if simulate_gpus:
             self.devices[GPU] = discovery.simulated(simulate_gpus)
@@ -86,7 +87,7 @@ class Inventory:
         return self._script.findings.worker
 
     def to_hand_over(self) -> Devices:
-        """Without a lost card CUDA counts the rest differently, so they go by UUID."""
+        """Returns the devices for launches. A lost card renumbers the rest, so they use UUIDs."""
         if not self._lost:
             return self.devices
         return self.devices | {GPU: tuple(replace(d, by_uuid=True) for d in self.devices[GPU])}
@@ -100,7 +101,7 @@ class Inventory:
             self._probe.close()
 
     def readings(self) -> dict[str, Reading]:
-        """By `reading_key`. A device that nothing can be learned about has none."""
+        """Returns the readings by `reading_key`, omitting devices about which nothing is known."""
         if self._busy:
             self._busy = device_locks.used_by_others(self.instance)
         age_s = time.monotonic() - self._read_at
@@ -120,14 +121,16 @@ class Inventory:
             readings[reading_key(*key)] = replace(before, health=Health.UNHEALTHY, reason=why)
         return readings
 
-    def _await_nvml(self, loop: Loop, patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s
-        wake = loop.later(patience_s, lambda: None)
+    def _await_nvml(self, loop: Loop, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        wake = loop.later(timeout_s, lambda: None)
         while not self._answered and time.monotonic() < deadline and loop.running:
             loop.step()
         wake.cancel()
         if not self._answered:
-            self._complain("nvml", "NVML has not answered; its GPUs will be offered when it does")
+            self._set_problem(
+                "nvml", "NVML has not answered; its GPUs will be offered when it does"
+            )
 
     def _require(self, minimums: dict[str, int | None]) -> None:
         for resource, amount in minimums.items():
@@ -148,8 +151,8 @@ class Inventory:
         if sample.vitals is not None:
             self._examine(sample.vitals)
         else:
-            self._complain("nvml", sample.problem)
-        # Once offered, a card keeps its address: running containers hold it by that.
+            self._set_problem("nvml", sample.problem)
+        # An offered card keeps its address, because running containers hold it by that address.
         if sample.devices and self._from_nvml:
             known = {key for device in self._found for key in (device.uuid, device.address)}
             if new := [d for d in sample.devices if known.isdisjoint((d.uuid, d.address))]:
@@ -161,53 +164,43 @@ class Inventory:
             self.on_readings()
 
     def _examine(self, sampled: dict[str, Vitals]) -> None:
-        # The sample was begun before the last one arrived, at the earliest.
+        # The probe may have begun this sample shortly before the previous one arrived.
         recent = self._recent(time.monotonic() - self._read_at + 1)
         self._read_at, self._lost = time.monotonic(), set()
         for device in self.devices.get(GPU, ()):
             uuid = device.uuid or ""
             if uuid in sampled or uuid in self._readings:
-                vitals = sampled.get(
-                    uuid, Vitals(fault="NVML does not list it any more", lost=True)
-                )
+                vitals = sampled.get(uuid, _UNLISTED)
                 self._lost |= {uuid} if vitals.lost else set()
                 self._readings[uuid] = self._checker.examine(device, vitals, recent)
                 self.history.add(device.address, self._readings[uuid])
 
-    def _offer(
-        self, resource: str, found: tuple[Device, ...], names: dict[str, list[str]] | None
-    ) -> None:
+    def _offer(self, resource: str, found: tuple[Device, ...], names: Names | None) -> None:
         if resource == GPU and found:
             found = self._visible(found, names)
         part, parts = self._settings[keys.DEVICE_PART]
         real = [device for device in found if device.uuid]
         mine = [device for i, device in enumerate(real) if i * parts // len(real) == part - 1]
         for device in mine:
-            if device.uuid and device.uuid not in self._claims:
-                self._claims[device.uuid] = device_locks.claim_to_offer(device.uuid)
-        if taken := [d.address for d in mine if not self._claims[d.uuid or ""]]:
-            self._complain(
-                f"{resource} taken",
-                f"{resource} {', '.join(taken)}: offered by another worker on this host "
-                "(divide GPUs with CUDA_VISIBLE_DEVICES)",
-            )
-        self.devices[resource] = tuple(d for d in found if not d.uuid or self._claims.get(d.uuid))
+            if device.uuid and device.uuid not in self._locks:
+                self._locks[device.uuid] = device_locks.lock_offered(device.uuid)
+        if taken := [d.address for d in mine if not self._locks[d.uuid or ""]]:
+            why = "offered by another worker on this host (divide GPUs with CUDA_VISIBLE_DEVICES)"
+            self._set_problem(f"{resource} taken", f"{resource} {', '.join(taken)}: {why}")
+        self.devices[resource] = tuple(d for d in found if not d.uuid or self._locks.get(d.uuid))
         self._busy = device_locks.used_by_others(self.instance)
 
-    def _visible(
-        self, gpus: tuple[Device, ...], names: dict[str, list[str]] | None
-    ) -> tuple[Device, ...]:
+    def _visible(self, gpus: tuple[Device, ...], names: Names | None) -> tuple[Device, ...]:
         shown = discovery.visible(gpus, names)
         setting = f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r}"
         if not shown:
-            self._complain("visible", f"the worker's own {setting} hides all {len(gpus)} GPUs")
+            self._set_problem("visible", f"the worker's own {setting} hides all {len(gpus)} GPUs")
         elif len(shown) < len(gpus):
-            log.info(
-                "%s leaves %d of %d GPUs, counted in PCI order", setting, len(shown), len(gpus)
-            )
+            message = "%s leaves %d of %d GPUs, counted in PCI order"
+            log.info(message, setting, len(shown), len(gpus))
         return shown
 
-    def _complain(self, topic: str, problem: str | None) -> None:
+    def _set_problem(self, topic: str, problem: str | None) -> None:
         if problem is None:
             self._problems.pop(topic, None)
         elif self._problems.get(topic) != problem:

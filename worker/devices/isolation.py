@@ -1,4 +1,4 @@
-"""Which device files a container may not open, and what its own devices are then called."""
+"""Decides which device files a container may not open, and how it then names its own devices."""
 
 import glob
 import os
@@ -28,7 +28,7 @@ sys.exit("Landlock did not keep a file from being opened")
 
 
 def obstacle() -> str | None:
-    """Found by trying it."""
+    """Tries Landlock in a child process. Returns why it does not work here, or None if it does."""
     trial = subprocess.run([sys.executable, "-Pc", _TRIAL], capture_output=True, text=True)
     return trial.stderr.strip().rpartition("\n")[2] if trial.returncode else None
 
@@ -46,7 +46,7 @@ def require(devices: Devices) -> None:
 
 
 def forbidden(offered: Devices, given: Devices) -> list[str]:
-    """NVIDIA's cards too that this worker does not offer, since they are another's."""
+    """Lists the files to hide. They include NVIDIA cards that this worker does not offer."""
 
     def files(devices: Devices) -> set[str]:
         listed = (file for found in devices.values() for device in found for file in device.files)
@@ -56,7 +56,7 @@ def forbidden(offered: Devices, given: Devices) -> list[str]:
 
 
 def as_seen_inside(given: Devices) -> Devices:
-    """A runtime counts only the cards that it can open. NVIDIA's takes UUIDs, which are safer."""
+    """Renumbers devices, since a runtime counts only those it can open. NVIDIA cards use UUIDs."""
 
     def renamed(at: int, device: Device) -> Device:
         if device.uuid and device.vendor in (None, "nvidia"):

@@ -1,6 +1,6 @@
-"""Runs what may hang, NVML and discovery scripts, in child processes under a deadline.
+"""Runs NVML and discovery scripts, which may hang, in child processes with a deadline.
 
-A process stuck in a GPU's driver can outlast SIGKILL, so nothing here waits for one to die.
+A process that is stuck in a GPU driver can survive SIGKILL, so nothing here waits for one to die.
 """
 
 import os
@@ -23,7 +23,7 @@ MAX_OUTPUT_BYTES = 1 << 20
 
 
 class Finished(NamedTuple):
-    exit_code: int | None  # None: it ran out of time, or printed too much
+    exit_code: int | None  # None means that the program timed out or printed too much.
     stdout: str
     stderr: str
     flooded: bool
@@ -40,7 +40,7 @@ def run_bounded(argv: list[str], timeout_s: float) -> Finished:
         selector.register(child.stdout, selectors.EVENT_READ, out)
         selector.register(child.stderr, selectors.EVENT_READ, err)
         while time.monotonic() < deadline and len(out) + len(err) <= MAX_OUTPUT_BYTES:
-            exited = child.poll() is not None  # something that it started may keep the pipes open
+            exited = child.poll() is not None  # Its own children may keep the pipes open.
             ready = selector.select(0 if exited else 0.01)
             for key, _ in ready:
                 if data := os.read(key.fd, 1 << 16):
@@ -63,7 +63,7 @@ def _kill(child: subprocess.Popen[bytes]) -> None:
 
 
 class NvmlProbe:
-    """One long-lived child. Its successor starts only once it is dead, so they never pile up."""
+    """Runs one long-lived probe. A new one starts only once the old is dead, so none pile up."""
 
     def __init__(
         self, loop: Loop, interval_s: float, timeout_s: float, on_sample: Callable[[Sample], object]
@@ -98,13 +98,9 @@ class NvmlProbe:
             self._after(self._retry_s, self._start)
             return
         self._inbox, self._said_why = b"", False
+        argv, pipe = [*NVML_PROGRAM, str(self._interval_s)], subprocess.PIPE
         try:
-            self._child = subprocess.Popen(
-                [*NVML_PROGRAM, str(self._interval_s)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,
-            )
+            self._child = subprocess.Popen(argv, stdin=pipe, stdout=pipe, start_new_session=True)
         except OSError as error:
             self._fail(f"cannot start the NVML probe: {error}")
             return
@@ -123,7 +119,7 @@ class NvmlProbe:
             return
         *lines, self._inbox = (self._inbox + data).split(b"\n")
         for line in lines:
-            if line.startswith(b"{"):  # the driver's library may print too
+            if line.startswith(b"{"):  # The driver's library may print other lines.
                 sample = from_json(line, Sample)
                 self._said_why = sample.devices is None and sample.problem is not None
                 if sample.vitals is not None:

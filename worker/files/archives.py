@@ -36,7 +36,7 @@ def unpack(archive: Path, into: Path, limit_mib: int) -> None:
     except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError) as error:
         problem = str(error).partition("\n")[0].removesuffix(":")
         raise GpuyardError(f"it is not a whole zip or tar archive ({problem})") from None
-    except (RuntimeError, ValueError, OverflowError) as error:  # encrypted, or absurd fields
+    except (RuntimeError, ValueError, OverflowError) as error:  # It is encrypted or malformed.
         raise GpuyardError(f"it cannot be unpacked ({error})") from None
 
 
@@ -59,10 +59,10 @@ def _members(archive: Path) -> Iterator[_Member]:
         for info in tar:
             if info.isdir():
                 yield _Member(info.name, "folder")
-            elif info.issym() or info.islnk():
-                yield _Member(
-                    info.name, "symlink" if info.issym() else "hardlink", target=info.linkname
-                )
+            elif info.issym():
+                yield _Member(info.name, "symlink", target=info.linkname)
+            elif info.islnk():
+                yield _Member(info.name, "hardlink", target=info.linkname)
             elif info.isfile():
                 yield _Member(info.name, "file", info.mode, tar.extractfile(info), "", info.mtime)
             else:
@@ -79,7 +79,7 @@ def _inside(into: Path, name: str) -> Path:
 def _write(members: Iterator[_Member], into: Path, limit_mib: int) -> None:
     into.mkdir()
     symlinks: dict[Path, _Member] = {}
-    room = limit_mib << 20
+    bytes_left = limit_mib << 20
     for count, member in enumerate(members):
         if count >= MAX_MEMBERS:
             raise GpuyardError(f"it has more than {MAX_MEMBERS} members")
@@ -93,13 +93,13 @@ def _write(members: Iterator[_Member], into: Path, limit_mib: int) -> None:
         elif member.content:
             with open(path, "wb") as file:
                 while chunk := member.content.read(1 << 20):
-                    if (room := room - len(chunk)) < 0:
+                    if (bytes_left := bytes_left - len(chunk)) < 0:
                         raise GpuyardError(f"it unpacks to more than {keys.MAX_UNPACKED_SIZE.name}")
                     file.write(chunk)
             path.chmod(0o755 if member.mode & 0o111 else 0o644)
-            if member.modified is not None:  # or every .pyc would look stale
+            if member.modified is not None:  # This keeps .pyc files valid.
                 os.utime(path, (member.modified, member.modified))
-    # Every parent is by now a real folder, so a link in place of one cannot be made.
+    # Every parent already exists as a real folder, so no link can take a parent's place.
     for path, member in symlinks.items():
         if os.path.lexists(path):
             raise GpuyardError(f"it writes through its own link {member.name!r}")

@@ -1,6 +1,6 @@
-"""Runs what may block in threads, so that a hung disk stops neither heartbeats nor kills.
+"""Runs blocking work in threads, so that a hung disk delays neither heartbeats nor kills.
 
-Work is queued in named lanes. Each lane runs in order, and one that hangs holds up no other.
+A *lane* is a named queue of work that runs in order. A lane that hangs delays no other lane.
 """
 
 import errno
@@ -16,7 +16,8 @@ from gpuyard.wire.loop import Loop, Timer
 
 T = TypeVar("T")
 Result = Callable[[], T]
-"""Calling it returns what the work returned, or raises what the work raised."""
+"""A function that returns what the work returned, or raises what the work raised."""
+Callback = Callable[[Result[T]], object]
 
 SPARE_THREADS = 4
 
@@ -34,7 +35,7 @@ def outcome_of(work: Callable[[], T]) -> Result[T]:
 
 
 class _Work(Generic[T]):
-    def __init__(self, run: Callable[[], T], then: Callable[[Result[T]], object] | None) -> None:
+    def __init__(self, run: Callable[[], T], then: Callback[T] | None) -> None:
         self.run, self._then = run, then
         self.timer: Timer | None = None
 
@@ -60,10 +61,10 @@ class Background:
         self,
         lane: str,
         run: Callable[[], T],
-        then: Callable[[Result[T]], object] | None = None,
+        then: Callback[T] | None = None,
         within_s: float | None = None,
     ) -> None:
-        """`then` is called once, on the loop. After `within_s`, its result is a `TimeoutError`."""
+        """Queues `run`. The loop calls `then` once, with a `TimeoutError` after `within_s`."""
         work = _Work(run, then)
         if within_s is not None:
             late = TimeoutError(errno.ETIMEDOUT, f"there was no answer in {within_s:g} s")
@@ -90,7 +91,7 @@ class Background:
 
     def execute(self, step: Callable[[], object]) -> None:
         if self._idle <= 0:
-            with suppress(RuntimeError):  # At the limit of threads, it waits for a busy one.
+            with suppress(RuntimeError):  # If no thread can start, the step waits for a busy one.
                 threading.Thread(target=self._serve, daemon=True).start()
                 self._idle += 1
         self._idle -= 1

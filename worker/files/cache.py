@@ -1,4 +1,4 @@
-"""Brings shipped files from the master to a container's folder. Runs in threads, off the loop.
+"""Brings shipped files from the master to a container's folder, in background threads.
 
 A file is fetched once per worker, and copied or unpacked once per application. Containers get their
 files from that staged copy (see staging.py), so no job can alter what is in the cache.
@@ -8,10 +8,10 @@ import hashlib
 import os
 import shutil
 import subprocess
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from threading import Event, Lock, Semaphore
 from weakref import WeakValueDictionary
 
 from gpuyard.model.errors import GpuyardError
@@ -25,9 +25,9 @@ from gpuyard.wire.session import FOREVER, Session, expect
 
 from . import archives, staging
 
-WINDOW = 8
+WINDOW = 8  # How many chunks a download requests ahead.
 MAX_FETCHES, MAX_COPIES = 4, 8
-"""How many run at once. Each holds several file descriptors, of which a worker may have few."""
+"""How many fetches and copies run at once. Each holds several of the worker's file descriptors."""
 
 
 class Cancelled(Exception):
@@ -35,7 +35,7 @@ class Cancelled(Exception):
 
 
 def is_alone(launch: Launch, running: Iterable[str]) -> bool:
-    """What to tell `Cache.provide`, given the ids of the other containers on this worker."""
+    """Computes `alone` for `Cache.provide`, from the ids of this worker's other containers."""
     entry, app = launch.program and launch.program.entry, launch.id.partition("-")[0]
     if launch.place.index is not None or launch.serving or (entry and entry.role == "executor"):
         return False
@@ -46,23 +46,18 @@ class Cache:
     def __init__(self, folder: Path, contact: Contact, unpack_limit_mib: int) -> None:
         folder.mkdir(exist_ok=True)
         self._folder, self._contact, self._unpack_limit_mib = folder, contact, unpack_limit_mib
-        self._guard = threading.Lock()
-        self._locks: WeakValueDictionary[Path, threading.Semaphore] = WeakValueDictionary()
-        self._fetches = threading.Semaphore(MAX_FETCHES)
-        self._copies = threading.Semaphore(MAX_COPIES)
+        self._guard = Lock()
+        self._locks: WeakValueDictionary[Path, Semaphore] = WeakValueDictionary()
+        self._fetches = Semaphore(MAX_FETCHES)
+        self._copies = Semaphore(MAX_COPIES)
 
     def provide(
-        self,
-        file: Shipped,
-        app_folder: Path,
-        work: Path,
-        cancelled: threading.Event,
-        alone: bool = False,
+        self, file: Shipped, app_folder: Path, work: Path, cancelled: Event, alone: bool = False
     ) -> None:
         """Puts a shipped file, folder or archive into a container's folder `work`.
 
-        A container is `alone` if no other of its application that is also called so can run on this
-        worker at the same time. It may then write even to the files that are linked, not copied.
+        At most one running container of an application is `alone` on a worker. That container has a
+        staged copy to itself, so it may also write to the files that are linked rather than copied.
         """
         form = "unpacked" if file.unpack else "executable" if file.executable else "plain"
         staged = app_folder / "files" / f"{file.digest}.{form}.{'own' if alone else 'shared'}"
@@ -72,21 +67,21 @@ class Cache:
                 with _holding(self._copies, cancelled):
                     manifest = self._stage(file, cached, staged, alone)
             with _holding(self._copies, cancelled):
-                if file.spread:  # it becomes the working folder, where a job writes freely
-                    if any(work.iterdir()):  # a link in there could lead the copy anywhere
+                if file.spread:  # It becomes the working folder, where a job writes freely.
+                    if any(work.iterdir()):  # A link in there could redirect the copy anywhere.
                         raise GpuyardError("only one folder can be the working folder")
                     staging.place(staged, manifest, work, may_link=False)
                 else:
                     target = work / os.fsdecode(file.name)
-                    _remove(target)  # named files win over those of an uploaded folder
+                    _remove(target)  # A named file replaces one from an uploaded folder.
                     staging.place(staged, manifest, target, may_link=True)
 
-    def _lock(self, path: Path) -> threading.Semaphore:
+    def _lock(self, path: Path) -> Semaphore:
         with self._guard:
-            return self._locks.setdefault(path, threading.Semaphore())
+            return self._locks.setdefault(path, Semaphore())
 
     def _stage(self, file: Shipped, cached: Path, staged: Path, writable: bool) -> staging.Manifest:
-        """Containers that have links to an earlier staged copy keep those files."""
+        """Makes a new staged copy. Containers that link to the earlier one keep their files."""
         _remove(staging.manifest_path(staged))
         _remove(staged)
         with _making(staged) as scratch:
@@ -100,28 +95,28 @@ class Cache:
         staging.save(manifest, staged)
         return manifest
 
-    def _fetch(self, file: Shipped, app: int, cancelled: threading.Event) -> Path:
+    def _fetch(self, file: Shipped, app: int, cancelled: Event) -> Path:
         path = self._folder / file.digest
         with _holding(self._lock(path), cancelled):
             if not path.exists():
                 with _holding(self._fetches, cancelled), _making(path) as scratch:
                     self._download(file, app, scratch, cancelled)
-        os.utime(path)  # for the cleaner
+        os.utime(path)  # The cleaner deletes the least recently used files first.
         return path
 
-    def _download(self, file: Shipped, app: int, path: Path, cancelled: threading.Event) -> None:
+    def _download(self, file: Shipped, app: int, path: Path, cancelled: Event) -> None:
         digest = hashlib.sha256()
         with open(path, "wb") as out:
             for chunk in self._chunks(file, app, cancelled):
                 digest.update(chunk)
                 out.write(chunk)
             out.flush()
-            os.fsync(out.fileno())  # the cache is trusted from now on, power cuts included
+            os.fsync(out.fileno())  # A cached file is never checked again, even after a power cut.
         if digest.hexdigest() != file.digest:
             raise GpuyardError("the master's copy of it is damaged")
 
-    def _chunks(self, file: Shipped, app: int, cancelled: threading.Event) -> Iterator[bytes]:
-        """On a connection of its own, so that heartbeats never queue behind a large file."""
+    def _chunks(self, file: Shipped, app: int, cancelled: Event) -> Iterator[bytes]:
+        """Downloads on a separate connection, so that heartbeats never wait for a large file."""
         with closing(Session(self._contact, known_good=True)) as session:
             session.patience_s = FOREVER
             asked = 0
@@ -134,12 +129,12 @@ class Cache:
                     if cancelled.is_set():
                         raise Cancelled
                     answer = session.take(timeout_s=0.5)
-                yield expect(answer[1], FileData).data  # replies come in the order asked
+                yield expect(answer[1], FileData).data  # Replies arrive in the order of requests.
 
 
 @contextmanager
-def _holding(semaphore: threading.Semaphore, cancelled: threading.Event) -> Iterator[None]:
-    """Waits for its turn, unless the container is stopped meanwhile."""
+def _holding(semaphore: Semaphore, cancelled: Event) -> Iterator[None]:
+    """Holds the semaphore. Raises `Cancelled` if the container is stopped during the wait."""
     while not semaphore.acquire(timeout=0.5):
         if cancelled.is_set():
             raise Cancelled
@@ -163,7 +158,7 @@ def _making(path: Path) -> Iterator[Path]:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():  # rm gets through any depth, as Python does not
+    if path.is_dir() and not path.is_symlink():  # Unlike Python, rm handles any depth.
         subprocess.run(["rm", "-rf", "--", path], stderr=subprocess.DEVNULL)
     else:
         path.unlink(missing_ok=True)

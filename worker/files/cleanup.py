@@ -1,7 +1,7 @@
 """Deletes the folders of containers that ended long ago, and cached files past their limit.
 
-When space is short it also deletes the large logs of ended containers, the oldest first. It works
-in a thread, since finding and deleting can each take minutes.
+When space is short, the cleaner also deletes the large logs of ended containers, oldest first. It
+works in a thread, since finding and deleting can each take minutes.
 """
 
 import os
@@ -20,8 +20,8 @@ from gpuyard.wire.loop import Loop
 from . import logs
 from .work_folder import WorkFolder
 
-RECENT_S = 60  # a cached file this fresh may be in the middle of being copied
-SMALL_LOG_BYTES = 64 << 10  # such a log frees next to nothing, and may say why a job failed
+RECENT_S = 60  # A cached file that was used this recently may still be being copied.
+SMALL_LOG_BYTES = 64 << 10  # A smaller log is kept, since it may say why a job failed.
 
 
 class Cleaner:
@@ -38,7 +38,7 @@ class Cleaner:
         self.sweep()
 
     def sweep(self, short_of_space: bool = False) -> None:
-        """Short of space it takes the cache and old logs, but never the files that a job wrote."""
+        """When space is short, this also deletes the cache and old logs, but no job's files."""
         if not self._busy:
             self._busy = True
             if not in_thread(lambda: self._run(short_of_space)):
@@ -53,19 +53,19 @@ class Cleaner:
             if short_of_space and self._settings[keys.CLEANUP]:
                 self._delete_oldest_logs()
         except OSError:
-            pass  # something went from under it, or the disk is full; the next sweep goes on
+            pass  # A file vanished meanwhile, or the disk is full. The next sweep carries on.
         finally:
             self._busy = False
 
-    def _trim_cache(self, keep_s: float, room: int) -> None:
+    def _trim_cache(self, keep_s: float, bytes_left: int) -> None:
         found = [(path.stat(), path) for path in self._folder.path.glob("cache/*")]
-        for facts, path in sorted(found, key=lambda entry: -entry[0].st_mtime):
-            room, age_s = room - facts.st_size, time.time() - facts.st_mtime
-            if age_s > keep_s or (room < 0 and age_s > RECENT_S):
+        for info, path in sorted(found, key=lambda entry: -entry[0].st_mtime):
+            bytes_left, age_s = bytes_left - info.st_size, time.time() - info.st_mtime
+            if age_s > keep_s or (bytes_left < 0 and age_s > RECENT_S):
                 path.unlink()
 
     def _delete_oldest_logs(self) -> None:
-        """It frees twice the least that a worker needs, so that the next job has room to start."""
+        """Frees twice the minimum that a worker needs, so that the next job has room to start."""
         known, found = self._known(), self._folder.path.glob("apps/[0-9]*/[0-9]*")
         ended = [path for path in found if f"{path.parent.name}-{path.name}" not in known]
         for at, folder in sorted((path.lstat().st_mtime, path) for path in ended):
@@ -76,11 +76,11 @@ class Cleaner:
                 if sum(os.lstat(segment).st_size for segment in segments) > SMALL_LOG_BYTES:
                     for segment in segments:
                         os.unlink(segment)
-                    os.utime(folder, (at, at))  # The rest of it is kept no longer than before.
+                    os.utime(folder, (at, at))  # Deleting logs must not delay the folder's expiry.
 
     def _expired(self, apps: Path, before: float) -> Iterator[Path]:
         for path in (path for app in apps.glob("[0-9]*") for path in app.iterdir()):
-            # Its logs' folder was touched when it ended. Shipped files can be fetched again.
+            # A log folder's time is its container's end. Shipped files can be fetched again.
             own = self._folder.path / "apps" / path.parent.name / path.name
             changed = (own if own.exists() else path).lstat().st_mtime
             if changed < (max(before, time.time() - 3600) if path.name == "files" else before):
@@ -92,7 +92,7 @@ class Cleaner:
             for at in range(0, len(expired), 100):
                 with self._folder.cleaning:
                     self._move(expired[at : at + 100], trash)
-        for trash in apps.glob("trash-*"):  # these two get through any depth, as Python does not
+        for trash in apps.glob("trash-*"):  # Unlike Python, chmod and rm handle any depth.
             if os.geteuid() != 0:
                 subprocess.run(["chmod", "-Rf", "u+rwX", trash], stderr=subprocess.DEVNULL)
             subprocess.run(["rm", "-rf", "--one-file-system", trash], stderr=subprocess.DEVNULL)

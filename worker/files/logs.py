@@ -1,7 +1,7 @@
-"""A container's output on disk: raw bytes, capped, read by offset.
+"""Writes a container's output to disk as raw bytes, up to a limit, and reads it by offset.
 
-A stream is cut into segments, each named for the offset at which it starts. Past the cap the
-oldest but the first is deleted, since a long run's start and its latest lines matter most.
+A stream is cut into segments, each named for the offset at which it starts. Past the limit, the
+second oldest segment is deleted, since a long run's start and its latest lines matter most.
 """
 
 import errno
@@ -20,7 +20,7 @@ def _segment(folder: str, stream: str, start: int) -> str:
 
 
 def open_plain(path: str | os.PathLike[str], flags: int) -> int:
-    """Opens a regular file. A job can put a FIFO or a link in its place, and neither is opened."""
+    """Opens a regular file, and refuses a FIFO or a link that a job may have put in its place."""
     descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOFOLLOW | os.O_NOCTTY, 0o600)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -44,14 +44,12 @@ class LogWriter:
         self._file: int | None = None
         with suppress(OSError):
             disk = os.statvfs(folder)
-            room = max(
-                disk.f_bavail * disk.f_frsize // 4, 1 << 20
-            )  # one job must not fill the disk
-            self._segment_bytes = min(limit_bytes, room) // SEGMENTS
+            share = max(disk.f_bavail * disk.f_frsize // 4, 1 << 20)  # No job may fill the disk.
+            self._segment_bytes = min(limit_bytes, share) // SEGMENTS
             self._file = create(folder, stream)
 
     def write(self, data: bytes) -> None:
-        """Never fails: on a full disk the job goes on, and readers are shown the gap."""
+        """Writes without ever failing. On a full disk the job goes on, and readers see a gap."""
         try:
             if self._file is None or self._offset - self._starts[-1] >= self._segment_bytes:
                 self._roll()
@@ -90,36 +88,36 @@ def exists(folder: str) -> bool:
     return os.path.lexists(_segment(folder, STREAMS[0], 0))
 
 
-def read_tail(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, bool]:
-    """As `read`, but a reader that is far behind skips to a line near the end."""
+def read_tail(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[bytes, int, bool]:
+    """Like `read`, but a reader that is far behind skips to a line near the end."""
     start = offset
     with suppress(OSError):
         last = _starts(folder, stream)[-1]
-        start = max(offset, last + os.path.getsize(_segment(folder, stream, last)) - most)
-    data, after, whole = read(folder, stream, start, most)
+        start = max(offset, last + os.path.getsize(_segment(folder, stream, last)) - max_bytes)
+    data, after, caught_up = read(folder, stream, start, max_bytes)
     if start > offset:
         data = data[data.find(b"\n") + 1 :]
         marker = f"[gpuyard: {after - len(data) - offset} bytes skipped; `gpuyard logs` has them]\n"
         data = b"\n" * bool(offset) + marker.encode() + data
-    return data, after, whole
+    return data, after, caught_up
 
 
-def read(folder: str, stream: str, offset: int, most: int) -> tuple[bytes, int, bool]:
-    """The bytes at `offset`, the offset after them, and whether that is all there is so far."""
+def read(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[bytes, int, bool]:
+    """Returns the bytes at `offset`, the next offset, and whether the reader has caught up."""
     try:
         starts = _starts(folder, stream)
         start = max(each for each in starts if each <= offset)
         with open(_segment(folder, stream, start), "rb", opener=open_plain) as file:
             file.seek(offset - start)
-            data = file.read(most)
-    except FileNotFoundError:  # not started yet; or dropped just now, and the next read says so
+            data = file.read(max_bytes)
+    except FileNotFoundError:  # The log has not begun, or the next read will report a gap.
         return b"", offset, not os.path.exists(_segment(folder, stream, 0))
     except OSError as error:
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.EIO):  # So there may well be more.
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.EIO):  # The log may hold more.
             raise
         return b"", offset, True
     later = [each for each in starts if each > offset]
     if data or not later:
-        return data, offset + len(data), not later and len(data) < most
+        return data, offset + len(data), not later and len(data) < max_bytes
     marker = f"\n[gpuyard: {later[0] - offset} bytes dropped here: log limit or full disk]\n"
     return marker.encode(), later[0], False

@@ -28,7 +28,7 @@ FICLONE = 0x40049409
 
 
 class Member(Struct, array_like=True):
-    path: bytes  # what follows the staged copy's own path: empty, or starting with a slash
+    path: bytes  # The suffix after the staged copy's path. It is empty, or starts with a slash.
     mode: int
     size: int
     mtime_ns: int
@@ -40,7 +40,7 @@ Manifest = list[Member]
 def seal(staged: Path, writable: bool) -> Manifest:
     """Prepares a new staged copy for being linked to, and describes it."""
     paths = [bytes(staged), *map(os.fsencode, tree.walk(staged) if staged.is_dir() else ())]
-    # Clocks of file systems are coarse, so an edit made now might not change a time set just now.
+    # File times are coarse, so recent ones are set back. Otherwise an edit might not change them.
     earlier_s = int(time.time()) - 2
     for path in paths:
         if stat.S_ISREG((found := os.lstat(path)).st_mode):
@@ -63,7 +63,7 @@ def manifest_path(staged: Path) -> Path:
 
 
 def verified(staged: Path) -> Manifest | None:
-    """Its manifest, or None if the staged copy has changed, or it or its manifest is missing."""
+    """Returns the manifest, or None if it is missing or the staged copy no longer matches it."""
     try:
         manifest = msgspec.msgpack.decode(manifest_path(staged).read_bytes(), type=Manifest)
         for member in manifest:
@@ -94,7 +94,7 @@ def place(staged: Path, manifest: Manifest, target: Path, may_link: bool) -> Non
             if not can_clone:
                 shutil.copyfile(source, path)
             os.chmod(path, stat.S_IMODE(member.mode) | stat.S_IWUSR)
-            os.utime(path, ns=(member.mtime_ns, member.mtime_ns))  # or a .pyc would look stale
+            os.utime(path, ns=(member.mtime_ns, member.mtime_ns))  # This keeps .pyc files valid.
 
 
 def clone(source: bytes, target: bytes) -> bool:
@@ -109,7 +109,7 @@ def clone(source: bytes, target: bytes) -> bool:
 
 
 def _to_link(manifest: Manifest) -> set[bytes]:
-    """Files near the top are the first to be copied, since a job is most likely to edit those."""
+    """Picks the files to link. Files near the top are copied first, as jobs often edit those."""
     files = [member for member in manifest if stat.S_ISREG(member.mode)]
     linked, bytes_left, files_left = set(), COPIED_BYTES, COPIED_FILES
     for file in sorted(files, key=lambda file: (file.path.count(b"/"), file.size)):

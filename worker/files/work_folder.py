@@ -1,19 +1,19 @@
-"""A worker's folder, which is what makes it the same worker after a restart.
+"""Manages the work folder, which holds a worker's identity and state across restarts.
 
     NAME@HOST/CLUSTER/
-        instance            who this worker is
-        machine.json        whose folder it is
-        origin.json         where that identity was last used, by which a copy is recognised
+        instance            this worker's identity
+        machine.json        the machine that the folder belongs to
+        origin.json         where the identity was last used, which reveals a copied folder
         records/42-3        a container whose end the master has not acknowledged
-        keepers/            their sockets
+        keepers/            the keepers' sockets
         cache/              shipped files, by hash
         apps/42/files/      those files, copied or unpacked for one application
         apps/42/3/          stdout, stderr, exit.json, resources.json and work/
 
-A container that runs as another account gets its last two, and its files, in a folder that it can
-reach: NAME@HOST.jobs/CLUSTER/, or one in /var/tmp if that is out of its reach too.
+A container that runs as another account is *lent* a folder that it can reach, for resources.json,
+work/ and files/. That is NAME@HOST.jobs/CLUSTER/, or a folder in /var/tmp if need be.
 
-The host name may change. The folder is then found by its mark; see `wire/machine.py`.
+If the host name changes, the folder is found by its machine.json; see `gpuyard/wire/machine.py`.
 
 Records are not flushed. They must survive the daemon, not the machine: after a reboot the master
 treats whatever goes unreported as lost.
@@ -49,31 +49,30 @@ from .logs import EXIT_FILE, read_small
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-LEAST_FREE_BYTES = 256 << 20  # or a twentieth of a small volume
+LEAST_FREE_BYTES = 256 << 20  # A small volume needs only a twentieth of its size.
 
 
 class Record(Struct, frozen=True):
-    """Enough to find a container again. Its command and environment are never written here."""
+    """What a new daemon needs to find a container. It never holds the command or environment."""
 
     format: int
     id: ContainerId
     allocation: Allocation
     boot_id: str
     tag: int
-    keeper: str | None  # None: a reservation for a client-mode driver
+    keeper: str | None  # None means a reservation for a client-mode driver.
     lease_s: float | None = None
     serving: Serving | None = None
     port: int | None = None
-    uid: int | None = None  # if not the worker's
+    uid: int | None = None  # None means the worker's own account.
     cpus: tuple[int, ...] = ()
 
 
 def open_to_all(path: Path) -> bool:
     """Whether any account could follow this path."""
     real = path.resolve()
-    return all(
-        each.stat().st_mode & stat.S_IXOTH for each in (real, *real.parents) if each.is_dir()
-    )
+    folders = filter(Path.is_dir, (real, *real.parents))
+    return all(folder.stat().st_mode & stat.S_IXOTH for folder in folders)
 
 
 def _ours(folder: Path) -> bool:
@@ -93,14 +92,11 @@ def _default_name(host: str) -> str:
 
 
 def _candidates(base: Path, name: str | None, cluster_id: str) -> Iterator[Path]:
-    """The folders that this worker might have, the likeliest first."""
+    """Yields the folders that this worker might use, the likeliest first."""
 
     def wanted(found: str, host: str) -> object:
-        return (
-            found == name
-            if name
-            else re.fullmatch(rf"{re.escape(_default_name(host))}(-\d+)?", found)
-        )
+        default = rf"{re.escape(_default_name(host))}(-\d+)?"
+        return found == name if name else re.fullmatch(default, found)
 
     host = socket.gethostname()
     usual = base / f"{name or _default_name(host)}@{host}"
@@ -108,17 +104,15 @@ def _candidates(base: Path, name: str | None, cluster_id: str) -> Iterator[Path]
     yield from (top for top in earlier if any((top / cluster_id).glob("records/*")))
     yield from [usual, *earlier] if (usual / cluster_id).is_dir() else [*earlier, usual]
     if name:
-        raise GpuyardError(
-            f"a worker named {name} is already running from {usual}. "
-            "Stop it, or give this one another --name"
-        )
+        fix = "Stop it, or give this one another --name"
+        raise GpuyardError(f"a worker named {name} is already running from {usual}. {fix}")
     yield from (base / f"{_default_name(host)}-{n}@{host}" for n in itertools.count(2))
 
 
 def _key_of(top: Path, name: str | None) -> str:
-    """What stays the same when the folder is wiped, even if the host has been renamed too.
+    """Returns a key that stays the same if the folder is wiped, or the host is renamed as well.
 
-    Two workers with one key can see each other's processes, so one can find the other's jobs.
+    Two workers with the same key see each other's processes, so one can find the other's jobs.
     """
     own, _, host = top.name.rpartition("@")
     place = top.with_name(name or "*" + own.removeprefix(_default_name(host)))
@@ -127,23 +121,20 @@ def _key_of(top: Path, name: str | None) -> str:
 
 class WorkFolder:
     def __init__(self, base: Path, name: str | None, cluster_id: str) -> None:
-        """Without a name it has the host's, or HOST-2 and so on if a running worker has that."""
+        """The default name is the host's, or HOST-2 and so on if a running worker has taken it."""
         for top in _candidates(base.absolute(), name, cluster_id):
             self.top, self.name = top, top.name.rpartition("@")[0]
             self.path = private_folder(top) / cluster_id
             self._records = private_folder(self.path / "records")
             self._identity = os.open(self.path / "instance", os.O_CREAT | os.O_RDWR, 0o600)
-            try:
-                fcntl.flock(
-                    self._identity, fcntl.LOCK_EX | fcntl.LOCK_NB
-                )  # until this process ends
+            try:  # The lock is held until this process ends.
+                fcntl.flock(self._identity, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
                 os.close(self._identity)
         self.key = _key_of(self.top, name)
         self._writing = threading.Lock()
-        self.cleaning = threading.Lock()
-        """Held while the cleaner moves folders away. A launch waits for it."""
+        self.cleaning = threading.Lock()  # A launch waits while the cleaner moves folders away.
         self._apps = self.path / "apps"
         self.instance = os.read(self._identity, 32).decode(errors="replace")
         if self.instance and (original := self._copied_from()):
@@ -152,13 +143,13 @@ class WorkFolder:
         if not self.instance:
             self.take_new_identity()
         mark_as_own(self.path)
-        with suppress(OSError):  # On a full disk, the next start does it.
+        with suppress(OSError):  # If the disk is full, the next start writes the file.
             origin = _Origin(bytes(self.path), this_machine())
             (self.path / "origin.new").write_bytes(msgspec.json.encode(origin))
             (self.path / "origin.new").replace(self.path / "origin.json")
 
     def _copied_from(self) -> str | None:
-        """A folder that was moved is still the same worker, and one that was copied is not."""
+        """Names the original, if this folder is a copy. A moved folder is not a copy."""
         with suppress(OSError, msgspec.DecodeError):
             origin = msgspec.json.decode((self.path / "origin.json").read_bytes(), type=_Origin)
             here, there = this_machine(), origin.machine
@@ -170,7 +161,7 @@ class WorkFolder:
         return None
 
     def take_new_identity(self) -> None:
-        """The records go first, since they describe the containers of the earlier identity."""
+        """Becomes a new worker. The old identity's records are moved away first."""
         for record in list(self._records.iterdir()):
             record.replace(self.path / f"earlier-{record.name}")
         self.instance = os.urandom(16).hex()
@@ -191,13 +182,13 @@ class WorkFolder:
         return (self._lent if lent else self._apps).joinpath(*container_id.split("-"))
 
     def make_way_for(self, container_id: str) -> None:
-        """A master that was restored from a backup may give out an id that has run here before."""
+        """Moves away an old container's folder, as a master restored from backup reuses ids."""
         with self.cleaning:
             if (self.container(container_id) / EXIT_FILE).exists():
                 self.set_aside(self.container(container_id))
 
     def lend(self, container_id: str) -> None:
-        """Makes a folder that only root can enter as yet, on a path that anyone can follow."""
+        """Makes a lent folder, on a path that anyone can follow. At first only root can enter."""
         own = self.container(container_id, lent=True)
         above = [self._lent.parent] if self._lent.name == self.path.name else []
         for folder in (*above, self._lent, own.parent):
@@ -210,7 +201,7 @@ class WorkFolder:
         own.mkdir(0o700)
 
     def set_aside(self, leftover: Path) -> None:
-        """Of a launch that a killed daemon had begun. The cleaner deletes it."""
+        """Renames what an earlier launch left behind, so that the cleaner deletes it."""
         if os.path.lexists(leftover):
             top = self._lent if leftover.is_relative_to(self._lent) else self._apps
             leftover.rename(top / f"trash-{os.urandom(8).hex()}")
@@ -225,7 +216,7 @@ class WorkFolder:
         return None
 
     def fault(self) -> str | None:
-        """Why nothing can be written here, if that is so."""
+        """Tries a write, and returns the reason if the folder cannot be used."""
         self._restore()
         if short := self.shortage():
             return short
@@ -240,7 +231,7 @@ class WorkFolder:
         return None
 
     def _restore(self) -> None:
-        """If the folder was deleted under the running daemon, it is made again as it was."""
+        """Creates the folder again, if it was deleted while the daemon was running."""
         if not (self.path / "instance").exists():
             private_folder(self.top)
             private_folder(self._records)
@@ -261,7 +252,7 @@ class WorkFolder:
     def forget(self, container_id: str) -> None:
         (self._records / container_id).unlink(missing_ok=True)
         with suppress(OSError):
-            os.utime(self.container(container_id))  # the cleaner counts from now
+            os.utime(self.container(container_id))  # The cleaner counts the age from here.
 
     def records(self) -> list[Record]:
         found = []
@@ -270,9 +261,8 @@ class WorkFolder:
                 record = msgspec.json.decode(read_small(path), type=Record)
             except (OSError, msgspec.DecodeError) as error:
                 kept = path.replace(self.path / f"damaged-{path.name}")
-                log.error(
-                    "the record of container %s is damaged (%s): see %s", path.name, error, kept
-                )
+                message = "the record of container %s is damaged (%s): see %s"
+                log.error(message, path.name, error, kept)
                 continue
             if record.format > FORMAT:
                 raise GpuyardError(f"{path} was written by a newer gpuyard; upgrade this one")

@@ -1,3 +1,5 @@
+"""The keeper's main loop, which handles the daemon's messages and reports on the container."""
+
 import ctypes
 import json
 import os
@@ -21,7 +23,7 @@ class Keeper:
         self._daemon: socket.socket | None = listener.accept()[0]
         self._inbox = self._outbox = b""
         self._container: KeptContainer | None = None
-        self._told: dict[str, Any] | None = None  # the state that this daemon has last been sent
+        self._sent_state: dict[str, Any] | None = None  # The last state sent to this daemon.
         self._watched = self._terminated = self._reported = False
         self._signals, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
@@ -37,30 +39,30 @@ class Keeper:
                 self._report(container)
 
     def _wake(self) -> None:
-        """For other threads."""
+        """Wakes the main loop from another thread."""
         with suppress(BlockingIOError):
             os.write(self._waker, bytes([signal.SIGCHLD]))
 
     def _report(self, container: KeptContainer) -> None:
         for ref, body in container.channels.replies():
-            self._tell({"op": "reply", "ref": ref, "body": body})
+            self._send({"op": "reply", "ref": ref, "body": body})
         state = container.state()
-        if state and state != self._told and (state["started"] or state["outcome"]):
-            self._tell(state)
-            self._told = state
+        if state and state != self._sent_state and (state["started"] or state["outcome"]):
+            self._send(state)
+            self._sent_state = state
         if self._watched and container.recorder.unread:
             self._watched = container.recorder.unread = False
-            self._tell({"op": "output"})
+            self._send({"op": "output"})
         if not (state and state["outcome"] and not state["lingering"]):
             return
         # The outcome is kept until the disk or a daemon has it.
         self._reported |= self._daemon is not None
         if not container.recorder.done:
-            self._hang_up()  # It must be given no other job while it is still writing.
+            self._disconnect()  # A keeper that is still writing must not be given another job.
         elif container.recorder.saved or self._reported or self._terminated:
             self._container = None
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._daemon and not self._outbox:
             self._daemon.close()
             self._daemon = None
@@ -77,31 +79,30 @@ class Keeper:
         # Capped, because poll's own clock stops during a suspend.
         timeout_ms = None if deadline is None else min(max(0, deadline - now()), 1) * 1000
         ready = dict(poll.poll(timeout_ms))
-        for source in ready.keys() & sources.keys():  # first, since an order may close any of them
+        for source in ready.keys() & sources.keys():  # These go first, as a message may close them.
             sources[source][1]()
         if self._signals in ready and set(os.read(self._signals, 4096)) - {signal.SIGCHLD}:
             self._terminate()
         if (events := ready.get(peer.fileno(), 0)) & select.POLLOUT:
             self._flush()
         if events & ~select.POLLOUT:
-            self._listen(self._daemon) if self._daemon else self._adopted()
+            self._receive(self._daemon) if self._daemon else self._accept_daemon()
 
-    def _adopted(self) -> None:
+    def _accept_daemon(self) -> None:
         self._daemon, self._inbox = self._listener.accept()[0], b""
         if container := self._container:
-            container.recorder.unread, self._told = True, None
+            container.recorder.unread, self._sent_state = True, None
             container.channels.forget_requests()
-            self._tell({"op": "record", "body": container.order["record"]})
+            self._send({"op": "record", "body": container.order["record"]})
 
     def _terminate(self) -> None:
         self._terminated = True
         if container := self._container:
-            reason = (
-                f"was stopped because its keeper on {container.order['worker']} was told to exit"
-            )
+            worker = container.order["worker"]
+            reason = f"was stopped because its keeper on {worker} was told to exit"
             container.stop(container.order["grace_s"], "LOST", reason)
 
-    def _listen(self, daemon: socket.socket) -> None:
+    def _receive(self, daemon: socket.socket) -> None:
         data = b""
         with suppress(OSError):
             data = daemon.recv(1 << 18)
@@ -110,34 +111,31 @@ class Keeper:
             self._daemon, self._outbox = None, b""
         *lines, self._inbox = (self._inbox + data).split(b"\n")
         for line in lines:
-            self._obey(json.loads(line))
+            self._handle(json.loads(line))
 
-    def _obey(self, order: dict[str, Any]) -> None:
-        match order["op"], self._container:
+    def _handle(self, message: dict[str, Any]) -> None:
+        match message["op"], self._container:
             case "start", None:
-                self._container, self._told = (
-                    KeptContainer(cast(LaunchOrder, order), self._wake),
-                    None,
-                )
+                self._container = KeptContainer(cast(LaunchOrder, message), self._wake)
+                self._sent_state = None
                 self._watched = self._reported = False
-            case "stop", KeptContainer() as container if (
-                container.outcome is None or container.lingering
-            ):
-                container.stop(order["grace_s"])
+            case "stop", KeptContainer() as container:
+                if container.outcome is None or container.lingering:
+                    container.stop(message["grace_s"])
             case "renew", KeptContainer() as container:
-                container.lease_until = order["until"]
+                container.lease_until = message["until"]
             case "watch", KeptContainer():
                 self._watched = True
             case "talk", KeptContainer() as container:
-                container.channels.handle(order["ref"], order["request"])
+                container.channels.handle(message["ref"], message["request"])
 
-    def _tell(self, news: dict[str, Any]) -> None:
+    def _send(self, message: dict[str, Any]) -> None:
         if self._daemon:
-            self._outbox += json.dumps(news).encode() + b"\n"
+            self._outbox += json.dumps(message).encode() + b"\n"
             self._flush()
 
     def _flush(self) -> None:
-        """Never blocks: a daemon that is stopped must not keep a lease from running out."""
+        """Sends without blocking, so that a suspended daemon cannot delay the end of a lease."""
         with suppress(OSError):
             if self._daemon:
                 self._outbox = self._outbox[self._daemon.send(self._outbox, socket.MSG_DONTWAIT) :]

@@ -1,7 +1,7 @@
-"""Bytes to and from a live container: its stdin, a command run beside it, or one of its ports.
+"""Carries bytes to and from a container's stdin, a command run inside it, or one of its ports.
 
 Both directions count bytes from the start, and output is kept until a read asks for what follows
-it. So a request may be repeated, and the master or the daemon may restart in between.
+it. A request can therefore be repeated, and the master or the daemon can restart in between.
 """
 
 import fcntl
@@ -27,7 +27,7 @@ ABANDONED_S = 600.0
 
 Request = dict[str, Any]
 Sources = dict[int, tuple[int, Callable[[], object]]]
-"""By descriptor: what to poll it for, and what to call then."""
+"""Maps a descriptor to the events to poll for, and to the function that handles them."""
 
 
 def resize(terminal: int, size: Sequence[int]) -> None:
@@ -69,7 +69,7 @@ class Pipes:
         self.streams = source, self._theirs[0], self._theirs[1]
 
     def hand_over(self) -> None:
-        """Closes the process's ends, once it has them or will never start."""
+        """Closes the child's ends of the pipes, once the child has them or will never start."""
         while self._theirs:
             os.close(self._theirs.pop())
 
@@ -80,7 +80,7 @@ class Pipes:
 
 
 def read(descriptor: int) -> bytes | None:
-    """None if there is nothing yet. A terminal's end is an error, and a pipe's is not."""
+    """Returns None if there is no data yet, and b"" at the end, where a terminal gives an error."""
     try:
         return os.read(descriptor, 1 << 16)
     except BlockingIOError:
@@ -90,7 +90,7 @@ def read(descriptor: int) -> bytes | None:
 
 
 def _connect(port: int) -> socket.socket:
-    """By number, since looking up "localhost" reads files."""
+    """Connects to a local port by IP address, since looking up "localhost" reads files."""
     try:
         return socket.create_connection(("127.0.0.1", port), timeout=0.05)
     except OSError as error:
@@ -134,7 +134,7 @@ class Channel:
             self._unwritten = self._unwritten[os.write(self._writer, self._unwritten) :]
         except BlockingIOError:
             return
-        except OSError:  # it reads no more
+        except OSError:  # The other side has stopped reading.
             self._unwritten, self._eof = b"", True
         if self._eof and not self._unwritten:
             self._end_input(self._writer)
@@ -142,8 +142,8 @@ class Channel:
     def _end_input(self, writer: int) -> None:
         self._eof = False
         with suppress(OSError):
-            if os.isatty(writer):  # which stays open, to be resized
-                os.write(writer, b"\4" * (1 + self._mid_line))  # the first only ends a line
+            if os.isatty(writer):  # A terminal stays open, so that it can still be resized.
+                os.write(writer, b"\4" * (1 + self._mid_line))  # The first Ctrl-D ends a line.
                 return
             if not self.pid and self._readers:
                 with socket.socket(fileno=os.dup(writer)) as connection:
@@ -161,7 +161,7 @@ class Channel:
     def written(self, request: Request, overdue: bool) -> Request | None:
         if self._unwritten and not overdue:
             return None
-        if request.get("data"):  # which had to wait for the last to be written
+        if request.get("data"):  # This data had to wait until the earlier data was written.
             self.take(request)
         return {"type": "Written", "offset": self._taken, "closed": self._writer is None}
 
@@ -170,20 +170,18 @@ class Channel:
             if (seen := min(len(self._output[stream]), offset - self._offsets[stream])) > 0:
                 self._output[stream], self._offsets[stream] = self._output[stream][seen:], offset
         exited = self.pid and self.exit_code is not None
-        if exited and not any(self._output):  # what it left running may hold its pipes open
+        if exited and not any(self._output):  # Its children may still hold the pipes open.
             for stream in list(self._readers):
                 self._read(stream)
-        ended = (
-            self.exit_code is not None and not any(self._output) and (exited or not self._readers)
-        )
-        if not (any(self._output) or ended or overdue):
+        drained = not any(self._output)
+        ended = self.exit_code is not None and drained and (exited or not self._readers)
+        if drained and not (ended or overdue):
             return None
+        offsets = [at + len(data) for at, data in zip(self._offsets, self._output, strict=True)]
         return {
             "type": "LogData",
             "streams": [b2a_base64(data, newline=False).decode() for data in self._output],
-            "offsets": [
-                at + len(data) for at, data in zip(self._offsets, self._output, strict=True)
-            ],
+            "offsets": offsets,
             "caught_up": True,
             "ended": bool(ended),
             "exit_code": self.exit_code,
@@ -204,7 +202,7 @@ class Channels:
         self._order = order
         self._held: dict[int, tuple[Request, float]] = {}
         self._replies: list[tuple[int, Request]] = []
-        self.accepting = False  # only while the container runs
+        self.accepting = False  # Channels can be opened only while the container runs.
 
     def handle(self, ref: int, request: Request) -> None:
         name, reply = request["channel"], {"type": "Written", "offset": 0}

@@ -1,4 +1,4 @@
-"""The container that a keeper holds, from its first process to the death of its last."""
+"""Supervises a keeper's container, from the start of its first process to the end of its last."""
 
 import math
 import os
@@ -13,11 +13,11 @@ from gpuyard.driver.host.threads import in_thread
 from . import channels, device_locks, quick_start, shared_memory, spawn
 from .memory import MemoryLimit
 from .protocol import FORMAT, SHORTAGES, LaunchOrder, now
-from .recorder import Recorder
+from .recorder import OutputRecorder
 from .spawn import CannotStart
 
 RECORD_WITHIN_S = 3.0
-"""An end is reported after this long even if the disk has not taken the last of the output."""
+"""An end is reported after this long, even if the last output has not reached the disk."""
 
 
 class KeptContainer:
@@ -28,46 +28,45 @@ class KeptContainer:
         self.started = self.lingering = False
         self.channels = channels.Channels(order)
         self._pid: int | None = None
-        self._complaints: int | None = None  # open until the child has run the program, or failed
+        self._error_pipe: int | None = None  # This is open until the child execs or fails.
         self._memory = MemoryLimit(order["memory_limit"]) if order["memory_limit"] else None
-        self._memory_used: int | None = None  # set once it is over the limit
+        self._memory_used: int | None = None  # This is set once the limit is exceeded.
         self._shared_memory = shared_memory.SharedMemory((order["account"] or [os.geteuid()])[0])
         self._attribute_at = now() + shared_memory.EVERY_S
         self._inspect_at = self._memory.due if self._memory else self._attribute_at
         self._cause: str | None = None
-        self._shortage: str | None = None  # what the worker lacked, if that kept it from starting
-        self._marks = [device_locks.mark_used(uuid, order["instance"]) for uuid in order["uuids"]]
+        self._shortage: str | None = None  # What the worker lacked, if that prevented the start.
+        self._locks = [device_locks.mark_used(uuid, order["instance"]) for uuid in order["uuids"]]
         self._exit_code: int | None = None
         self._state = "EXITED"
         self._reason: str | None = None
         self._kill_at: float | None = None
         self._leader_alone = False
         self._ended_at: float | None = None
-        self._emptied_at: float | None = None  # when the last process was gone
-        self._quick: quick_start.QuickStart | None = None  # while that is under way
+        self._emptied_at: float | None = None  # The time at which no process was left.
+        self._quick: quick_start.QuickStart | None = None  # This is set while a quick start runs.
         try:
             self._pipes = channels.Pipes(order["terminal"], order["stdin"])
         except OSError as error:
             self._cannot_set_up(error)
-            self.recorder = Recorder(order, [], wake, None)
+            self.recorder = OutputRecorder(order, [], wake, None)
             return
         if self._pipes.writer is not None:
             self.channels.open[channels.STDIN] = channels.Channel(self._pipes.writer, [])
-        if not isinstance(self._pipes.streams, str) and quick_start.suits(order):
+        if not isinstance(self._pipes.streams, str) and quick_start.can_start(order):
             self._quick = quick_start.QuickStart(order, self._pipes.streams)
         else:
             self._fork()
-        self.recorder = Recorder(
-            order, self._pipes.readers, wake, self._quick.run if self._quick else None
-        )
+        first = self._quick.run if self._quick else None
+        self.recorder = OutputRecorder(order, self._pipes.readers, wake, first)
 
     def _fork(self) -> None:
         try:
-            self._complaints, to_complain = os.pipe()
+            self._error_pipe, child_end = os.pipe()
             try:
-                self._pid = spawn.start(self.order, self._pipes.streams, to_complain)
+                self._pid = spawn.start(self.order, self._pipes.streams, child_end)
             finally:
-                os.close(to_complain)
+                os.close(child_end)
         except OSError as error:
             self._cannot_set_up(error)
         self._pipes.hand_over()
@@ -79,7 +78,7 @@ class KeptContainer:
         self._quick, self._pid = None, quick.pid
         self.started = self.channels.accepting = quick.pid is not None
         if stopping:
-            self._signal()  # It may have missed the first.
+            self._signal()  # The process may have started after the first signal.
         elif not self.started:
             self._fork()
         self._pipes.hand_over()
@@ -92,19 +91,19 @@ class KeptContainer:
     def _fail(self, error: CannotStart) -> None:
         self._state, self._exit_code, self._reason = "FAILED", error.exit_code, error.reason
 
-    def _hear_from_child(self) -> None:
-        if self._complaints is not None:
-            complaint = os.read(self._complaints, 1 << 16)
-            os.close(self._complaints)
-            self._complaints, self.started = None, self._pid is not None and not complaint
+    def _read_start_error(self) -> None:
+        if self._error_pipe is not None:
+            error = os.read(self._error_pipe, 1 << 16)
+            os.close(self._error_pipe)
+            self._error_pipe, self.started = None, self._pid is not None and not error
             self.channels.accepting = self.started
-            if complaint:
-                self._fail(CannotStart.decode(complaint))
+            if error:
+                self._fail(CannotStart.decode(error))
 
     def sources(self) -> channels.Sources:
         found: channels.Sources = {}
-        if self._complaints is not None:
-            found[self._complaints] = select.POLLIN, self._hear_from_child
+        if self._error_pipe is not None:
+            found[self._error_pipe] = select.POLLIN, self._read_start_error
         for channel in self.channels.open.values():
             found |= channel.sources()
         return found
@@ -114,23 +113,23 @@ class KeptContainer:
             if self._exit_code is None:
                 self._state, self._reason = state, reason
             self._kill_at = now() + grace_s
-            if self._shared_memory.has_news():
+            if self._shared_memory.has_new_files():
                 in_thread(self._shared_memory.attribute, wait_s=0.25)
             self._signal()
         self._kill_at = min(self._kill_at, now() + grace_s)
 
     def _signal(self) -> None:
-        """The chosen signal is for a job that is being stopped, not for what one leaves behind."""
+        """Sends the job's stop signal, or SIGTERM to what its main process has left behind."""
         running = self._exit_code is None
         self._leader_alone = running and self.order["target"] == "leader"
         chosen = signal.Signals[f"SIG{self.order['signal']}"] if running else signal.SIGTERM
         pids = [self._pid] if self._leader_alone and self._pid else processes.descendants()
-        hang_up = [signal.SIGHUP] if self.order["terminal"] else []  # a shell ignores the others
+        hang_up = [signal.SIGHUP] if self.order["terminal"] else []  # A shell ignores the others.
         processes.signal_all(pids, chosen, *hang_up, signal.SIGCONT)
 
     @property
     def over(self) -> bool:
-        """No process is left, and the disk has had its time."""
+        """Whether no process is left, and the output is written or has taken too long."""
         if self._emptied_at is None:
             return False
         return self.recorder.done or now() >= self._emptied_at + RECORD_WITHIN_S
@@ -146,7 +145,7 @@ class KeptContainer:
         return max(self._kill_at, now() + (1 if self.lingering else 0.02))
 
     def advance(self) -> None:
-        """Reaps, and kills what is due."""
+        """Reaps children, enforces the lease and the memory limit, and kills what is overdue."""
         self.recorder.try_again()
         if self._emptied_at is not None:
             return
@@ -161,14 +160,14 @@ class KeptContainer:
                 self._signal()
             self.stop(grace_s)
         elif self.lease_until is not None and now() >= self.lease_until:
-            grace_s = max(0, self.lease_until + grace_s - now())  # all that the master waits for
+            # The master waits for one grace period from the end of the lease, and no longer.
+            grace_s = max(0, self.lease_until + grace_s - now())
             self.stop(grace_s, "LOST", "was stopped when its lease ran out, the master being away")
         elif self._kill_at is None and self._memory and (used := self._memory_used):
-            limit = (
-                f"{used >> 20} MiB, over its memory limit of {self._memory.limit_bytes >> 20} MiB"
-            )
+            limit_mib = self._memory.limit_bytes >> 20
+            usage = f"{used >> 20} MiB, over its memory limit of {limit_mib} MiB"
             self._cause, self._exit_code, self._kill_at = "memory", 128 + signal.SIGKILL, now()
-            self._reason = f"was killed on {self.order['worker']} for using {limit}"
+            self._reason = f"was killed on {self.order['worker']} for using {usage}"
         elif self._kill_at is None and now() >= self._inspect_at:
             self._inspect_at = math.inf
             if not in_thread(self._inspect):
@@ -182,7 +181,7 @@ class KeptContainer:
                 self._conclude()
 
     def _inspect(self) -> None:
-        """In a thread, since reading a process's memory map can hang with that process."""
+        """Measures memory. It runs in a thread, as reading a hung process's maps can hang."""
         used = self._memory.exceeded() if self._memory else None
         if used or now() >= self._attribute_at:
             self._shared_memory.attribute()
@@ -202,7 +201,7 @@ class KeptContainer:
             code = os.waitstatus_to_exitcode(status)
             self.channels.exited(pid, shown := processes.exit_code(code))
             if pid == self._pid:
-                self._hear_from_child()
+                self._read_start_error()
             if pid == self._pid and self._exit_code is None:
                 self._exit_code = shown
                 if code < 0 and self._state == "EXITED":
@@ -210,8 +209,8 @@ class KeptContainer:
                     self._reason = f"was ended by {name} on {self.order['worker']}"
 
     def _finish(self) -> None:
-        self._hear_from_child()
-        for resource in (*self._marks, self.channels):
+        self._read_start_error()
+        for resource in (*self._locks, self.channels):
             if resource:
                 resource.close()
         killed = self._state != "EXITED" or 128 < (self._exit_code or 0) < 128 + signal.NSIG
@@ -225,15 +224,15 @@ class KeptContainer:
             self.outcome = {"state": self._state, "exit_code": self._exit_code}
             self.outcome |= {"reason": self._reason, "cause": self._cause}
             self._ended_at = now()
-        self.recorder.save(self._facts())
+        self.recorder.save(self._message())
 
     def state(self) -> dict[str, Any] | None:
-        """What the daemon may be told. None while the last of the output is being written."""
+        """Returns the state to send to the daemon, or None while the last output is written."""
         if self._emptied_at is None:
-            return self._facts()
-        return self._facts() | {"unwritten": not self.recorder.done} if self.over else None
+            return self._message()
+        return self._message() | {"unwritten": not self.recorder.done} if self.over else None
 
-    def _facts(self) -> dict[str, Any]:
+    def _message(self) -> dict[str, Any]:
         return {
             "op": "state",
             "format": FORMAT,

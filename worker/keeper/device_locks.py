@@ -1,8 +1,8 @@
-"""Claims on a device's UUID that hold across all workers and users of one host.
+"""Locks devices by UUID, across all workers and users of one host.
 
-A claim is a name in Linux's abstract socket namespace: it needs no shared folder, and the kernel
-drops it when its holder dies. A worker claims what it offers. A keeper marks what its container
-uses, because that container may outlive its worker, and a new worker must then keep off.
+A lock is a name in Linux's abstract socket namespace, so it needs no shared folder, and the kernel
+drops it when its holder dies. A worker locks the devices that it offers. A keeper marks those that
+its container uses, because the container may outlive its worker, and a new worker must avoid them.
 """
 
 import os
@@ -11,21 +11,21 @@ import socket
 
 
 def _bind(name: str) -> socket.socket | None:
-    claim = socket.socket(socket.AF_UNIX)
+    lock = socket.socket(socket.AF_UNIX)
     try:
-        claim.bind(f"\0gpuyard/{name}")
+        lock.bind(f"\0gpuyard/{name}")
     except OSError:
-        claim.close()
+        lock.close()
         return None
-    return claim
+    return lock
 
 
 def namespace() -> int:
-    """Claims are seen only within one network namespace."""
+    """Identifies this network namespace. A lock is visible only within its own."""
     return os.stat("/proc/self/ns/net").st_ino
 
 
-def claim_to_offer(uuid: str) -> socket.socket | None:
+def lock_offered(uuid: str) -> socket.socket | None:
     return _bind(f"offered/{uuid}")
 
 
@@ -34,7 +34,7 @@ def mark_used(uuid: str, instance: str) -> socket.socket | None:
 
 
 def used_by_others(instance: str) -> dict[str, int]:
-    """The keeper's pid, for each UUID in use by a container of some other worker."""
+    """Maps each UUID that another worker's container uses to the pid of that container's keeper."""
     with open("/proc/net/unix", errors="replace") as file:
         marks = re.findall(r"@gpuyard/used/(\S+)/(\w+)/(\d+)$", file.read(), re.MULTILINE)
     return {uuid: int(pid) for uuid, owner, pid in marks if owner != instance[:8]}

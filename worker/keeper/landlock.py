@@ -1,7 +1,7 @@
-"""Keeps a process, and all that it starts, from opening some files. It needs no root.
+"""Uses Landlock to stop a process and its children from opening some files. It needs no root.
 
-Landlock only allows, so forbidding a file means allowing everything beside it, and beside each
-folder above it.
+Landlock rules can only allow access. To forbid a file, this module allows all of the file's
+siblings, and all siblings of each folder above it.
 """
 
 import ctypes
@@ -11,10 +11,10 @@ import stat
 import struct
 from collections.abc import Iterable
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # These are the same on every CPU.
 _ASK_VERSION = _PATH_BENEATH = 1
-_OPEN = 1 << 1 | 1 << 2  # to write, to read
-_REFER = 1 << 13  # unless allowed, nothing could be moved from one folder to another
+_OPEN = 1 << 1 | 1 << 2  # The rights to write and to read a file.
+_REFER = 1 << 13  # The right to move a file from one folder to another.
 _PR_SET_NO_NEW_PRIVS = 38
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -44,10 +44,10 @@ def _allow_all_but(rules: int, path: str, forbidden: set[str]) -> None:
     elif path not in forbidden:
         try:
             descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-            kind = os.fstat(descriptor).st_mode
-        except OSError:  # gone, or a mount that is not ours to see
+            mode = os.fstat(descriptor).st_mode
+        except OSError:  # The path is gone, or is a mount that this user may not see.
             return
-        if not stat.S_ISLNK(kind):  # what it leads to is judged in its own place
-            rule = struct.pack("=Qi", _OPEN | _REFER * stat.S_ISDIR(kind), descriptor)
+        if not stat.S_ISLNK(mode):  # A link's target gets its own rule.
+            rule = struct.pack("=Qi", _OPEN | _REFER * stat.S_ISDIR(mode), descriptor)
             _libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, rule, 0)
         os.close(descriptor)

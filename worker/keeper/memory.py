@@ -1,7 +1,7 @@
-"""Holds a process tree to its memory limit, with no cgroup.
+"""Measures a process tree against its memory limit, without a cgroup.
 
-A page that several processes share counts once, so a data loader's forks are not its size times
-their number. Pages of files do not count, since the kernel can drop them.
+A page that several processes share counts once, so a data loader's forks do not multiply its size.
+Pages that are backed by files do not count, since the kernel can drop them.
 """
 
 import os
@@ -23,11 +23,11 @@ def _resident(pid: int) -> int:
     return 0
 
 
-def _own(pid: int) -> int:
+def _proportional(pid: int) -> int:
     with suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:
         sizes = {row[0]: int(row[1]) << 10 for row in map(bytes.split, file) if row[-1] == b"kB"}
         return sizes.get(b"Pss:", 0) - sizes.get(b"Pss_File:", 0) + sizes.get(b"SwapPss:", 0)
-    return _resident(pid)  # one that cannot be traced hides the rest
+    return _resident(pid)  # A process that cannot be traced shows only its resident size.
 
 
 class MemoryLimit:
@@ -36,11 +36,11 @@ class MemoryLimit:
         self._was_over = False
 
     def exceeded(self) -> int | None:
-        """The bytes in use. It takes two readings, since a fork during one counts pages twice."""
+        """Returns the usage after two readings over the limit, as a fork can inflate one."""
         began, pids = time.thread_time(), processes.descendants()
         used = sum(map(_resident, pids))
-        if used > self.limit_bytes:  # only then is the slow, exact count worth making
-            used = sum(map(_own, pids))
+        if used > self.limit_bytes:  # Only then is the slow, exact count needed.
+            used = sum(map(_proportional, pids))
         twice = self._was_over and used > self.limit_bytes
         self._was_over = used > self.limit_bytes
         rest_s = min(10, max(EVERY_S, (time.thread_time() - began) / CPU_SHARE))

@@ -1,10 +1,10 @@
-"""What a keeper and the worker daemon say to each other.
+"""Defines the messages between a keeper and the worker daemon.
 
-A keeper speaks lines of JSON to whichever daemon connects to its socket:
+A keeper exchanges lines of JSON with whichever daemon connects to its socket:
 
     in    start {...} | stop {grace_s} | renew {until} | watch | talk {ref, request}
     out   state {format, started, pid, outcome, at, lingering, shortage, unwritten}
-          output | reply {ref, body} | record {body}, first of all to a daemon that adopts it
+          output | reply {ref, body} | record {body} (the first message to an adopting daemon)
 
 A daemon may be newer or older than its keepers, so fields are only ever added.
 """
@@ -50,5 +50,5 @@ class LaunchOrder(TypedDict):
 
 
 def now() -> float:
-    """Counts through a suspend, as a lease must, and is the same in every process."""
+    """Reads a clock that all processes share, and that runs during a suspend, as a lease must."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -1,7 +1,7 @@
-"""Starts an ordinary container with `vfork`, which saves the several milliseconds of a fork.
+"""Starts an ordinary container with `vfork`, which is several milliseconds faster than a fork.
 
-It runs in a thread, since it touches the user's paths. It handles only success: whatever it cannot
-start is left to `spawn`, which does all the rest and explains every failure.
+The start runs in a thread, since it touches the user's paths. If it fails, the keeper tries again
+with `spawn`, which handles every other case and explains every failure.
 """
 
 import os
@@ -28,7 +28,7 @@ def _can_borrow(which: int, limits: tuple[int, int]) -> bool:
     return same_hard and least is not None and not 0 <= limits[0] < least
 
 
-def suits(order: LaunchOrder) -> bool:
+def can_start(order: LaunchOrder) -> bool:
     """Whether `subprocess` can do all that must be done between the fork and the exec."""
     confined = order["account"] or order["cpus"] or order["forbidden"] is not None
     plain = not (confined or order["terminal"] or order["fallback"])
@@ -40,22 +40,22 @@ def suits(order: LaunchOrder) -> bool:
 class QuickStart:
     def __init__(self, order: LaunchOrder, streams: tuple[int | None, int, int]) -> None:
         self._order, self._streams = order, streams
-        self._turn = threading.Lock()  # taken for good, by `run` or by `cancel`
+        self._decided = threading.Lock()  # Either `run` or `cancel` takes this, and keeps it.
         self.pid: int | None = None
         self.done = False
 
     def cancel(self) -> bool:
-        """True if it is now certain never to start a process."""
-        return self._turn.acquire(blocking=False)
+        """Returns True if the cancellation came in time, so that no process will start."""
+        return self._decided.acquire(blocking=False)
 
     def run(self) -> None:
-        """Call from a thread that outlives the process, which may ask to die with its parent."""
+        """Starts the process. The calling thread must outlive it, in case of PR_SET_PDEATHSIG."""
         order = self._order
         argv, env, cwd = spawn.command_of(order)
         with suppress(OSError, ValueError, subprocess.SubprocessError), ExitStack() as restore:
             os.close(logs.create(order["folder"], logs.STREAMS[0]))
             program = spawn.find_program(argv[0], env, cwd)
-            if self._turn.acquire(blocking=False):
+            if self._decided.acquire(blocking=False):
                 restore.enter_context(processes.tagging(order["tag"]))
                 for which, limits in spawn.limits_to_set(order).items():
                     restore.callback(resource.setrlimit, which, resource.getrlimit(which))

@@ -18,38 +18,36 @@ from ..files.logs import EXIT_FILE
 from . import channels
 from .protocol import LaunchOrder
 
+_Action = Callable[[], None]
+
 PIPE_READS = 32
-"""Enough to empty a pipe. A process outside the container may hold it open and go on writing."""
+"""This many reads empty a pipe. The limit matters if an outside process keeps writing to it."""
 
-_DOORBELL = os.eventfd(0)
-"""Wakes the thread. The keeper opens it once, so that it can report a shortage of descriptors."""
+_WAKE_EVENT = os.eventfd(0)
+"""Wakes the thread. It is opened in advance, so that a shortage of descriptors can be reported."""
 
 
-class Recorder:
+class OutputRecorder:
     def __init__(
-        self,
-        order: LaunchOrder,
-        readers: list[int],
-        wake: Callable[[], None],
-        first: Callable[[], None] | None,
+        self, order: LaunchOrder, readers: list[int], wake: _Action, first: _Action | None
     ) -> None:
         """The thread calls `first` before anything else."""
         self._first = first
-        self.unread = False  # set here when there is new output, and cleared by the keeper
+        self.unread = False  # New output sets this, and the keeper's loop clears it.
         self.done = self.saved = False
         self._order, self._readers, self._wake = order, readers, wake
         self._state: dict[str, Any] = {}
-        self._ringing = threading.Lock()
+        self._state_lock = threading.Lock()
         self.begun = in_thread(self._run)
 
     def try_again(self) -> None:
         self.begun = self.begun or in_thread(self._run)
 
     def save(self, state: dict[str, Any]) -> None:
-        """A state that is not lingering is the last, and is written after all of the output."""
-        with self._ringing:
+        """Queues a state to save. One that is not lingering is final, and follows all output."""
+        with self._state_lock:
             self._state = state
-            os.eventfd_write(_DOORBELL, 1)
+            os.eventfd_write(_WAKE_EVENT, 1)
 
     def _run(self) -> None:
         if self._first:
@@ -73,12 +71,12 @@ class Recorder:
 
     def _copy_until_the_end(self, pipes: dict[int, logs.LogWriter]) -> None:
         poll = select.poll()
-        for source in (_DOORBELL, *pipes):
+        for source in (_WAKE_EVENT, *pipes):
             poll.register(source, select.POLLIN)
         while True:
             for source, _ in poll.poll():
-                if source == _DOORBELL:
-                    with self._ringing:
+                if source == _WAKE_EVENT:
+                    with self._state_lock:
                         os.eventfd_read(source)
                         state = self._state
                     if not state["lingering"]:

@@ -22,14 +22,13 @@ def _listing() -> dict[int, str]:
 
 
 def _in_use(pids: Iterable[int], to_write: bool) -> set[int]:
-    """By inode. Reading a process's maps can hang with that process."""
+    """Returns the inodes in /dev/shm that the processes use. This can hang if a process hangs."""
     found = set()
     for pid in pids:
         for link, target in processes.open_files(pid):
             with suppress(OSError):
-                if target.startswith(f"{FOLDER}/") and (
-                    not to_write or os.lstat(link).st_mode & stat.S_IWUSR
-                ):
+                in_shm = target.startswith(f"{FOLDER}/")
+                if in_shm and (not to_write or os.lstat(link).st_mode & stat.S_IWUSR):
                     found.add(os.stat(link).st_ino)
         with suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
             for row in (line.split() for line in file if b" /dev/shm/" in line):
@@ -43,7 +42,7 @@ class SharedMemory:
         self._uid, self._older = uid, set(_listing())
         self.own: set[int] = set()
 
-    def has_news(self) -> bool:
+    def has_new_files(self) -> bool:
         return bool(_listing().keys() - self._older - self.own)
 
     def attribute(self) -> None:

@@ -1,7 +1,7 @@
 """Starts one process of a container, as a shell would.
 
-All of it happens in a forked child, which the keeper does not wait for. So a folder or a program on
-a hung mount holds up only that child, and a user's paths are touched only with that user's rights.
+The work happens in a forked child, which the keeper does not wait for. A folder or a program on a
+hung mount therefore blocks only that child, and a user's paths are opened with that user's rights.
 """
 
 import errno
@@ -38,24 +38,24 @@ class CannotStart(Exception):
 
 
 def clean_signals() -> None:
-    """A job inherits what is blocked or ignored, so the keeper has nothing of the kind itself."""
+    """Resets the keeper's blocked and ignored signals, because a job would inherit them."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals() - set(_IGNORED_BY_PYTHON):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
 
 
-def start(order: LaunchOrder, streams: Streams, complaints: int | None) -> int:
-    """The child writes why it cannot start to `complaints`, or else to its own stderr."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)  # until the child has its own
+def start(order: LaunchOrder, streams: Streams, error_pipe: int | None) -> int:
+    """Forks and returns the pid. A child that cannot start writes why to `error_pipe` or stderr."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)  # The child resets handlers first.
     try:
         with processes.tagging(order["tag"]):
-            return os.fork() or _become(order, streams, complaints)
+            return os.fork() or _run_child(order, streams, error_pipe)
     finally:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
 
 
-def _become(order: LaunchOrder, streams: Streams, complaints: int | None) -> NoReturn:
+def _run_child(order: LaunchOrder, streams: Streams, error_pipe: int | None) -> NoReturn:
     failure = CannotStart(125, f"cannot be set up on worker {order['worker']}")
     try:
         try:
@@ -64,8 +64,8 @@ def _become(order: LaunchOrder, streams: Streams, complaints: int | None) -> NoR
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
             _take_streams(streams)
-            _close_all_but(complaints)
-            if complaints is not None:  # The log is how a later daemon knows that the job ran.
+            _close_all_but(error_pipe)
+            if error_pipe is not None:  # The log is how a later daemon knows that the job ran.
                 os.close(logs.create(order["folder"], logs.STREAMS[0]))
             _confine(order, streams)
             _run(order)
@@ -73,16 +73,16 @@ def _become(order: LaunchOrder, streams: Streams, complaints: int | None) -> NoR
             failure = error
         except Exception as error:
             failure.reason += f": {getattr(error, 'strerror', None) or repr(error)}"
-        if complaints is None:
+        if error_pipe is None:
             os.write(2, f"gpuyard: {failure.reason}\n".encode(errors="replace"))
         else:
-            os.write(complaints, failure.encode())
+            os.write(error_pipe, failure.encode())
     finally:
         os._exit(failure.exit_code)
 
 
 def _close_all_but(kept: int | None) -> None:
-    """A child that hangs must not keep the keeper's sockets open."""
+    """Closes inherited descriptors, so that a hung child cannot keep the keeper's sockets open."""
     for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, kept}:
         with suppress(OSError):
             os.close(descriptor)
@@ -105,7 +105,7 @@ def _confine(order: LaunchOrder, streams: Streams) -> None:
         if order["account"]:
             uid, gid, groups = order["account"]
             for stream in (1, 2) if streams[0] is None else (0, 1, 2):
-                os.chown(stream, uid, -1)  # so that /dev/stdout can be opened
+                os.chown(stream, uid, -1)  # This lets the job open /dev/stdout.
             os.setgroups(groups)
             os.setgid(gid)
             os.setuid(uid)
@@ -137,16 +137,15 @@ def _run(order: LaunchOrder) -> NoReturn:
 
 
 def _enter_folder(order: LaunchOrder, logical: bytes) -> bytes:
-    """Returns its name for $PWD, which is the submitter's own wherever that leads here too."""
+    """Enters the working folder. Returns $PWD, which is the submitter's if that leads there."""
     cwd, spare = _raw(order["cwd"]), _raw(order.get("spare_cwd") or "")
     enterable = (each for each in (cwd, logical, spare) if each and os.access(each, os.X_OK))
     try:
         os.chdir(entered := next(enterable, cwd))
     except OSError as error:
         where = f"{cwd[:500].decode(errors='replace')} on worker {order['worker']}"
-        raise CannotStart(
-            125, f"cannot enter the folder {where}: {error.strerror}; see --cwd"
-        ) from None
+        why = f"cannot enter the folder {where}: {error.strerror}; see --cwd"
+        raise CannotStart(125, why) from None
     for name in map(os.path.normpath, (logical, entered)):
         with suppress(OSError):
             if os.path.isabs(name) and os.path.samefile(name, b"."):
@@ -164,12 +163,12 @@ def _inherit(order: LaunchOrder) -> None:
 
 
 def nicer_by(order: LaunchOrder) -> int:
-    """A job's priority is never higher than its worker's."""
+    """Returns how far to raise the nice value. A job's priority never exceeds its worker's."""
     return max(0, int((order.get("inherited") or {}).get("nice", -20)) - os.nice(0))
 
 
 def limits_to_set(order: LaunchOrder) -> dict[int, tuple[int, int]]:
-    """The submitter's limits where they differ from the worker's, and within its hard limits."""
+    """Returns the submitter's limits that differ from the worker's, capped at its hard limits."""
     found = {}
     for name, *asked in (order.get("inherited") or {}).get("limits", ()):
         which = getattr(resource, f"RLIMIT_{name}", None)
@@ -185,7 +184,7 @@ def limits_to_set(order: LaunchOrder) -> dict[int, tuple[int, int]]:
 
 
 def _execute(path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> NoReturn:
-    """As `execvp` does, it gives a text file without a #! line to `sh`."""
+    """Executes the program. Like `execvp`, this runs a text file with no #! line under `sh`."""
     try:
         os.execve(path, argv, env)
     except OSError as error:
@@ -198,7 +197,7 @@ def _execute(path: bytes, argv: list[bytes], env: dict[bytes, bytes]) -> NoRetur
 
 
 def find_program(name: bytes, env: dict[bytes, bytes], cwd: bytes = b"") -> bytes:
-    """As a shell would, but on the job's PATH and not the keeper's."""
+    """Finds a program as a shell would, on the job's PATH rather than the keeper's."""
     if b"/" in name:
         return name
     folders = env.get(b"PATH", os.defpath.encode()).split(b":")
