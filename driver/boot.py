@@ -1,7 +1,7 @@
-"""Where drivers and executors begin: `PYTHON boot.py ROLE --addresses gpu=2,3 ... -- ARGS`.
+"""Starts a driver or an executor: `PYTHON boot.py ROLE --addresses gpu=2,3 ... -- ARGS`.
 
-It is run by path, under an interpreter that the user chose, which may be old or lack gpuyard. So
-it needs only the standard library, and checks before it imports anything else.
+This file is run by path, under an interpreter that the user chose, which may be old or lack
+gpuyard. It therefore needs only the standard library, and checks the version before importing more.
 """
 
 import argparse
@@ -16,7 +16,7 @@ PR_SET_PDEATHSIG, SIGKILL = 1, 9
 
 
 def complain(path: str, problem: str) -> NoReturn:
-    """Tells the master that this worker will not do, so that it tries another or gives up."""
+    """Reports that this worker is unsuitable and exits. The master tries another, or gives up."""
     with open(path, "w") as file:
         file.write(problem)
     print("gpuyard: " + problem, file=sys.stderr)
@@ -24,7 +24,7 @@ def complain(path: str, problem: str) -> NoReturn:
 
 
 def run_executable(app: str, argv: List[str]) -> NoReturn:  # noqa: UP006
-    """As a shell would: a script with no #! line runs under sh, and a failure gives 126 or 127."""
+    """Runs `app` as a shell would: under sh if it has no #! line. A failure exits 126 or 127."""
     try:
         os.execv(app, argv)
     except OSError as error:
@@ -37,7 +37,7 @@ def run_executable(app: str, argv: List[str]) -> NoReturn:  # noqa: UP006
 
 
 def run_driver(argv: List[str]) -> None:  # noqa: UP006
-    """In this process, so that its command line goes on showing what it holds."""
+    """Runs the application in this process, whose command line shows the devices that it holds."""
     if argv[0] == "-m":  # an engine; see engines/
         sys.argv = argv[1:]
         runpy.run_module(argv[1], run_name="__main__")
@@ -97,7 +97,7 @@ def main() -> None:
     if options.role == "executor":
         run_executor(options, argv)
         return
-    if sys.platform == "linux":  # a driver whose `submit` is gone holds devices that are not its
+    if sys.platform == "linux":  # Die with `submit`, because its exit frees the driver's devices.
         import ctypes
 
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
@@ -105,5 +105,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    _keep = sys.modules["__main__"]  # alive, after the application's module has taken its place
+    _keep = sys.modules["__main__"]  # Keeps this module alive once the application replaces it.
     main()

@@ -1,4 +1,4 @@
-"""An executor: it starts task slots when its driver says so, and reports each one's death."""
+"""The executor process, which starts task slots for its driver and reports when one dies."""
 
 import os
 import signal
@@ -20,7 +20,7 @@ from . import task
 
 FIRST_CONTACT_S = 3.0
 RECONNECT_S = 120.0
-"""Long, because a driver that is gone for good is the master's to notice, not each executor's."""
+"""This is long because the master, not each executor, decides that a driver is gone for good."""
 
 _decode = Decoder[tasks.FromDriver](tasks.FromDriver)
 
@@ -31,10 +31,8 @@ class Executor:
         self._token = Token.parse(os.environ[tasks.TOKEN_VARIABLE], tasks.TOKEN_VARIABLE)
         self._devices = task.holdings()
         self._worker = os.environ["GPUYARD_WORKER"]
-        container = os.environ["GPUYARD_CONTAINER_ID"]
-        self._hello = tasks.ExecutorHello(
-            container, self._worker, millicores, addresses(self._devices)
-        )
+        container, held = os.environ["GPUYARD_CONTAINER_ID"], addresses(self._devices)
+        self._hello = tasks.ExecutorHello(container, self._worker, millicores, held)
         self._slots: dict[int, subprocess.Popen[bytes]] = {}
         self._link: Link[tasks.FromDriver] | None = None
         self._give_up_at: float | None = time.monotonic() + FIRST_CONTACT_S
@@ -52,7 +50,7 @@ class Executor:
         self._link.send(self._hello)
 
     def _down(self, down: LinkDown) -> None:
-        """The driver reruns their tasks elsewhere, so the slots must not carry on with them."""
+        """Kills the slots, whose tasks the driver will rerun elsewhere, and tries to reconnect."""
         self._link = None
         for slot in self._slots.values():
             _kill_group(slot)
@@ -87,7 +85,7 @@ class Executor:
         for ticket, slot in list(self._slots.items()):
             if (code := slot.poll()) is not None:
                 del self._slots[ticket]
-                _kill_group(slot)  # its data loaders would share the device with its successor
+                _kill_group(slot)  # Leftover data loaders would share the next slot's device.
                 how = f"exited with code {code}"
                 if code < 0:
                     how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
@@ -101,8 +99,8 @@ def _kill_group(slot: subprocess.Popen[bytes]) -> None:
 
 
 def main(driver_url: str, cores: str) -> str:
-    """Runs until it is killed. Returns only to say why it cannot."""
-    if driver_url.startswith(":"):  # the driver is on the master's host, whatever we call that
+    """Runs the executor until it is killed. If it cannot reach the driver, returns the reason."""
+    if driver_url.startswith(":"):  # A URL with no host means the master's host.
         host = parse_url(os.environ["GPUYARD_MASTER"])[0].host
         driver = Address(host, int(driver_url[1:]))
     else:

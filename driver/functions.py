@@ -1,8 +1,9 @@
-"""How functions, results and exceptions travel between a driver and its slots.
+"""Pickles the functions, results and exceptions that travel between a driver and its slots.
 
 cloudpickle sends a function of `__main__` with a private copy of the globals that it names, so
-what an initializer stores in a global would be invisible to tasks. An empty function of
-`__main__`, pickled alongside, shares that copy, and lets the slot put the initializer's globals in.
+tasks would not see what an initializer stores in a global. To fix that, an empty function (the
+anchor) is pickled alongside. It shares the copy, so the slot can add the initializer's globals
+through it.
 """
 
 import io
@@ -19,7 +20,7 @@ import cloudpickle
 
 from gpuyard.model.errors import GpuyardError
 
-_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})  # which need no cloudpickle
+_ATOMS = frozenset({int, float, str, bytes, bool, type(None)})  # Plain pickle handles these.
 _UNCHANGING = (types.FunctionType, types.ModuleType, type, int, float, str, bytes, type(None))
 
 
@@ -48,7 +49,7 @@ def pack_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> bytes
 
 
 def bundle(parts: list[bytes]) -> bytes:
-    """One frame. A single part may be large, and is not copied."""
+    """Joins the parts into one frame. A single part may be large, so it is not copied."""
     return parts[0] if len(parts) == 1 else marshal.dumps(parts)
 
 
@@ -63,10 +64,10 @@ def pack_function(function: object, with_globals: bool) -> bytes:
     return pack((function, anchor))
 
 
-def unpack_function(data: bytes | memoryview, kept: dict[str, Any]) -> Any:
+def unpack_function(data: bytes | memoryview, saved_globals: dict[str, Any]) -> Any:
     function, anchor = pickle.loads(data)
     if anchor:
-        anchor.__globals__.update(kept)
+        anchor.__globals__.update(saved_globals)
     return function
 
 
@@ -93,15 +94,15 @@ def pack_error(error: BaseException) -> tuple[str, bytes]:
     if isinstance(error, ModuleNotFoundError):
         lines.append("Install it in the executors' environment, or ship it with --py-files.\n")
     text = "".join(lines).encode(errors="backslashreplace").decode()
-    for form in (error, _Bare(error)):
+    for form in (error, _WithoutInit(error)):
         with suppress(Exception):
             pickle.loads(data := pack(form))
             return text[-100_000:], data
     return text[-100_000:], b""
 
 
-class _Bare:
-    """An exception that is rebuilt without its `__init__`, which may want other arguments."""
+class _WithoutInit:
+    """Pickles an exception so that loading skips its `__init__`, which may need other arguments."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error

@@ -1,6 +1,6 @@
-"""A task slot: one process that sees its own devices only, and runs one task at a time.
+"""A task slot: a process that sees only its own devices, and runs one task at a time.
 
-It talks straight to the driver, so a large argument or result is not copied through the executor.
+A slot talks straight to the driver, so large arguments and results skip the executor.
 """
 
 import os
@@ -25,31 +25,30 @@ LONGEST_BATCH_S = 0.02
 
 
 def serve(link: Link[tasks.FromDriver], context: task.TaskContext) -> None:
-    own = os.getcwd()
-    shipped = [own, *(path for path in sys.path if path.startswith(own))]
+    folder = os.getcwd()
+    shipped = [folder, *(path for path in sys.path if path.startswith(folder))]
     function = b""
-    kept: dict[str, Any] = {}
+    saved_globals: dict[str, Any] = {}
 
     def initialize(frame: memoryview) -> None:
         context.state, found = functions.initialize(frame)
-        kept.update(found)
+        saved_globals.update(found)
 
     while True:
         if (packet := link.receive(None)) is None:
             continue
         message, frames = packet.message, packet.blobs
         if isinstance(message, tasks.Surroundings):
-            drivers = filter(os.path.exists, map(os.fsdecode, message.import_path))
-            sys.path[:] = dict.fromkeys([*shipped, *drivers, *sys.path])
+            driver_paths = filter(os.path.exists, map(os.fsdecode, message.import_path))
+            sys.path[:] = dict.fromkeys([*shipped, *driver_paths, *sys.path])
             with suppress(OSError):
                 os.chdir(message.folder or ".")
             continue
         began, tracebacks, results = time.perf_counter(), [], []
         if isinstance(message, tasks.Run):
             function = bytes(frames[1]) if frames[1:] else function
-            calls = _calls(
-                context, message, frames[0], partial(functions.unpack_function, function, kept)
-            )
+            load = partial(functions.unpack_function, function, saved_globals)
+            calls = _calls(context, message, frames[0], load)
         else:
             calls = iter([partial(initialize, frames[0])])
         for call in calls:
@@ -61,10 +60,9 @@ def serve(link: Link[tasks.FromDriver], context: task.TaskContext) -> None:
             results.append(data)
             if time.perf_counter() > began + LONGEST_BATCH_S:
                 break
-        link.send(
-            tasks.Done(tuple(tracebacks), time.perf_counter() - began), 0, functions.bundle(results)
-        )
-        del packet, frames, calls, call, data  # or they would hold GPU memory until the next task
+        done = tasks.Done(tuple(tracebacks), time.perf_counter() - began)
+        link.send(done, 0, functions.bundle(results))
+        del packet, frames, calls, call, data  # These could hold GPU memory until the next task.
 
 
 def _calls(

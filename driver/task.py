@@ -1,4 +1,4 @@
-"""What a running task, executor or driver knows of itself."""
+"""Tells a running task, executor or driver its own identity and devices."""
 
 import os
 from dataclasses import dataclass
@@ -12,31 +12,33 @@ from gpuyard.model.json import from_json, to_json
 
 DEVICES_VARIABLE = "GPUYARD_DEVICES"
 DRIVER_VARIABLE = "GPUYARD_DRIVER_OF"
-"""The application that a `Context` in this process should join, where `submit` made one."""
+"""Set by `gpuyard submit` to the id of the application that a `Context` here should join."""
 
 
 @dataclass
 class TaskContext:
+    """The devices and identity of the running task, as `task_context()` returns them."""
+
     resources: dict[str, list[str]]
-    """The host's addresses, as in Spark: `{"gpu": ["3"]}`."""
+    """The task's device addresses as the host names them, as in Spark: `{"gpu": ["3"]}`."""
     devices: list[int]
     """The GPUs as CUDA numbers them in this process: `[0]`."""
     worker: str
     executor: str
     simulated: bool
-    """Whether its devices are simulated, and so not there to be used."""
+    """Whether the task's devices are simulated, in which case they cannot be used."""
     task_id: int | None = None
-    """None while the initializer runs."""
+    """The task's number, or None while the initializer runs."""
     attempt: int = 1
     state: Any = None
-    """What the initializer returned. It lasts as long as this slot's process."""
+    """What the initializer returned. The value lasts as long as this slot's process."""
 
 
 current: TaskContext | None = None
 
 
 def task_context() -> TaskContext:
-    """The running task's devices and identity."""
+    """Returns the running task's devices and identity. Call it from a task or an initializer."""
     if current is None:
         raise GpuyardError(
             "task_context() works only inside a task or an initializer; "
@@ -46,7 +48,7 @@ def task_context() -> TaskContext:
 
 
 def describe_holdings(devices: Devices) -> dict[str, str]:
-    """For a child's environment. The resources file has addresses only, and no vendor or UUID."""
+    """Encodes devices for a child's environment, since the resources file has no vendor or UUID."""
     brief = {
         name: [replace(device, cpus=(), files=(), nvlinks={}, pcie_distance={}) for device in held]
         for name, held in devices.items()

@@ -2,7 +2,7 @@
 
 gpuyard run --nodes 2 --gpus 2 --preemptible --grace 60s -- torchrun examples/ddp.py CHECKPOINT
 
-The checkpoint is on a file system that the workers share. It uses NCCL on GPUs, and gloo without.
+CHECKPOINT must be on a shared file system. The ranks talk through NCCL on GPUs, and gloo without.
 """
 
 import os
@@ -41,7 +41,7 @@ for step in range(start + 1, steps + 1):
     optimizer.step()
     time.sleep(0.02)  # stands in for a real model's step
 
-    # The signal reaches each rank at its own moment, so they agree on the step at which to stop.
+    # Each rank gets the signal at a different moment, so the ranks must agree on when to stop.
     stopping = torch.tensor(float(bool(told_to_stop)), device=device)
     dist.all_reduce(stopping)
     if first and (stopping or step % 100 == 0 or step == steps):

@@ -1,7 +1,7 @@
 """Runs a shell command in N containers, and replaces those that the cluster loses.
 
 gpuyard submit --deploy-mode cluster examples/distributed_shell.py -n 4 --gpus 1 'nvidia-smi -L'
-python examples/distributed_shell.py -n 4 hostname      # the same, steered from here
+python examples/distributed_shell.py -n 4 hostname      # the same, run from this machine
 
 With --conf gpuyard.app.keepContainers=true, the commands outlast a crash of this program.
 """

@@ -9,7 +9,7 @@ import gpuyard
 
 
 def load_model() -> dict[str, int]:
-    """Stands where `Model().to(f"cuda:{gpuyard.task_context().devices[0]}")` would."""
+    """A real one would return `Model().to(f"cuda:{gpuyard.task_context().devices[0]}")`."""
     print(f"loading in process {os.getpid()}")
     return {word: len(word) for word in ("one", "yard", "many", "machines")}
 

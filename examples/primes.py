@@ -80,7 +80,7 @@ def count_with_sieve(first: int, stop: int) -> int:
 
 
 def count_block(first: int, device: int | None) -> tuple[int, str]:
-    """`device` is as CUDA numbers it in this process, which sees only the GPUs that it holds."""
+    """Counts one block. `device` is CUDA's number in this process, which sees only its own GPUs."""
     try:
         cuda = None if device is None else ctypes.CDLL("libcuda.so.1")
     except OSError:

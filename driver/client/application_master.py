@@ -1,10 +1,9 @@
-"""`gpuyard.ApplicationMaster`: ask for containers, start them, and hear what becomes of them."""
+"""Defines `ApplicationMaster`, which asks for containers, starts them and follows their events."""
 
 import functools
 import math
 import os
 import re
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -30,19 +29,19 @@ from ..host.notices import printable
 from ..submission import job_spec, spark_spec
 from ..submission.empty_values import refuse_empty
 from .client import Client, open_client
-from .client_mode import Attached
+from .client_mode import Attached, main_script
 
-Kind = Literal["granted", "started", "preempting", "completed"]
+EventKind = Literal["granted", "started", "preempting", "completed"]
 
 
 class Container:
-    """One that was granted. Its facts are as of the last event, or the last `status()`."""
+    """A granted container. Its attributes reflect the last event or the last `status()` call."""
 
     def __init__(self, master: "ApplicationMaster", view: ContainerView) -> None:
         self._master, self.view, self.id = master, view, view.id
         self.name = view.group.partition(".")[0]
         self.worker, self.resources = view.worker, view.resources
-        self._told: set[Kind] = set()
+        self._reported: set[EventKind] = set()
         self._started = view.state is not ContainerState.ALLOCATED
 
     def __repr__(self) -> str:
@@ -50,7 +49,7 @@ class Container:
 
     @property
     def host(self) -> str:
-        """Where other containers, and the application master, reach it."""
+        """The address at which other containers and the application master reach this one."""
         host, master = self.view.host or "", self._master
         if not is_loopback(host):
             return host
@@ -67,7 +66,7 @@ class Container:
     def start(
         self, command: Sequence[job_spec.Argument], **options: Unpack[job_spec.ProgramOptions]
     ) -> None:
-        """A command that cannot be run comes back as a completion."""
+        """Runs `command` in this container. If it cannot run, a "completed" event says so."""
         master = self._master
         job_spec.check_options("start", options, job_spec.ProgramOptions)
         if self._started:
@@ -75,17 +74,16 @@ class Container:
         program = job_spec.program_of(command, options, master.client.ship)
         files = {file.name: file for file in (*master._shipped, *program.files)}
         program = replace(program, files=tuple(files.values()))
-        if (master.on_cluster or master._shipped) and not os.path.isabs(
-            cwd := options.get("cwd") or ""
-        ):
-            program = replace(program, cwd=os.fsencode(cwd) or None)  # a folder of its own
-        master._tell(requests.StartContainer(master.app_id, master.attempt, self.id, program))
+        cwd = options.get("cwd") or ""
+        if (master.on_cluster or master._shipped) and not os.path.isabs(cwd):
+            program = replace(program, cwd=os.fsencode(cwd) or None)  # in the container's folder
+        master._send(requests.StartContainer(master.app_id, master.attempt, self.id, program))
         self._started = True
 
     def stop(self, grace: float | str | None = None) -> None:
-        """Also gives back a grant that was never started. A completion follows."""
+        """Stops the container, or gives it back if never started. A "completed" event follows."""
         master, grace_s = self._master, job_spec.optional_duration(grace)
-        master._tell(requests.StopContainer(master.app_id, master.attempt, self.id, grace_s))
+        master._send(requests.StopContainer(master.app_id, master.attempt, self.id, grace_s))
 
     release = stop
 
@@ -99,15 +97,16 @@ class Container:
 
 
 class Event(NamedTuple):
-    kind: Kind
+    kind: EventKind
     container: Container
 
 
 class ApplicationMaster:
-    """Steers an application. For one thread at a time.
+    """Asks for containers and decides what runs in them, as an application master does in YARN.
 
-    Under `gpuyard submit` it takes over that application. Anywhere else it makes a new one, which
-    lasts as long as this process; that is the way to debug it.
+    Under `gpuyard submit` it takes over the submitted application. Anywhere else it creates one
+    that lasts as long as this process, which is useful for debugging. Use it from one thread at a
+    time.
     """
 
     app_id: int
@@ -115,9 +114,9 @@ class ApplicationMaster:
     conf: dict[str, str]
     """The application's settings."""
     containers: dict[str, Container]
-    """Those that have not completed. At first, those kept from earlier attempts."""
+    """The containers that have not completed, by id, including any kept from earlier attempts."""
     completed_before: list[Container]
-    """Those that completed before this attempt began."""
+    """The containers that completed before this attempt began."""
 
     def __init__(
         self,
@@ -140,15 +139,11 @@ class ApplicationMaster:
                 self.app_id, self.attempt = int(app_id), int(os.environ.get("GPUYARD_ATTEMPT", 1))
                 self.on_cluster = "GPUYARD_CONTAINER_ID" in os.environ
             else:
-                self.client = open_client(
-                    settings[keys.MASTER], token_file, spark_spec.checked(settings)
-                )
+                spark_spec.checked(settings)
+                self.client = open_client(settings[keys.MASTER], token_file, settings)
                 cleanup.enter_context(self.client)
-                script = os.path.basename(
-                    getattr(sys.modules["__main__"], "__file__", "interactive")
-                )
                 shipped = self.client.ship(spark_spec.uploads_of(settings))
-                self._attached = Attached(self.client, settings, script, shipped)
+                self._attached = Attached(self.client, settings, main_script(), shipped)
                 cleanup.callback(self._attached.watcher.stop)
                 self.app_id, self.attempt = self._attached.watcher.app_id, 1
             self.report(tracking_url=tracking_url)
@@ -168,7 +163,7 @@ class ApplicationMaster:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """After an exception, one on the cluster has crashed, and may get another attempt."""
+        """Calls `finish`. Under `submit`, an exception is a crash instead, and may be retried."""
         with self._cleanup:
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 self.finish()
@@ -177,17 +172,17 @@ class ApplicationMaster:
                 self.finish("KILLED" if isinstance(error, KeyboardInterrupt) else "FAILED", raised)
 
     def close(self) -> None:
-        """Without `finish`. Under `gpuyard submit`, the process's exit code then decides."""
+        """Disconnects without `finish`, so under `submit` the exit code decides the outcome."""
         with self._cleanup:
             if self._attached:
                 self.finish()
 
     @functools.cached_property
     def host(self) -> str:
-        """This machine's address, as its containers can reach it."""
+        """The address at which the application's containers can reach this machine."""
         if stated := self.conf.get(keys.DRIVER_HOST.name) or os.environ.get("GPUYARD_HOST"):
             return stated
-        if is_loopback(self._leader.host):  # then only a worker elsewhere can tell
+        if is_loopback(self._leader.host):  # Use the route to a remote worker, if there is one.
             for worker in self.client.workers():
                 with suppress(GpuyardError, OSError):
                     if not is_loopback(own := route_to(Address(worker.host, 1).resolved())):
@@ -206,36 +201,42 @@ class ApplicationMaster:
         avoid: Iterable[str] = (),
         **size: Unpack[job_spec.SizeOptions],
     ) -> None:
-        """For `count` more. Their grants carry `name`, which tells one kind from another."""
+        """Asks for `count` more containers, each of which arrives as a "granted" event.
+
+        `size` takes the keywords of `Client.run`, such as `gpus` and `memory`. `prefer` and `avoid`
+        list workers. Each container carries `name`, so that you can tell your asks apart.
+        """
         job_spec.check_options("ask", size, job_spec.SizeOptions)
         if count < 0 or isinstance(prefer, str) or isinstance(avoid, str):
             raise BadInput("count is 0 or more, and prefer and avoid are lists of workers")
         if not re.fullmatch(r"(?a)\w[\w-]{0,99}", name):
             raise BadInput(f"{name!r} is not a name: use letters, digits, _ and -")
-        wanted = job_spec.sized(
-            name, size, policy=Policy.GRANT, prefer=tuple(prefer), avoid=frozenset(avoid)
-        )
-        for number in range(1, len(self._asks) + 2):  # one that is alike, or else is not in use
+        prefer, avoid = tuple(prefer), frozenset(avoid)
+        wanted = job_spec.sized(name, size, policy=Policy.GRANT, prefer=prefer, avoid=avoid)
+        for number in range(1, len(self._asks) + 2):  # Find an unused or identical group.
             group = replace(wanted, name=name if number == 1 else f"{name}.{number}")
-            if not self._outstanding(group.name) or self._asks[group.name].same_but_for_count(
-                group
-            ):
-                self._want(group, self._outstanding(group.name) + count)
+            outstanding = self._outstanding(group.name)
+            if not outstanding or self._asks[group.name].same_but_for_count(group):
+                self._set_outstanding(group, outstanding + count)
                 return
 
     def cancel(self, name: str | None = None) -> None:
-        """Withdraws what has not been granted. A grant that is on its way still arrives."""
+        """Withdraws all open asks, or those for `name`. A grant already on its way still comes."""
         for group in list(self._asks.values()):
             if name in (None, group.name.partition(".")[0]) and self._outstanding(group.name):
-                self._want(group, 0)
+                self._set_outstanding(group, 0)
 
     @property
     def waiting(self) -> int:
-        """Containers asked for, whose grants `poll` has yet to give."""
+        """The number of containers asked for whose grants `poll` has not returned yet."""
         return sum(map(self._outstanding, self._asks))
 
     def poll(self, timeout: float | None = None) -> list[Event]:
-        """Waits for events, through any restart of the master. Empty if the time runs out."""
+        """Waits for `(kind, container)` events, or returns an empty list after `timeout` seconds.
+
+        The kinds are "granted", "started", "preempting" and "completed". The wait survives a
+        restart of the master.
+        """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while True:
             events, more = self._read(min(LONG_POLL_S, max(0, deadline - time.monotonic())))
@@ -243,20 +244,20 @@ class ApplicationMaster:
                 return events
 
     def events(self) -> Iterator[Event]:
-        """Until nothing is asked for, and every container has completed."""
+        """Yields `poll`'s events until no ask is open and every container has completed."""
         while self.waiting or self.containers:
             yield from self.poll()
 
     def report(self, progress: float | None = None, tracking_url: str | None = None) -> None:
-        """`progress` runs from 0 to 1."""
+        """Publishes the application's progress, from 0 to 1, or the URL of its own web page."""
         if progress is not None and not 0 <= (progress := float(progress)) <= 1:
             raise BadInput(f"progress runs from 0 to 1, and {progress} is outside that")
         if tracking_url and not re.fullmatch(r"https?://[!-~]{1,2000}", tracking_url):
             raise BadInput(f"{tracking_url!r} is not an http:// or https:// URL")
-        self._tell(requests.Announce(self.app_id, self.attempt, progress, tracking_url))
+        self._send(requests.Announce(self.app_id, self.attempt, progress, tracking_url))
 
     def finish(self, status: str = "FINISHED", diagnostics: str | None = None) -> None:
-        """Stops whatever still runs. `status` is FINISHED, FAILED or KILLED."""
+        """Ends the application as FINISHED, FAILED or KILLED, and stops whatever still runs."""
         named = status.upper().replace("SUCCEEDED", "FINISHED")
         state: Any = AppState(keys.choice("FINISHED", "FAILED", "KILLED")(named))
         if not self._finished:
@@ -267,7 +268,7 @@ class ApplicationMaster:
             if self._attached:
                 self._attached.await_end()
 
-    def _tell(self, request: requests.Request) -> replies.AppStatus:
+    def _send(self, request: requests.Request) -> replies.AppStatus:
         status = self.client.call(request, replies.AppStatus, FOREVER)
         if status.app.over:
             self._finished = True
@@ -278,16 +279,15 @@ class ApplicationMaster:
         asked = self._asks[group].count if group in self._asks else 0
         return max(0, (asked or 0) - self._granted.get(group, 0))
 
-    def _want(self, group: GroupSpec, more: int) -> None:
+    def _set_outstanding(self, group: GroupSpec, more: int) -> None:
         group = replace(group, count=self._granted.get(group.name, 0) + more)
-        granted = self._tell(requests.Demand(self.app_id, self.attempt, group)).granted
+        granted = self._send(requests.Demand(self.app_id, self.attempt, group)).granted
         self._asks[group.name] = replace(group, count=max(granted, group.count or 0))
 
     def _read(self, wait_s: float) -> tuple[list[Event], bool]:
-        """One page of news, and whether there is more."""
-        news = self.client.call(
-            requests.GetNews(self.app_id, self._seen, wait_s), replies.News, FOREVER
-        )
+        """Returns one page of events, and whether more are waiting."""
+        request = requests.GetNews(self.app_id, self._seen, wait_s)
+        news = self.client.call(request, replies.News, FOREVER)
         if news.over:
             self._finished = True
             raise GpuyardError(news.over)
@@ -297,14 +297,15 @@ class ApplicationMaster:
                 container = self.containers[view.id] = Container(self, view)
                 self._granted[view.group] = self._granted.get(view.group, 0) + 1
             container.view, ended = view, view.state.ended
-            happened: dict[Kind, object] = {
+            happened: dict[EventKind, object] = {
                 "granted": True,
                 "started": view.started_at,
                 "preempting": view.cause is Cause.PREEMPTED and not ended,
                 "completed": ended,
             }
-            fresh = [kind for kind, so in happened.items() if so and kind not in container._told]
-            container._told.update(fresh)
+            reported = container._reported
+            fresh = [kind for kind in happened if happened[kind] and kind not in reported]
+            reported.update(fresh)
             events += (Event(kind, container) for kind in fresh)
             if ended:
                 del self.containers[view.id]

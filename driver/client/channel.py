@@ -1,4 +1,4 @@
-"""The client's end of a channel into a live container; see worker/keeper/channels.py."""
+"""The client's end of a byte channel into a running container; see worker/keeper/channels.py."""
 
 import os
 import select
@@ -24,7 +24,7 @@ WAIT_S = 5.0
 
 
 class Channel:
-    """One thread may write while another reads."""
+    """Carries a command's input and output, or a port's. One thread may write while one reads."""
 
     def __init__(self, client: Client, container: str, name: str | None = None) -> None:
         self._client, self._where = client, (container, name or os.urandom(8).hex())
@@ -35,27 +35,24 @@ class Channel:
         while True:
             try:
                 return self._client.call(request, expected, FOREVER)
-            except Unavailable:  # its worker is restarting. One that is given up is another error
+            except Unavailable:  # The worker is restarting. A lost worker raises another error.
                 time.sleep(0.2)
 
     def run(self, argv: Sequence[str], size: Window | None, term: str | None) -> None:
-        words = tuple(map(os.fsencode, argv))
-        self._client.call(
-            relayed.OpenChannel(*self._where, words, None, size, term), relayed.Written
-        )
+        request = relayed.OpenChannel(*self._where, tuple(map(os.fsencode, argv)), None, size, term)
+        self._client.call(request, relayed.Written)
 
     def connect(self, port: int) -> None:
         self._client.call(relayed.OpenChannel(*self._where, port=port), relayed.Written)
 
     def write(self, data: bytes) -> bool:
-        """Empty data ends the input. False once no more is taken."""
+        """Sends `data`, or ends the input if it is empty. Returns whether more can be sent."""
         at = self._written
         self._written += len(data)
         while True:
             request = relayed.WriteChannel(*self._where, at, data, not data, None, WAIT_S)
-            if (
-                reply := self._call(request, relayed.Written)
-            ).closed or reply.offset >= self._written:
+            reply = self._call(request, relayed.Written)
+            if reply.closed or reply.offset >= self._written:
                 return bool(data) and not reply.closed
 
     def copy_from(self, descriptor: int, on_end: Callable[[], object] | None = None) -> None:
@@ -63,13 +60,14 @@ class Channel:
 
         `on_end` is called once the container has been given that end, or takes no more input.
         """
-        is_terminal = os.isatty(descriptor)  # If it hangs up, that must not pass for Ctrl-D.
+        was_terminal = os.isatty(descriptor)
         with suppress(GpuyardError):  # the container has ended, which the reader will report
             while data := _read_input(descriptor):
                 if not self.write(data):
                     break
             else:
-                if not (is_terminal and _hung_up(descriptor)):
+                hung_up = was_terminal and not os.isatty(descriptor)  # as isatty then fails
+                if not hung_up:  # A hang-up must not be mistaken for Ctrl-D.
                     self.write(b"")
         if on_end:
             on_end()
@@ -79,7 +77,7 @@ class Channel:
             self._call(relayed.WriteChannel(*self._where, 1 << 48, size=size), relayed.Written)
 
     def read(self) -> Iterator[tuple[bytes, bytes]]:
-        """Its stdout and stderr, until it ends."""
+        """Yields pieces of stdout and stderr, in pairs, until the channel ends."""
         offsets, ended = (0, 0), False
         while not ended:
             data = self._call(relayed.ReadChannel(*self._where, offsets, WAIT_S), relayed.LogData)
@@ -91,12 +89,8 @@ class Channel:
             self._client.call(relayed.CloseChannel(*self._where), relayed.Written)
 
 
-def _hung_up(terminal: int) -> bool:
-    return not os.isatty(terminal)  # A terminal whose other side has closed answers no question.
-
-
 def _read_input(descriptor: int) -> bytes:
-    """Waits for the next piece. An error ends the input, or the job would wait for it for ever."""
+    """Waits for more input. An error counts as its end, so that the job does not wait for ever."""
     while True:
         try:
             return os.read(descriptor, PIECE_BYTES)
@@ -108,7 +102,7 @@ def _read_input(descriptor: int) -> bytes:
 
 
 def running_container(app: App, wanted: str | None, wait: bool = False) -> ContainerView:
-    """The first, which is a driver or rank 0, unless one is named by its id or its group."""
+    """Finds a running container by id or group, or else the first one (a driver or rank 0)."""
     while True:
         view = app.view
         live = (c for c in view.containers if c.state is ContainerState.RUNNING and c.has_logs)
@@ -117,6 +111,6 @@ def running_container(app: App, wanted: str | None, wait: bool = False) -> Conta
         if view.state.ended or not wait:
             which = f"container {wanted}" if wanted else "container"
             why = f": {view.reason}" if view.reason and view.state != "RUNNING" else ""
-            kind = BadInput if wanted and view.state == "RUNNING" else GpuyardError
-            raise kind(f"application {app.id} is {view.state}, with no running {which}{why}")
+            error_type = BadInput if wanted and view.state == "RUNNING" else GpuyardError
+            raise error_type(f"application {app.id} is {view.state}, with no running {which}{why}")
         app.await_change()

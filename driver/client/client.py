@@ -1,4 +1,4 @@
-"""`gpuyard.connect()`: all that the command line can do, from Python."""
+"""Defines `connect`, `Client` and `App`, which do from Python what the command line does."""
 
 import math
 import os
@@ -10,28 +10,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from gpuyard.model import keys
+from gpuyard.model import keys, views
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import AppSpec, Shipped
 from gpuyard.model.states import AppState, Role, label, parse_app_id, parse_id
 from gpuyard.model.text import escaped
-from gpuyard.model.views import (
-    AppSummary,
-    AppView,
-    AuditEntry,
-    Capacity,
-    ContainerView,
-    GpuView,
-    NewApplication,
-    Outline,
-    QueueView,
-    ServiceView,
-    TokenView,
-    UsageView,
-    WhyView,
-    WorkerView,
-)
 from gpuyard.wire.home import Contact, find_contact
 from gpuyard.wire.messages import relayed, replies, requests
 from gpuyard.wire.messages.limits import LONG_POLL_S, PAGE_ROWS
@@ -51,11 +35,15 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 SUBMIT_PATIENCE_S = 60.0
-"""A submission whose reply was lost may well be running, so its master is waited for longer."""
+"""A submission waits longer for the master, because a job whose reply was lost may be running."""
 
 
 def connect(master: str | None = None, *, token_file: Path | None = None) -> "Client":
-    """Reaches a cluster. With no arguments, the one that the command line would use."""
+    """Connects to a cluster and returns a `Client`.
+
+    `master` is a URL such as "gpuyard://head:7077", or "local-cluster[WORKERS,CORES,MiB]" to start
+    a private cluster. Both arguments default to what the command line would use.
+    """
     refuse_empty(master=master, token_file=token_file)
     client = open_client(master, token_file)
     try:
@@ -67,7 +55,7 @@ def connect(master: str | None = None, *, token_file: Path | None = None) -> "Cl
 
 
 def is_private(master: str | None) -> bool:
-    """Whether this master, or the environment's, is a cluster to start and not one to reach."""
+    """Whether `master` (by default, $GPUYARD_MASTER) asks to start a private local cluster."""
     text = (master or os.environ.get("GPUYARD_MASTER", "")).strip().lower()
     return text in ("local", "local-cluster") or text.startswith(("local[", "local-cluster["))
 
@@ -75,7 +63,7 @@ def is_private(master: str | None) -> bool:
 def open_client(
     master: str | None, token_file: Path | None, conf: Settings | None = None
 ) -> "Client":
-    """Dials nothing yet, but starts the cluster itself if it is a private one."""
+    """Returns a client that has not connected yet. A private cluster is started at once."""
     conf = conf or Settings()
     if is_private(master):
         from .local_cluster import private_cluster
@@ -91,7 +79,7 @@ def open_client(
 
 
 class Client:
-    """A connection to a cluster. Threads may share it."""
+    """A connection to a cluster, made by `gpuyard.connect()`. Threads may share one."""
 
     def __init__(self, contact: Contact, local: "LocalCluster | None" = None) -> None:
         self.contact, self.local = contact, local
@@ -107,7 +95,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Applications run on, unless the cluster is a private one, which ends here."""
+        """Disconnects. Applications keep running, except on a private cluster, which stops."""
         self._closed = True
         _close_all(self._idle, self._pid)
         if self.local and os.getpid() == self._pid:
@@ -121,9 +109,10 @@ class Client:
         id: int | None = None,
         **options: Unpack[JobOptions],
     ) -> "App":
-        """Submits a command, as `gpuyard run -d` does, and returns once that is on disk.
+        """Submits a command, as `gpuyard run -d` does, and returns once the master has saved it.
 
-        A second call with the same `key` returns the first one's application.
+        The options are that command's flags, such as `gpus=2` or `memory="8g"`. Repeating a `key`
+        returns the first call's application. `id` comes from `new_application`.
         """
         return self.submit_spec(job_spec(command, options, self.ship), key, id, brief=True)
 
@@ -136,20 +125,19 @@ class Client:
         key: str | None = None,
         id: int | None = None,
     ) -> "App":
-        """Submits a driver, or an application master, to run on the cluster."""
+        """Submits the driver or application master in the file `app`, in cluster mode."""
         from ..submission import spark_spec
 
         refuse_empty(app=app)
         settings = spark_spec.checked(Settings(conf or {}))
-        return self.submit_spec(
-            spark_spec.cluster_mode(self, settings, os.fspath(app), args), key, id
-        )
+        spec = spark_spec.cluster_mode(self, settings, os.fspath(app), args)
+        return self.submit_spec(spec, key, id)
 
-    def new_application(self) -> NewApplication:
-        """An id for `submit` or `run`, good for a day, along with the cluster's capacity."""
+    def new_application(self) -> views.NewApplication:
+        """Reserves an id for `submit` or `run` for a day, and reports the cluster's capacity."""
         return self.call(requests.ReserveId(), replies.Reserved).new
 
-    def capacity(self) -> Capacity:
+    def capacity(self) -> views.Capacity:
         return self.call(requests.GetCapacity(), replies.CapacityReport).capacity
 
     def start_service(
@@ -161,6 +149,7 @@ class Client:
         key: str | None = None,
         **options: Unpack["ServiceOptions"],
     ) -> "Service":
+        """Starts a service. The options are the flags of `gpuyard service start`."""
         from .service import Service, service_spec
 
         app = self.submit_spec(service_spec(name, command, replicas, options, self.ship), key)
@@ -174,37 +163,36 @@ class Client:
         refuse_empty(name=name)
         return Service(self, self.call(requests.ListServices(name), replies.Services).rows[0])
 
-    def services(self) -> list[ServiceView]:
+    def services(self) -> list[views.ServiceView]:
         from .service import as_seen_by
 
-        return [
-            as_seen_by(self, row)
-            for row in self.call(requests.ListServices(), replies.Services).rows
-        ]
+        rows = self.call(requests.ListServices(), replies.Services).rows
+        return [as_seen_by(self, row) for row in rows]
 
     def app(self, app_id: int | str) -> "App":
+        """Returns a handle on an application, or on an array's element such as "42.7"."""
         return App(self, self.status(app_id))
 
-    def status(self, app_id: int | str) -> AppView:
+    def status(self, app_id: int | str) -> views.AppView:
         number, index = parse_id(app_id)
         return self.call(requests.GetApp(number, index=index), replies.AppStatus).app
 
-    def why(self, app_id: int | str) -> WhyView:
+    def why(self, app_id: int | str) -> views.WhyView:
+        """Explains why an application is waiting."""
         return self.call(requests.Why(*parse_id(app_id)), replies.Explanation).why
 
-    def apps(self, all: bool = False) -> list[AppSummary]:
-        """Those that wait or run; with `all`, the ended too."""
-        rows: list[AppSummary] = []
+    def apps(self, all: bool = False) -> list[views.AppSummary]:
+        """Lists the waiting and running applications. With `all`, it lists ended ones too."""
+        rows: list[views.AppSummary] = []
         while True:
-            page = self.call(
-                requests.ListApps(all, int(rows[-1].id) if rows else 0), replies.Apps
-            ).rows
+            after = int(rows[-1].id) if rows else 0
+            page = self.call(requests.ListApps(all, after), replies.Apps).rows
             rows += page
             if len(page) < PAGE_ROWS:
                 return rows
 
-    def elements(self, app_id: int | str, state: str | None = None) -> Iterator[AppSummary]:
-        """An array's, in order and a page at a time. Given `42.500`, from that one on."""
+    def elements(self, app_id: int | str, state: str | None = None) -> Iterator[views.AppSummary]:
+        """Yields an array's elements in order. An id such as "42.500" starts at that element."""
         number, start = parse_id(app_id)
         try:
             wanted = AppState(state) if state else None
@@ -217,21 +205,20 @@ class Client:
                 return
             start = (parse_id(page[-1].id)[1] or 0) + 1
 
-    def queues(self, reload: bool = False) -> list[QueueView]:
-        """With `reload`, an admin has the master read its properties file again first."""
-        return self.call(
-            requests.ReloadQueues() if reload else requests.ListQueues(), replies.Queues
-        ).rows
+    def queues(self, reload: bool = False) -> list[views.QueueView]:
+        """Lists the queues. With `reload` (for admins), the master first rereads its settings."""
+        request = requests.ReloadQueues() if reload else requests.ListQueues()
+        return self.call(request, replies.Queues).rows
 
-    def usage(self, since: float = 0, until: float | None = None) -> list[UsageView]:
-        """GPU-hours by user and queue, between two times in epoch seconds."""
+    def usage(self, since: float = 0, until: float | None = None) -> list[views.UsageView]:
+        """Returns GPU-hours by user and queue, between two times given in epoch seconds."""
         rows = self._all_pages(requests.GetUsage(since, until), replies.Usages)
         return sorted(rows, key=lambda row: -row.gpu_hours)
 
-    def workers(self) -> list[WorkerView]:
+    def workers(self) -> list[views.WorkerView]:
         return self._all_pages(requests.ListWorkers(), replies.Workers)
 
-    def gpus(self) -> list[GpuView]:
+    def gpus(self) -> list[views.GpuView]:
         return self._all_pages(requests.ListGpus(), replies.Gpus)
 
     def _all_pages(
@@ -248,21 +235,21 @@ class Client:
 
     def drain(
         self, worker: str, reason: str = "", *, deadline: float | str | None = None
-    ) -> WorkerView:
-        """It gets no new work. With a `deadline`, what still runs after that long is stopped."""
+    ) -> views.WorkerView:
+        """Gives a worker no new work. Whatever still runs after `deadline` ("2h") is stopped."""
         refuse_empty(worker=worker)
         within_s = optional_duration(deadline)
         return self.call(requests.Drain(worker, reason, within_s), replies.Workers).rows[0]
 
-    def resume(self, worker: str, gpus: Sequence[str | int] = ()) -> WorkerView:
-        """Ends a drain, and lifts the faults of its GPUs; or only those of `gpus`."""
+    def resume(self, worker: str, gpus: Sequence[str | int] = ()) -> views.WorkerView:
+        """Ends a worker's drain and clears its GPU faults, or clears only the faults of `gpus`."""
         refuse_empty(worker=worker, gpus=gpus)
         return self.call(requests.Resume(worker, tuple(map(str, gpus))), replies.Workers).rows[0]
 
     def create_token(
         self, user: str | None = None, *, admin: bool = False, worker: bool = False
     ) -> str:
-        """For a user or for workers. The master keeps no copy, so it is shown this once."""
+        """Returns a new token for a user, or for workers. The master keeps no copy of it."""
         refuse_empty(user=user)
         if worker == (user is not None) or (worker and admin):
             raise BadInput("a token is either for a user (--user NAME [--admin]) or --worker")
@@ -271,25 +258,25 @@ class Client:
         self.call(requests.CreateToken(holder.public_text, role, user), replies.Tokens)
         return Token(self.contact.token.server_key, holder).reveal()
 
-    def tokens(self) -> list[TokenView]:
+    def tokens(self) -> list[views.TokenView]:
         return self.call(requests.ListTokens(), replies.Tokens).rows
 
-    def revoke_token(self, which: str) -> list[TokenView]:
-        """One token by its id, or all of a user's by their name."""
+    def revoke_token(self, which: str) -> list[views.TokenView]:
+        """Revokes one token, given its id, or all of a user's tokens, given the user's name."""
         refuse_empty(which=which)
         return self.call(requests.RevokeToken(which), replies.Tokens).rows
 
-    def audit(self, limit: int = 100) -> list[AuditEntry]:
+    def audit(self, limit: int = 100) -> list[views.AuditEntry]:
         return self.call(requests.ListAudit(limit), replies.Audit).rows
 
-    # What follows serves gpuyard's own drivers and commands.
+    # The methods below are for gpuyard's own drivers and commands.
 
     def info(self) -> replies.ClusterInfo:
         return self.call(requests.Hello(), replies.ClusterInfo)
 
     @contextmanager
     def session(self, patience_s: float = PATIENCE_S) -> Iterator[Session]:
-        """A connection for the caller alone, kept afterwards for the next."""
+        """Lends the caller a connection of its own, which is kept for reuse afterwards."""
         if os.getpid() != self._pid:
             raise GpuyardError("a Client cannot be used in a forked child; connect again there")
         try:
@@ -313,16 +300,15 @@ class Client:
         with self.session(patience_s) as session:
             return session.call(request, expected)
 
-    def outline(self, app_id: int | str) -> Outline:
+    def outline(self, app_id: int | str) -> views.Outline:
         return self.call(requests.GetOutline(parse_app_id(app_id)), replies.Outlined).outline
 
     def read_log(self, container_id: str, stream: str) -> bytes:
         which, offsets, chunks = _stream_number(stream), [1 << 48, 1 << 48], []
         offsets[which] = 0
         while True:
-            data = self.call(
-                relayed.ReadLog(container_id, (offsets[0], offsets[1])), relayed.LogData
-            )
+            request = relayed.ReadLog(container_id, (offsets[0], offsets[1]))
+            data = self.call(request, relayed.LogData)
             chunks.append(data.streams[which])
             offsets[which] = data.offsets[which]
             if data.caught_up:
@@ -342,7 +328,7 @@ class Client:
         request = requests.Submit(chosen_key, spec, id, brief)
         try:
             view = self.call(request, replies.AppStatus, SUBMIT_PATIENCE_S).app
-        except KeyboardInterrupt:  # it may have arrived, and then nobody would know its id
+        except KeyboardInterrupt:  # The job may have been accepted, and nobody would know its id.
             if key is None and self._reached:
                 self._retract(request.key)
             raise
@@ -358,7 +344,7 @@ class Client:
 
 
 def _new_key() -> str:
-    """In the order of time, so that the master adds to one end of its index."""
+    """Returns a unique key. Keys sort by time, so the master appends to the end of its index."""
     return f"{time.time_ns():x}{os.urandom(8).hex()}"
 
 
@@ -376,7 +362,7 @@ def _close_all(sessions: list[Session], owner: int) -> None:
 class App:
     """A handle on one application, or on one element of an array."""
 
-    def __init__(self, client: Client, view: AppView) -> None:
+    def __init__(self, client: Client, view: views.AppView) -> None:
         self.id, self.view = view.id, view  # `view` is the last status seen
         self.client = client
         self._number, self._index = parse_id(view.id)
@@ -384,49 +370,48 @@ class App:
     def __repr__(self) -> str:
         return f"<gpuyard.App {self.id} {self.view.name!r}>"
 
-    def status(self) -> AppView:
+    def status(self) -> views.AppView:
+        """Fetches the current status, and keeps it in `view`."""
         self.view = self.client.status(self.id)
         return self.view
 
-    def wait(self, timeout: float | None = None) -> AppView:
-        """Until it has ended and its resources are free. Outlasts a restart of the master."""
+    def wait(self, timeout: float | None = None) -> views.AppView:
+        """Waits until the application has ended and freed its resources, and returns its status.
+
+        Raises `TimeoutError` after `timeout` seconds. The wait survives a restart of the master.
+        """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with self.client.session(FOREVER) as session:
             while not self.view.state.ended:
                 left_s = max(0, deadline - time.monotonic())
-                wait_s = LONG_POLL_S if left_s else 0
-                session.post(
-                    requests.GetApp(
-                        self._number, self.view.version, wait_s, False, self._index, True
-                    )
-                )
+                session.post(self._next_change(LONG_POLL_S if left_s else 0))
                 if answer := session.take(left_s or 1):
                     self.view = expect(answer[1], replies.AppStatus).app
                 if time.monotonic() >= deadline and not self.view.state.ended:
                     raise TimeoutError(f"application {self.id} is still {label(self.view.state)}")
         return self.status() if self.view.launched > len(self.view.containers) else self.view
 
-    def await_change(self) -> AppView:
-        request = requests.GetApp(
-            self._number, self.view.version, LONG_POLL_S, False, self._index, True
-        )
-        self.view = self.client.call(request, replies.AppStatus, FOREVER).app
+    def await_change(self) -> views.AppView:
+        self.view = self.client.call(self._next_change(LONG_POLL_S), replies.AppStatus, FOREVER).app
         return self.view
 
-    def set_priority(self, priority: int) -> AppView:
-        self.view = self.client.call(
-            requests.SetPriority(parse_app_id(self.id), priority), replies.AppStatus
-        ).app
+    def _next_change(self, wait_s: float) -> requests.GetApp:
+        seen = self.view.version
+        return requests.GetApp(self._number, seen, wait_s, index=self._index, brief=True)
+
+    def set_priority(self, priority: int) -> views.AppView:
+        request = requests.SetPriority(parse_app_id(self.id), priority)
+        self.view = self.client.call(request, replies.AppStatus).app
         return self.view
 
-    def kill(self, grace: float | str | None = None) -> AppView:
-        """Returns once the kill is on disk; `wait` tells when the processes are gone."""
+    def kill(self, grace: float | str | None = None) -> views.AppView:
+        """Kills the application. Returns once that is saved; `wait` waits for the processes."""
         request = requests.Kill(self._number, optional_duration(grace), self._index)
         self.view = self.client.call(request, replies.AppStatus).app
         return self.view
 
     def output(self, *, follow: bool = False, container: str | None = None) -> Iterator[Output]:
-        """What its containers printed, as `(container, stream, data)`, and with `follow` will."""
+        """Yields output as `(container, stream, data)`: so far, or to the end with `follow`."""
         refuse_empty(container=container)
         self.status()
         for event in self.events(follow, container):
@@ -436,7 +421,7 @@ class App:
                 yield event
 
     def logs(self, stream: str = "stdout", *, container: str | None = None) -> str:
-        """One stream so far, of one container or group, or else of all, as text."""
+        """Returns the text of one stream so far, from all containers or one container or group."""
         _stream_number(stream)
         chunks = (each.data for each in self.output(container=container) if each.stream == stream)
         return b"".join(chunks).decode(errors="replace")
@@ -448,18 +433,22 @@ class App:
         tail: int | None = None,
         last: int | None = None,
     ) -> Iterator[Event]:
-        """`tail` bytes of each stream at most; and of the ended containers, only the `last`."""
+        """Yields status changes and output.
+
+        `tail` limits each stream to its last bytes, and `last` the number of ended containers
+        shown.
+        """
         view = self.view
         ended = sorted((c for c in view.containers if c.state.ended), key=lambda c: c.ended_at or 0)
         shown = [c for c in view.containers if not c.state.ended] + ended[-(last or 0) :]
         serials, known = {c.serial for c in shown}, view.launched if last and not container else 0
 
-        def wanted(c: ContainerView) -> bool:
+        def wanted(c: views.ContainerView) -> bool:
             return container in (None, c.id, c.group) and (c.serial > known or c.serial in serials)
 
         after = min(serials, default=1) - 1 if known else 0
         with self.client.session(FOREVER if to_the_end else PATIENCE_S) as session:
             for event in events(session, view, wanted, to_the_end, tail, after):
-                if isinstance(event, AppView):
+                if isinstance(event, views.AppView):
                     self.view = event
                 yield event

@@ -1,5 +1,6 @@
-"""A client-mode application: its driver runs here, and it lives as long as this process does."""
+"""Runs a client-mode application, whose driver is this process and which ends when it exits."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -31,7 +32,7 @@ FINISH_PATIENCE_S = 60.0
 
 
 class Found(Struct):
-    """What a driver sees on its own host."""
+    """The devices that a driver discovered on its own host."""
 
     devices: Devices = {}
     chosen: frozenset[str] = frozenset()
@@ -39,7 +40,7 @@ class Found(Struct):
 
 
 class Watcher:
-    """Follows an application from a thread, through any restart of the master."""
+    """Keeps an application's status up to date from a thread, across restarts of the master."""
 
     def __init__(self, client: Client, view: AppView, attach: bool) -> None:
         self.view, self.app_id = view, int(view.id)
@@ -51,7 +52,7 @@ class Watcher:
 
     @property
     def over(self) -> str | None:
-        """Why the application will run no more, once that is so."""
+        """The reason why the application has stopped for good, or None while it can still run."""
         return str(self.error) if self.error else self.view.over
 
     def wait_for(self, test: Callable[[], object], timeout_s: float | None = None) -> bool:
@@ -65,9 +66,8 @@ class Watcher:
         with closing(Session(client.contact, known_good=True)) as session:
             session.patience_s = FOREVER
             while not (self._stopped or self.error or self.view.state.ended):
-                session.post(
-                    requests.GetApp(self.app_id, self.view.version, LONG_POLL_S, attach, brief=True)
-                )
+                seen = self.view.version
+                session.post(requests.GetApp(self.app_id, seen, LONG_POLL_S, attach, brief=True))
                 try:
                     answer = None
                     while answer is None and not self._stopped:
@@ -82,7 +82,7 @@ class Watcher:
 
 
 class Attached:
-    """Submits the application, and returns once the driver has its devices."""
+    """A client-mode application. The constructor submits it and waits for the driver's devices."""
 
     def __init__(
         self, client: Client, settings: Settings, name: str, shipped: tuple[Shipped, ...]
@@ -104,20 +104,19 @@ class Attached:
             raise
 
     def _await_devices(self) -> replies.DriverSetup:
-        watcher, said = self.watcher, None
+        watcher, last_reason = self.watcher, None
         while not watcher.over and watcher.view.state is not AppState.RUNNING:
             seen = watcher.view
-            if seen.reason not in (None, said):
-                notify(f"application {seen.id}: {(said := seen.reason)}")
+            if seen.reason not in (None, last_reason):
+                notify(f"application {seen.id}: {(last_reason := seen.reason)}")
             watcher.wait_for(lambda: watcher.view is not seen or watcher.error)  # noqa: B023
         if watcher.over:
             raise GpuyardError(watcher.over)
-        return self._client.call(
-            requests.GetDriverSetup(watcher.app_id), replies.DriverSetup, FINISH_PATIENCE_S
-        )
+        request = requests.GetDriverSetup(watcher.app_id)
+        return self._client.call(request, replies.DriverSetup, FINISH_PATIENCE_S)
 
     def finish(self, exit_code: int, reason: str | None = None) -> AppView:
-        """Returns when every resource is free, unless a worker is out of reach."""
+        """Ends the application and waits for its resources, unless a worker is unreachable."""
         watcher = self.watcher
         try:
             if not watcher.over:
@@ -135,8 +134,12 @@ class Attached:
         watcher.wait_for(lambda: watcher.view.state.ended or watcher.error, patience_s)
 
 
+def main_script() -> str:
+    return os.path.basename(getattr(sys.modules["__main__"], "__file__", "interactive"))
+
+
 def _discover(settings: Settings) -> Found:
-    """In a child process, like all that touches NVML or runs a script."""
+    """Finds the driver's devices in a child process, like all code that uses NVML or scripts."""
     child = subprocess.run(
         [sys.executable, "-P", "-m", "gpuyard.worker.driver_devices"],
         input=to_json(packed(settings.text)),

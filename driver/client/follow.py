@@ -1,4 +1,4 @@
-"""An application's changes and its containers' output, as one stream of events."""
+"""Merges an application's status changes and its containers' output into one stream of events."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def events(
     tail: int | None = None,
     after: int = 0,
 ) -> Iterator[Event]:
-    """With `to_the_end`, until the application is over and all is read; else what there is now.
+    """Yields the events so far or, with `to_the_end`, until the application ends and all is read.
 
     Reads are by offset, so a restart of the master or a worker neither drops nor repeats a byte.
     """
@@ -59,20 +59,16 @@ def events(
         for log in unread.values():
             if not log.asked and len(reading) < MAX_READS:
                 log.asked = True
-                reading[
-                    session.post(relayed.ReadLog(log.container.id, log.offsets, wait_s, tail))
-                ] = log
+                read = relayed.ReadLog(log.container.id, log.offsets, wait_s, tail)
+                reading[session.post(read)] = log
             if log.container.state.ended or not to_the_end or len(reading) >= MAX_READS:
-                break  # what is over is shown whole, and in order
+                break  # Finished logs are shown one after another, not interleaved.
         if listing is None and listed < view.launched and len(unread) < PAGE_ROWS:
-            listing, listing_to = (
-                session.post(requests.ListContainers(app_id, listed, index)),
-                view.launched,
-            )
+            listing = session.post(requests.ListContainers(app_id, listed, index))
+            listing_to = view.launched
         if to_the_end and watching is None and not view.state.ended:
-            watching = session.post(
-                requests.GetApp(app_id, view.version, wait_s, index=index, brief=True)
-            )
+            watch = requests.GetApp(app_id, view.version, wait_s, index=index, brief=True)
+            watching = session.post(watch)
         if not unread and watching is None and listing is None:
             return
         answer = session.take()

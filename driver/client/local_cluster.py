@@ -1,4 +1,4 @@
-"""A master and its workers on loopback, as child processes that end when their owner does."""
+"""Runs a master and its workers on loopback, as child processes that end with their parent."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _DAEMON_KEYS = (
 
 
 class LocalCluster:
-    """Each daemon's stdin is its lifeline: a byte or its end, as when the owner dies, stops it."""
+    """The daemons of a local cluster. Each stops when its stdin delivers a byte or is closed."""
 
     def __init__(
         self,
@@ -73,13 +73,13 @@ class LocalCluster:
             stdout=subprocess.PIPE,
             bufsize=0,
             env={**os.environ, **env, "GPUYARD_HOME": str(self._home)},
-            start_new_session=True,  # so that Ctrl-C reaches the owner alone, which keeps order
+            start_new_session=True,  # Only the parent gets Ctrl-C, and stops them in order.
         )
         self.daemons.append(daemon)
         return daemon
 
     def close(self) -> None:
-        """Workers first, so that the master records how their containers ended."""
+        """Stops the workers first, so that the master records how their containers ended."""
         daemons, self.daemons = self.daemons, []
         for batch in (daemons[1:], daemons[:1]):
             for daemon in batch:
@@ -96,7 +96,7 @@ class LocalCluster:
 
 
 def _first_line(daemon: subprocess.Popen[bytes]) -> str:
-    """Each daemon prints one line when it is ready, and its errors on our stderr."""
+    """Waits for the line that a daemon prints when it is ready. Its errors go to our stderr."""
     assert daemon.stdout
     if not (line := daemon.stdout.readline()):
         raise GpuyardError("the local cluster did not start; the reason is printed above")
@@ -104,7 +104,7 @@ def _first_line(daemon: subprocess.Popen[bytes]) -> str:
 
 
 def _cores_each(workers: int, simulated: int) -> str:
-    """Simulated GPUs are given the cores and memory that they need, there or not."""
+    """Divides the cores among the workers, inventing more if the simulated GPUs need them."""
     return str(max((os.cpu_count() or 1) // workers, 2 * simulated, 2))
 
 
@@ -115,7 +115,7 @@ def _memory_each(workers: int, simulated: int) -> str:
 
 
 def private_cluster(master: str, settings: Settings) -> LocalCluster:
-    """`local-cluster[workers,cores,MiB]`; or Spark's `local[N]`, which is one such worker."""
+    """Starts `local-cluster[WORKERS,CORES,MiB]`, or Spark's `local[N]`, which has one worker."""
     text, gpus = "".join(master.lower().split()), settings[keys.SIMULATE_GPUS]
     flags = [f"--conf={k}={v}" for k, v in settings.text.items() if k.startswith(_DAEMON_KEYS)]
     if match := re.fullmatch(r"local-cluster\[([0-9]{1,9}),([1-9][0-9]*),([1-9][\w.]*)\]", text):

@@ -1,4 +1,4 @@
-"""Services, from Python. The master keeps them; nothing here needs to stay running."""
+"""Starts and controls services. The master keeps a service running after its client has gone."""
 
 import os
 import re
@@ -25,6 +25,14 @@ if TYPE_CHECKING:
     from .client import Client
 
 LAST_LINES = 15
+_ASK_FIELDS = {
+    "cores": "millicores",
+    "memory": "memory_mib",
+    "on": "labels",
+    "gpu_model": "gpu_models",
+    "gpu_memory": "gpu_memory_mib",
+    "min_gpu_memory": "min_gpu_memory_mib",
+}
 
 
 class ServingOptions(TypedDict, total=False):
@@ -39,7 +47,7 @@ class ServingOptions(TypedDict, total=False):
 
 
 class ReplicaOptions(job_spec.SizeOptions, job_spec.ProgramOptions, ServingOptions, total=False):
-    """What an update can change."""
+    """The options that `Service.update` can change."""
 
 
 class ServiceOptions(ReplicaOptions, job_spec.AppOptions, total=False):
@@ -74,15 +82,13 @@ def service_spec(
         raise BadInput(f"{name!r} is not a name: use letters, digits and . _ @ + -")
     if not 0 <= replicas <= MAX_REPLICAS:
         raise BadInput(f"a service has 0 to {MAX_REPLICAS:,} replicas, not {replicas:,}")
-    serving, count = _serving(Serving(), options), replicas
-    group = job_spec.sized(REPLICA, options, policy=Policy.REPLACE, count=count, serving=serving)
-    spec = job_spec.app_of(name, options)
-    return replace(
-        spec, groups=(replace(group, program=job_spec.program_of(command, options, ship)),)
-    )
+    serving = _serving(Serving(), options)
+    group = job_spec.sized(REPLICA, options, policy=Policy.REPLACE, count=replicas, serving=serving)
+    spec, program = job_spec.app_of(name, options), job_spec.program_of(command, options, ship)
+    return replace(spec, groups=(replace(group, program=program),))
 
 
-def _updated(
+def _updated_group(
     old: GroupSpec,
     command: Sequence[job_spec.Argument] | None,
     options: ReplicaOptions,
@@ -90,16 +96,8 @@ def _updated(
 ) -> GroupSpec:
     assert old.program and old.serving
     new, given = job_spec.sized(REPLICA, options), options.keys()
-    fields = {
-        "cores": "millicores",
-        "memory": "memory_mib",
-        "on": "labels",
-        "gpu_model": "gpu_models",
-    }
-    fields |= {"gpu_memory": "gpu_memory_mib", "min_gpu_memory": "min_gpu_memory_mib"}
-    ask = replace(
-        old.ask, **{f: getattr(new.ask, f) for name, f in fields.items() if name in given}
-    )
+    changed = [field for option, field in _ASK_FIELDS.items() if option in given]
+    ask = replace(old.ask, **{field: getattr(new.ask, field) for field in changed})
     amounts = dict(old.ask.resources) | {r: n for r, n in new.ask.resources if r != GPU}
     if "gpus" in given or GPU not in amounts:
         amounts[GPU] = new.ask.gpus
@@ -114,7 +112,7 @@ def _updated(
     cwd = before.cwd
     if (stated := options.get("cwd")) is not None:
         cwd = os.fsencode(stated) if files else fresh.cwd
-    elif command and files and not before.files:  # as a start with these would
+    elif command and files and not before.files:  # Run among the files, as a new service would.
         cwd = None
     env = ({} if options.get("clean_env") else before.env) | fresh.env
     raw = options.get("raw", before.raw)
@@ -129,14 +127,14 @@ def _updated(
 
 
 def as_seen_by(client: "Client", view: ServiceView) -> ServiceView:
-    """A worker on the master's own host may know itself only as loopback."""
+    """Gives the master's address to replicas on its host, which may report only loopback."""
     master = client.contact.addresses[0].host
     replicas = [replace(r, host=master) if is_loopback(r.host) else r for r in view.replicas]
     return view if is_loopback(master) else replace(view, replicas=replicas)
 
 
 class Service:
-    """A handle on one service. Its changes return once they are on disk; `wait` waits for them."""
+    """A handle on one service. A change returns once it is saved; `wait` waits for its effect."""
 
     def __init__(self, client: "Client", view: ServiceView) -> None:
         self.client, self.id, self.name = client, view.id, view.name
@@ -146,7 +144,7 @@ class Service:
     def __repr__(self) -> str:
         return f"<gpuyard service {self.name}: {self.view.ready} of {self.view.target} ready>"
 
-    def _keep(self, app: AppView) -> ServiceView:
+    def _remember(self, app: AppView) -> ServiceView:
         assert app.service
         view = self.view = as_seen_by(self.client, app.service)
         live = sum(not container.state.ended for container in app.containers)
@@ -155,13 +153,13 @@ class Service:
         return view
 
     def _call(self, request: requests.Request) -> ServiceView:
-        return self._keep(self.client.call(request, replies.AppStatus).app)
+        return self._remember(self.client.call(request, replies.AppStatus).app)
 
     def status(self) -> ServiceView:
         return self._call(requests.GetApp(self.id, brief=True))
 
     def resize(self, replicas: int | str) -> ServiceView:
-        """To a number; or, given as text, by one: "+2", "-1"."""
+        """Sets the number of replicas, or changes it if given a string such as "+2" or "-1"."""
         if not (match := re.fullmatch(r"([+-]?)[0-9]{1,9}", text := str(replicas).strip())):
             raise BadInput(f"{replicas!r} is not a number of replicas: write 3, +1 or -1")
         key = os.urandom(8).hex() if match[1] and isinstance(replicas, str) else None
@@ -170,19 +168,24 @@ class Service:
     def update(
         self, command: Sequence[job_spec.Argument] | None = None, **options: Unpack[ReplicaOptions]
     ) -> ServiceView:
-        """Replaces the replicas one at a time. Whatever is not given stays as it is."""
+        """Replaces the replicas one at a time. Options that are not given keep their values."""
         job_spec.check_options("update", options, ReplicaOptions)
         (old,) = self.client.call(requests.GetDriverSetup(self.id), replies.DriverSetup).spec.groups
-        group, self._updated = _updated(old, command, options, self.client.ship), True
+        group, self._updated = _updated_group(old, command, options, self.client.ship), True
         return self._call(requests.SetGroup(self.id, group))
 
     def stop(self) -> ServiceView:
+        """Stops every replica and ends the service."""
         return self._call(requests.StopService(self.id))
 
     def wait(
         self, timeout: float | None = None, on_change: Callable[[ServiceView], object] | None = None
     ) -> ServiceView:
-        """Until it is as it was last asked to be. Raises if it crash-loops, or its update halts."""
+        """Waits until the last change has taken full effect, calling `on_change` with each status.
+
+        Raises `GpuyardError` if replicas keep crashing or an update halts, and `TimeoutError` after
+        `timeout` seconds.
+        """
         deadline = time.monotonic() + (FOREVER if timeout is None else timeout)
         failures = self.status().failures if self._version < 0 else self.view.failures
         with self.client.session(FOREVER) as session:
@@ -198,15 +201,14 @@ class Service:
                 if view.crashing and view.failures > failures and not self._stopping:
                     raise GpuyardError(f"service {self.name}: {view.note}")
                 if (left_s := deadline - time.monotonic()) <= 0:
-                    raise TimeoutError(
-                        f"service {self.name} has {view.ready} of {view.target} ready"
-                    )
+                    ready = f"{view.ready} of {view.target}"
+                    raise TimeoutError(f"service {self.name} has {ready} ready")
                 session.post(requests.GetApp(self.id, self._version, LONG_POLL_S, brief=True))
                 if answer := session.take(left_s):
-                    self._keep(expect(answer[1], replies.AppStatus).app)
+                    self._remember(expect(answer[1], replies.AppStatus).app)
 
     def last_lines(self) -> list[str]:
-        """What the last replica to fail printed at its end. For its owner and admins."""
+        """Returns the end of the last failed replica's output, to the owner or an admin."""
         if self.view.last_failed is None:
             return []
         data = self.client.call(relayed.ReadLog(self.view.last_failed, tail=16384), relayed.LogData)

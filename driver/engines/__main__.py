@@ -1,4 +1,4 @@
-"""The driver of an application with an engine: `ENGINE APP [ARG...]`."""
+"""Runs as the driver of an application that uses an engine. Arguments: `ENGINE APP [ARG...]`."""
 
 import signal
 import sys
@@ -15,7 +15,7 @@ PACKAGES = {"spark": "pyspark", "ray": "ray", "dask": "distributed"}
 
 
 def main(engine: str, *program: str) -> int:
-    if engine == "auto":  # its submitter could not see the file
+    if engine == "auto":  # The submitter could not read the file, so the choice is made here.
         engine = "spark" if needs_spark(program[0]) else "none"
     if engine == "none":
         boot.run_driver(list(program))

@@ -1,4 +1,4 @@
-"""What the engines share: containers that are kept running, and the user's program beside them."""
+"""Keeps an engine's containers running, and runs the user's program beside them."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ from ..host.notices import notify
 from ..submission.job_spec import ProgramOptions, gpu_models
 
 POLL_S = 0.2
-MAX_FAILURES = 3  # in a row, for each that is wanted
+MAX_FAILURES = 3  # consecutive failures allowed for each wanted container
 STEADY_S = 60
 
 
@@ -37,7 +37,7 @@ class ContainerSet:
         self.wanted: frozenset[Hashable] = frozenset(range(count))
         self._names: dict[Container, Hashable] = {}
         self._failures, self._failed_at = 0, 0.0
-        self._said: str | None = None
+        self._last_reason: str | None = None
         self._explain_at = time.monotonic() + 2
 
     def step(self) -> None:
@@ -45,10 +45,10 @@ class ContainerSet:
         for container in [each for each, name in self._names.items() if name not in wanted]:
             del self._names[container]
             container.stop()
-        if (short := len(wanted) - len(self._names) - master.waiting) < 0:
+        if (missing := len(wanted) - len(self._names) - master.waiting) < 0:
             master.cancel("worker")
-        elif short:
-            master.ask(short, name="worker", **self._size)
+        elif missing:
+            master.ask(missing, name="worker", **self._size)
         for kind, container in master.poll(POLL_S):
             if kind == "granted" and (free := wanted - set(self._names.values())):
                 name = self._names[container] = min(free, key=str)
@@ -63,12 +63,12 @@ class ContainerSet:
         if master.waiting and not self._names and time.monotonic() > self._explain_at:
             self._explain_at = time.monotonic() + 2
             reason = master.client.status(master.app_id).reason
-            if reason and not self._said:
+            if reason and not self._last_reason:
                 notify(f"application {master.app_id}: {reason}")
-            self._said = reason
+            self._last_reason = reason
 
     def _ended(self, container: Container) -> None:
-        if container.exit_code == 0:  # the engine retired it
+        if container.exit_code == 0:  # The engine shut this worker down on purpose.
             return
         notify(f"warning: worker {container.id} ended ({container.cause}); replacing it")
         if container.cause in ("exit", "memory", "cannot start"):
@@ -88,7 +88,7 @@ def last_words(container: Container) -> str:
 
 
 def executor_size(settings: Settings, extra_mib: int = 0) -> tuple[int, dict[str, Any]]:
-    """How many workers Spark's settings ask for, and `ask`'s keywords for one."""
+    """Returns how many workers Spark's settings ask for, and the keywords of `ask` for each."""
     amounts = {r: n // WHOLE for r, n in settings.amounts(keys.EXECUTOR_AMOUNT).items()}
     slots = max(1, amounts.get("gpu", 1))
     if per_task := settings.amounts(keys.TASK_AMOUNT).get("gpu"):
@@ -98,10 +98,8 @@ def executor_size(settings: Settings, extra_mib: int = 0) -> tuple[int, dict[str
     if keys.EXECUTOR_MEMORY in settings:
         size["memory"] = settings[keys.EXECUTOR_MEMORY] + extra_mib
     if "gpu" in amounts:
-        size |= {
-            "gpu_model": "|".join(gpu_models(settings[keys.GPU_MODEL])) or None,
-            "min_gpu_memory": settings[keys.MIN_GPU_MEMORY],
-        }
+        models = "|".join(gpu_models(settings[keys.GPU_MODEL])) or None
+        size |= {"gpu_model": models, "min_gpu_memory": settings[keys.MIN_GPU_MEMORY]}
     count = settings[keys.EXECUTOR_INSTANCES] or (settings[keys.CORES_MAX] or 0) // millicores
     return max(1, count), size
 
@@ -113,7 +111,7 @@ def start_node(
     env: Mapping[str, str],
     options: ProgramOptions | None = None,
 ) -> None:
-    """`words` are for `node.py`. It starts in this folder if its machine has one like it."""
+    """Runs `node.py` with `words` in the container, in the current folder if its worker has it."""
     python = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON") or sys.executable
     given: ProgramOptions = {"clean_env": settings[keys.CLEAN_ENV], **(options or {})}
     given["env"] = {**settings.under(keys.EXECUTOR_ENV_PREFIX), **(given.get("env") or {}), **env}
@@ -122,7 +120,7 @@ def start_node(
 
 
 def run_beside(argv: list[str], env: Mapping[str, str], step: Callable[[], object]) -> int:
-    """Runs the user's program to its end. `step` takes a moment, and raises if the engine fails."""
+    """Runs the user's program to its end, calling `step`, which raises if the engine fails."""
     with _start(argv, {**os.environ, **env}) as program:
         try:
             while program.poll() is None:
@@ -133,7 +131,7 @@ def run_beside(argv: list[str], env: Mapping[str, str], step: Callable[[], objec
 
 
 def _start(argv: list[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    """A script with no #! line runs under sh, as with execvp."""
+    """Starts a program. A script with no #! line runs under sh, as with execvp."""
     try:
         return subprocess.Popen(argv, env=env)
     except OSError as error:
@@ -144,6 +142,5 @@ def _start(argv: list[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
 
 def as_command(program: list[str]) -> list[str]:
     runs_itself = not program[0].endswith(".py") and os.access(program[0], os.X_OK)
-    return (
-        [os.path.abspath(program[0]), *program[1:]] if runs_itself else [sys.executable, *program]
-    )
+    path, arguments = program[0], program[1:]
+    return [os.path.abspath(path), *arguments] if runs_itself else [sys.executable, *program]

@@ -1,4 +1,4 @@
-"""`GpuyardCluster`: Dask's own kind of cluster object, with one worker for each GPU."""
+"""Defines `GpuyardCluster`, a Dask cluster with one Dask worker for each GPU."""
 
 import asyncio
 import threading
@@ -24,7 +24,7 @@ _TLS = "DASK_DISTRIBUTED__COMM__TLS__"
 
 
 class _Worker(ProcessInterface):  # type: ignore[misc]
-    """It starts at once as far as Dask can tell, so that waiting for a GPU blocks no scaling."""
+    """A Dask worker that reports an instant start, so that waiting for a GPU blocks no scaling."""
 
     def __init__(
         self, scheduler: str, name: Hashable, workers: container_set.ContainerSet, **_: object
@@ -42,7 +42,10 @@ class _Worker(ProcessInterface):  # type: ignore[misc]
 
 
 class GpuyardCluster(SpecCluster):  # type: ignore[misc]
-    """Its scheduler is in this process. Each worker gets the keywords of `ask` and `start`."""
+    """A Dask cluster whose scheduler is in this process and whose workers run in containers.
+
+    Extra keywords are those of `ApplicationMaster.ask` and `Container.start`, for each worker.
+    """
 
     def __init__(
         self,
@@ -56,32 +59,21 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
     ) -> None:
         self._own = ExitStack()
         if not isinstance(master, ApplicationMaster):
-            master = self._own.enter_context(
-                closing(ApplicationMaster(conf, master=master, token_file=token_file))
-            )
+            created = ApplicationMaster(conf, master=master, token_file=token_file)
+            master = self._own.enter_context(closing(created))
         self._master = master
         self._program: Any = {n: size.pop(n) for n in size.keys() & ProgramOptions.__annotations__}
         self._size = size if size.keys() & {"gpus", "resources"} else size | {"gpus": 1}
         self._workers = container_set.ContainerSet(self._master, self._size, self._start_worker)
         self._ending = threading.Event()
         self.error: GpuyardError | None = None
-        self._thread = threading.Thread(target=self._steer, daemon=True)
+        self._thread = threading.Thread(target=self._keep_workers_running, daemon=True)
         try:
-            self._master.ask(
-                0, name="worker", **self._size
-            )  # refused now, if no worker could hold it
+            self._master.ask(0, name="worker", **self._size)  # Refuses an impossible size early.
             security = Security.temporary()
-            options = {
-                "host": self._master.host,
-                "port": 0,
-                "protocol": "tls://",
-                "security": security,
-            }
-            options |= {
-                "dashboard": False,
-                "dashboard_address": "127.0.0.1:0",
-                **(scheduler_options or {}),
-            }
+            options = {"host": master.host, "port": 0, "protocol": "tls://", "security": security}
+            overrides = scheduler_options or {}
+            options |= {"dashboard": False, "dashboard_address": "127.0.0.1:0", **overrides}
             own = {"workers": self._workers, "nthreads": self._threads}
             super().__init__(
                 scheduler={"cls": Scheduler, "options": options},
@@ -100,41 +92,26 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
         return max(1, int(float(self._size.get("cores") or 1)))
 
     def environment(self) -> dict[str, str]:
-        """Under which a `distributed.Client()` in another process joins this cluster."""
-        security = self.security
-        env = {
-            f"{_TLS}CA_FILE": security.tls_ca_file,
-            "DASK_SCHEDULER_ADDRESS": self.scheduler_address,
-        }
+        """Returns the variables with which another process's `distributed.Client()` can join."""
+        security, address = self.security, self.scheduler_address
+        env = {f"{_TLS}CA_FILE": security.tls_ca_file, "DASK_SCHEDULER_ADDRESS": address}
+        cert, key = security.tls_worker_cert, security.tls_worker_key
         for role in ("CLIENT", "WORKER"):
-            env |= {
-                f"{_TLS}{role}__CERT": security.tls_worker_cert,
-                f"{_TLS}{role}__KEY": security.tls_worker_key,
-            }
+            env |= {f"{_TLS}{role}__CERT": cert, f"{_TLS}{role}__KEY": key}
         return env | {"DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True"}
 
     def _start_worker(self, container: Container, name: Hashable) -> None:
-        words = [
-            "distributed.cli.dask_worker",
-            self.scheduler_address,
-            f"--name={name}",
-            "--no-nanny",
-        ]
-        words += [
-            f"--host={container.host}",
-            f"--nthreads={self._threads}",
-            "--local-directory={scratch}",
-        ]
+        address, host, threads = self.scheduler_address, container.host, self._threads
+        words = ["distributed.cli.dask_worker", address, f"--name={name}", "--no-nanny"]
+        words += [f"--host={host}", f"--nthreads={threads}", "--local-directory={scratch}"]
         words += ["--no-dashboard", "--dashboard-address=127.0.0.1:0", "--death-timeout=60"]
         words += [f"--memory-limit={container.view.memory_mib << 20}"]
-        words += [
-            f"--resources=GPU={len(gpus)}"
-            for gpus in filter(None, [container.resources.get("gpu")])
-        ]
+        held = container.resources.get("gpu")
+        words += [f"--resources=GPU={len(gpus)}" for gpus in filter(None, [held])]
         settings = Settings(self._master.conf)
         container_set.start_node(container, settings, words, self.environment(), self._program)
 
-    def _steer(self) -> None:
+    def _keep_workers_running(self) -> None:
         try:
             while not self._ending.is_set():
                 self._workers.step()
@@ -144,7 +121,7 @@ class GpuyardCluster(SpecCluster):  # type: ignore[misc]
             self.loop.add_callback(self._close)
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
-        """SpecCluster would drop a worker that has gone. `ContainerSet` replaces it instead."""
+        """Skips SpecCluster, which would drop a lost worker that `ContainerSet` will replace."""
         super(SpecCluster, self)._update_worker_status(op, msg)
 
     async def _close(self) -> None:
@@ -169,6 +146,5 @@ def run(program: list[str]) -> int:
                 if cluster.error:
                     raise cluster.error
 
-            return container_set.run_beside(
-                container_set.as_command(program), cluster.environment(), step
-            )
+            command = container_set.as_command(program)
+            return container_set.run_beside(command, cluster.environment(), step)

@@ -1,8 +1,8 @@
-"""Runs one of an engine's daemons with a scratch folder that goes when it does.
+"""Runs one of an engine's daemons with a scratch folder, which is removed afterwards.
 
-`node.py MODULE ARG...` runs that module under this interpreter. `{scratch}` in an argument or a
-variable is the folder, and a variable `GPUYARD_FILE_name` becomes a file in it, which keeps secrets
-off command lines. The module `spark-class` is Spark's own launcher.
+`node.py MODULE ARG...` runs MODULE under this interpreter; `spark-class` means Spark's launcher.
+`{scratch}` in an argument or a variable is replaced by the folder's path. A variable named
+`GPUYARD_FILE_name` becomes a file in the folder, which keeps secrets off command lines.
 """
 
 import os
@@ -16,7 +16,7 @@ from ..host import processes
 from ..host.scratch import scratch_folder
 
 FILE_PREFIX = "GPUYARD_FILE_"
-LAST_WORDS_S = 2
+STOP_GRACE_S = 2
 
 
 def spark_home() -> Path:
@@ -32,7 +32,7 @@ def _kill_the_rest(*_: object) -> None:
 
 
 def main(module: str, *arguments: str) -> int:
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(LAST_WORDS_S))  # the daemon has it too
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(STOP_GRACE_S))  # The daemon gets it too.
     signal.signal(signal.SIGALRM, _kill_the_rest)
     with scratch_folder() as folder:
         env = {name: value.replace("{scratch}", str(folder)) for name, value in os.environ.items()}
@@ -44,7 +44,7 @@ def main(module: str, *arguments: str) -> int:
             env["PATH"] = f"{os.path.dirname(sys.executable)}:{env.get('PATH', os.defpath)}"
         words = [word.replace("{scratch}", str(folder)) for word in arguments]
         code = subprocess.call([*command, *words], env=env)
-        _kill_the_rest()  # or they would write to the folder again
+        _kill_the_rest()  # Leftover processes could write to the folder after its removal.
     return processes.exit_code(code)
 
 

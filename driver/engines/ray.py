@@ -1,4 +1,4 @@
-"""Ray's workers in containers, and its head beside the script, which needs one on its host."""
+"""Runs Ray's workers in containers, and its head beside the script, which needs a local node."""
 
 import os
 import socket
@@ -35,16 +35,10 @@ def run(program: list[str]) -> int:
         }
 
         def start_worker(container: Container, _: Hashable) -> None:
-            words = [
-                *_START,
-                *_ANY_PORTS,
-                f"--address={address}",
-                f"--node-ip-address={_for_ray(container.host)}",
-            ]
-            words += [
-                f"--num-cpus={size['cores']}",
-                f"--num-gpus={size['resources'].get('gpu', 0)}",
-            ]
+            ip = _for_ray(container.host)
+            words = [*_START, *_ANY_PORTS, f"--address={address}", f"--node-ip-address={ip}"]
+            gpus = size["resources"].get("gpu", 0)
+            words += [f"--num-cpus={size['cores']}", f"--num-gpus={gpus}"]
             if "memory" in size:
                 words += [f"--memory={size['memory'] << 20}"]
                 words += [f"--object-store-memory={max(80, size['memory'] * 3 // 10) << 20}"]
@@ -52,17 +46,12 @@ def run(program: list[str]) -> int:
 
         # Unless it finds this file in its home, the head asks the clouds' metadata addresses.
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-        flags = [
-            "--head",
-            f"--node-ip-address={host}",
-            f"--port={address.port}",
-            f"--temp-dir={folder}",
-        ]
+        port = address.port
+        flags = ["--head", f"--node-ip-address={host}", f"--port={port}", f"--temp-dir={folder}"]
         flags += ["--num-cpus=0", "--num-gpus=0", "--include-dashboard=false"]
         head_env = os.environ | env | {"HOME": str(folder)}
-        head_env["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser(
-            "~/.local"
-        )
+        user_base = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
+        head_env["PYTHONUSERBASE"] = user_base
         command = [sys.executable, "-m", *_START, *_ANY_PORTS, *flags]
         with (
             open(folder / "head.log", "w+") as log,
@@ -71,8 +60,8 @@ def run(program: list[str]) -> int:
 
             def check_head() -> None:
                 if head.poll() is not None:
-                    said = (folder / "head.log").read_text(errors="replace").strip()[-600:]
-                    raise GpuyardError(f"its head ended with code {head.returncode}: {said}")
+                    last_lines = (folder / "head.log").read_text(errors="replace").strip()[-600:]
+                    raise GpuyardError(f"its head ended with code {head.returncode}: {last_lines}")
 
             def step() -> None:
                 workers.step()
@@ -84,15 +73,14 @@ def run(program: list[str]) -> int:
                     time.sleep(0.1)
                 workers = container_set.ContainerSet(master, size, start_worker, count)
                 _await_workers(address, env, count, step)
-                return container_set.run_beside(
-                    container_set.as_command(program), env | {"RAY_ADDRESS": str(address)}, step
-                )
+                script = container_set.as_command(program)
+                return container_set.run_beside(script, env | {"RAY_ADDRESS": str(address)}, step)
             finally:
                 head.terminate()
 
 
 def _for_ray(host: str) -> str:
-    """It would swap 127.0.0.1 for the address that faces outward."""
+    """Avoids 127.0.0.1, which Ray would replace with the machine's external address."""
     return "127.0.0.2" if is_loopback(host) else host
 
 
@@ -113,5 +101,5 @@ while len(nodes()) <= int(sys.argv[2]):
 def _await_workers(
     address: Address, env: dict[str, str], count: int, step: Callable[[], None]
 ) -> None:
-    """Ray scripts size themselves by what they find at the start, so all must have joined."""
+    """Waits for every worker, since Ray scripts size themselves by what they find at the start."""
     container_set.run_beside([sys.executable, "-c", _AWAIT, str(address), str(count)], env, step)

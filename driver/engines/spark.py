@@ -1,4 +1,4 @@
-"""Spark's own master and workers in containers, and its own `spark-submit` in client mode."""
+"""Runs Spark's own master and workers in containers, and its `spark-submit` in client mode."""
 
 import base64
 import os
@@ -22,7 +22,7 @@ from ..host.scratch import scratch_folder
 from . import container_set, node
 
 DAEMON_MIB = 512
-_OURS = (
+_NOT_FOR_SPARK = (
     "gpuyard.",
     "spark.master",
     "spark.submit.deployMode",
@@ -41,7 +41,7 @@ def run(program: list[str]) -> int:
         overhead_mib = settings[keys.MEMORY_OVERHEAD] or max(384, heap_mib // 10)
         count, size = container_set.executor_size(settings, overhead_mib + DAEMON_MIB)
 
-        def start(container: Container, kind: str, flags: list[object]) -> None:
+        def start(container: Container, daemon: str, flags: list[object]) -> None:
             held = {name: len(addresses) for name, addresses in container.resources.items()}
             own = secure | _resources("spark.worker", held, "{scratch}/resources")
             env = {
@@ -51,14 +51,9 @@ def run(program: list[str]) -> int:
                 "SPARK_LOCAL_DIRS": "{scratch}",
                 "SPARK_DAEMON_MEMORY": f"{DAEMON_MIB}m",
             }
-            words = ["spark-class", f"org.apache.spark.deploy.{kind}", "--host", container.host]
-            words += [
-                "--webui-port",
-                "0",
-                "--properties-file",
-                "{scratch}/properties",
-                *map(str, flags),
-            ]
+            words = ["spark-class", f"org.apache.spark.deploy.{daemon}", "--host", container.host]
+            properties = "{scratch}/properties"
+            words += ["--webui-port", "0", "--properties-file", properties, *map(str, flags)]
             container_set.start_node(container, settings, words, env)
 
         master.ask(name="master", cores=0.1)
@@ -66,15 +61,8 @@ def run(program: list[str]) -> int:
         url = f"spark://{address}"
 
         def start_worker(container: Container, _: Hashable) -> None:
-            flags = [
-                "--cores",
-                size["cores"],
-                "--memory",
-                f"{heap_mib}m",
-                "--work-dir",
-                "{scratch}",
-                url,
-            ]
+            cores, memory = size["cores"], f"{heap_mib}m"
+            flags = ["--cores", cores, "--memory", memory, "--work-dir", "{scratch}", url]
             start(container, "worker.Worker", flags)
 
         held = {name: n // WHOLE for name, n in settings.amounts(keys.DRIVER_AMOUNT).items()}
@@ -97,15 +85,12 @@ def run(program: list[str]) -> int:
         submit += ["--properties-file", str(folder / "properties")]
         submit += ["--class", name] if (name := settings[keys.MAIN_CLASS]) else []
         env = {"SPARK_HOME": str(node.spark_home()), "SPARK_LOCAL_IP": master.host}
-        return container_set.run_beside(
-            [*submit, *program],
-            env,
-            container_set.ContainerSet(master, size, start_worker, count).step,
-        )
+        workers = container_set.ContainerSet(master, size, start_worker, count)
+        return container_set.run_beside([*submit, *program], env, workers.step)
 
 
 def _await_master(master: ApplicationMaster, start: Callable[[Container], None]) -> Address:
-    """Until it listens, since a worker that comes too early backs off for many seconds."""
+    """Waits until Spark's master listens, since a worker that connects early backs off for long."""
     address = None
     while True:
         for kind, container in master.poll(container_set.POLL_S):
@@ -121,7 +106,7 @@ def _await_master(master: ApplicationMaster, start: Callable[[Container], None])
 
 
 def _security() -> dict[str, str]:
-    """The daemons' web pages cannot be turned off, so they are given a key that nobody has."""
+    """Secures Spark's daemons. Their web pages cannot be turned off, so a random key locks them."""
     conf = {
         "spark.authenticate": "true",
         "spark.authenticate.secret": os.urandom(32).hex(),
@@ -145,25 +130,22 @@ def _resources(component: str, held: dict[str, int], path: str) -> dict[str, str
 
 
 def _resources_file(component: str, held: dict[str, int]) -> str:
-    """A container sees only its own GPUs, which CUDA numbers from 0."""
-    return resources_file(
-        component, {r: tuple(Device(str(i)) for i in range(n)) for r, n in held.items()}
-    ).decode()
+    """Lists devices from 0, since a container sees only its own GPUs and CUDA renumbers them."""
+    devices = {name: tuple(Device(str(i)) for i in range(count)) for name, count in held.items()}
+    return resources_file(component, devices).decode()
 
 
 def _for_spark(settings: Settings, on_cluster: bool) -> dict[str, str]:
     conf = {
         name: value
         for name, value in settings.text.items()
-        if not (name.startswith(_OURS) or name.endswith(".discoveryScript"))
+        if not (name.startswith(_NOT_FOR_SPARK) or name.endswith(".discoveryScript"))
     }
-    if on_cluster:  # what was shipped is in this folder, and archives have been unpacked
+    if on_cluster:  # Shipped files are in this folder, and archives have been unpacked
         conf.pop("spark.archives", None)
         for name in conf.keys() & _SHIPPED:
-            arrived = {
-                path: os.path.basename(path.rpartition("#")[2]) for path in keys.paths(conf[name])
-            }
-            conf[name] = ",".join(
-                new if os.path.exists(new) else old for old, new in arrived.items()
-            )
+            paths = keys.paths(conf[name])
+            arrived = {path: os.path.basename(path.rpartition("#")[2]) for path in paths}
+            usable = (new if os.path.exists(new) else old for old, new in arrived.items())
+            conf[name] = ",".join(usable)
     return conf

@@ -1,8 +1,8 @@
-"""Finding every process of a container, with no root and no cgroup.
+"""Finds every process of a container, without root or a cgroup.
 
-While its keeper lives, they are the keeper's descendants, since orphans come back to it. Without
-the keeper they are found by a tag: a number kept in RLIMIT_LOCKS, a limit that Linux has ignored
-since 2.4 but still passes on through fork, exec, `setsid` and a cleared environment.
+While the keeper lives, they are its descendants, because it adopts orphans. Without the keeper they
+are found by a tag: a number kept in RLIMIT_LOCKS, a limit that Linux has ignored since 2.4 but
+still passes on through fork, exec, `setsid` and a cleared environment.
 """
 
 import os
@@ -19,7 +19,7 @@ UNKILLABLE_AFTER_S = 5.0
 
 @contextmanager
 def tagging(tag: int) -> Iterator[None]:
-    """Processes started inside carry the tag."""
+    """Tags this process, and so every process that it starts inside the `with` block."""
     before = resource.getrlimit(RLIMIT_LOCKS)
     with suppress(OSError, ValueError):  # a sandbox may forbid it; see docs/failures.md
         resource.setrlimit(RLIMIT_LOCKS, (tag, before[1]))
@@ -31,14 +31,14 @@ def tagging(tag: int) -> Iterator[None]:
 
 
 def untag(tag: int) -> None:
-    """Lets go of this process, and of all that it started while it carried the tag."""
+    """Removes the tag from this process, and from every process that inherited it."""
     for pid in tagged(tag) | {os.getpid()}:
         with suppress(OSError, ValueError):
             resource.prlimit(pid, RLIMIT_LOCKS, (resource.getrlimit(RLIMIT_LOCKS)[1],) * 2)
 
 
 def _stats() -> Iterator[tuple[int, list[bytes]]]:
-    """Of every process that still runs. A zombie holds nothing, unless it has threads left."""
+    """Yields each live process's /proc stat fields. A zombie counts only if it has threads left."""
     for name in os.listdir("/proc"):
         if name.isdigit():
             with suppress(OSError, IndexError):
@@ -57,14 +57,14 @@ def session_leaders() -> list[int]:
 
 
 def open_files(pid: int) -> Iterator[tuple[str, str]]:
-    """Each descriptor's link in /proc, and what it names. This never touches the file itself."""
+    """Yields each descriptor's link in /proc and its target, without touching the file itself."""
     with suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
             with suppress(OSError):
                 yield (link := f"/proc/{pid}/fd/{name}"), os.readlink(link)
 
 
-def _below(roots: Iterable[int], parents: dict[int, int]) -> set[int]:
+def _descendants_of(roots: Iterable[int], parents: dict[int, int]) -> set[int]:
     children: dict[int, list[int]] = {}
     for pid, parent in parents.items():
         children.setdefault(parent, []).append(pid)
@@ -77,7 +77,7 @@ def _below(roots: Iterable[int], parents: dict[int, int]) -> set[int]:
 
 
 def descendants() -> set[int]:
-    return _below([os.getpid()], parents())
+    return _descendants_of([os.getpid()], parents())
 
 
 def tag_of(pid: int) -> int | None:
@@ -89,7 +89,7 @@ def tag_of(pid: int) -> int | None:
 def tagged(tag: int) -> set[int]:
     tree = parents()
     roots = {pid for pid in tree if tag_of(pid) == tag}
-    return (roots | _below(roots, tree)) - {os.getpid()}
+    return (roots | _descendants_of(roots, tree)) - {os.getpid()}
 
 
 def signal_all(pids: Iterable[int], *signals: signal.Signals) -> None:
@@ -105,5 +105,5 @@ def survivors(pids: Iterable[int]) -> str:
 
 
 def exit_code(returncode: int) -> int:
-    """As a shell gives it."""
+    """Converts a `Popen` return code to a shell's exit code, in which signal N gives 128 + N."""
     return returncode if returncode >= 0 else 128 - returncode

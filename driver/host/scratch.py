@@ -1,4 +1,4 @@
-"""Temporary folders that do not pile up when their owners are killed."""
+"""Makes temporary folders that do not pile up when their owners are killed."""
 
 import fcntl
 import os
@@ -15,7 +15,7 @@ ABANDONED_AFTER_S = 600
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Locked while in use. One that is old and not locked is removed by whoever comes next."""
+    """Yields a new folder, locked while in use. Old folders that nobody has locked are removed."""
     for old in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with suppress(OSError):
             found = old.lstat()

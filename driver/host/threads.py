@@ -7,7 +7,7 @@ from collections.abc import Callable
 def in_thread(work: Callable[[], object], wait_s: float = 0) -> bool:
     """Starts work that may hang, and waits for it no longer than `wait_s`.
 
-    Returns False if there is no thread to be had, as when a job has used up the limit of processes.
+    Returns False if no thread can be started, as when a job has used up the limit on processes.
     """
     thread = threading.Thread(target=work, daemon=True)
     try:

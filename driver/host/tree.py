@@ -11,8 +11,8 @@ def walk(
 ) -> Iterator[Entry]:
     """Yields all that is beneath `top`, sorted by name, with each folder before its contents.
 
-    Symbolic links are not followed. A folder that is not `wanted` is not entered, and one that is
-    wanted is read only after the caller has dealt with it.
+    Symbolic links are not followed. An entry that is not `wanted` is skipped with its contents. A
+    folder is read only after it has been yielded, so the caller can act on the folder first.
     """
     pending = _last_first(top)
     while pending:

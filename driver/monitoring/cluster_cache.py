@@ -1,4 +1,4 @@
-"""A viewer's copy of the cluster, kept up to date by the master's changes."""
+"""Keeps a viewer's copy of the cluster's state up to date from the master's change feed."""
 
 import time
 from collections import Counter, deque
@@ -6,17 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from gpuyard.model import views
 from gpuyard.model.devices import Health, natural
 from gpuyard.model.states import AppState, WorkerState
-from gpuyard.model.views import (
-    AppSummary,
-    Event,
-    GpuView,
-    QueueView,
-    ServiceView,
-    UserView,
-    WorkerView,
-)
 from gpuyard.wire.messages import replies, requests
 from gpuyard.wire.messages.limits import PAGE_ROWS
 
@@ -27,22 +19,22 @@ MAX_EVENTS = 2000
 
 
 class Use(StrEnum):
-    """The one thing most worth knowing about a GPU."""
+    """The state in which a GPU is displayed. If several apply, the most important is chosen."""
 
     FREE = "free"
     BUSY = "busy"
     IDLE = "idle"  # held, and doing nothing
     FOREIGN = "foreign"
     UNHEALTHY = "unhealthy"
-    OFFLINE = "offline"  # its worker is away, or takes no work
+    OFFLINE = "offline"  # its worker is unreachable, or accepts no work
 
 
 class Card(NamedTuple):
-    gpu: GpuView
+    gpu: views.GpuView
     use: Use
 
 
-def use_of(gpu: GpuView, worker: WorkerView) -> Use:
+def use_of(gpu: views.GpuView, worker: views.WorkerView) -> Use:
     if gpu.health in (Health.FOREIGN, Health.UNHEALTHY):
         return Use(gpu.health)
     if worker.state is not WorkerState.ALIVE or (worker.refusing and not gpu.apps):
@@ -54,7 +46,7 @@ def use_of(gpu: GpuView, worker: WorkerView) -> Use:
 class Person:
     name: str
     gpus: float = 0
-    idle: int = 0  # GPUs
+    idle: int = 0  # the number of idle GPUs
     running: int = 0
     waiting: int = 0
     recent_gpu_hours: float = 0
@@ -69,42 +61,41 @@ class Totals:
     simulated: bool = False
 
     def worth_showing(self) -> list[tuple[Use, int]]:
-        return [
-            (use, self.uses[use]) for use in Use if self.uses[use] or use in (Use.FREE, Use.BUSY)
-        ]
+        shown = [use for use in Use if self.uses[use] or use in (Use.FREE, Use.BUSY)]
+        return [(use, self.uses[use]) for use in shown]
 
 
 class ClusterCache:
     def __init__(self) -> None:
         self.cursor = requests.Cursor()
         self.loaded = False
-        self.workers: dict[str, WorkerView] = {}
+        self.workers: dict[str, views.WorkerView] = {}
         self.cards: dict[str, list[Card]] = {}  # by worker
-        self.apps: dict[int, AppSummary] = {}  # the live, and the last to end
-        self.queues: list[QueueView] = []
-        self.services: dict[int, ServiceView] = {}
+        self.apps: dict[int, views.AppSummary] = {}  # live applications, and recently ended ones
+        self.queues: list[views.QueueView] = []
+        self.services: dict[int, views.ServiceView] = {}
         self.ended_counts: dict[AppState, int] = {}
-        self._names: list[str] | None = None  # the workers', in order
-        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self.reasons: dict[int, str | None] = {}  # of the live ones that were asked about
-        self._users: list[UserView] = []
+        self._sorted_names: list[str] | None = None
+        self.events: deque[views.Event] = deque(maxlen=MAX_EVENTS)
+        self.reasons: dict[int, str | None] = {}  # why each waits, where a viewer has asked
+        self._users: list[views.UserView] = []
         self._ended: dict[int, None] = {}
         self._clock_offset_s = 0.0
 
     def now(self) -> float:
-        """On the master's clock, which gave every time in here."""
+        """Returns the time on the master's clock, which every timestamp in the cache uses."""
         return time.monotonic() + self._clock_offset_s
 
     def apply(self, changes: replies.Changes) -> None:
-        seen = set[Event]()
+        seen = set[views.Event]()
         if (changes.cursor.epoch, changes.cursor.began) != (self.cursor.epoch, self.cursor.began):
             self.workers, self.cards, self.apps, self._ended = {}, {}, {}, {}
-            self.services, self._names, seen = {}, None, set(self.events)
+            self.services, self._sorted_names, seen = {}, None, set(self.events)
         self.cursor, self.queues = changes.cursor, changes.queues
         self.ended_counts = changes.ended_counts
         self.services |= {service.id: service for service in changes.services}
         if changes.workers_gone or any(w.name not in self.workers for w, _ in changes.workers):
-            self._names = None
+            self._sorted_names = None
         self._clock_offset_s = changes.at - time.monotonic()
         if not changes.more:
             self._users, self.loaded = changes.users, True
@@ -130,29 +121,28 @@ class ClusterCache:
         for changes in read_changes(client, self.cursor):
             self.apply(changes)
 
-    def reason(self, app: AppSummary) -> str | None:
+    def reason(self, app: views.AppSummary) -> str | None:
         return app.reason or self.reasons.get(int(app.id))
 
-    def owners(self, gpu: GpuView) -> list[AppSummary]:
+    def owners(self, gpu: views.GpuView) -> list[views.AppSummary]:
         return [self.apps[app_id] for app_id in gpu.apps if app_id in self.apps]
 
-    def workers_by_name(self) -> list[WorkerView]:
-        if self._names is None:
-            self._names = sorted(self.workers, key=natural)
-        return [self.workers[name] for name in self._names]
+    def workers_by_name(self) -> list[views.WorkerView]:
+        if self._sorted_names is None:
+            self._sorted_names = sorted(self.workers, key=natural)
+        return [self.workers[name] for name in self._sorted_names]
 
-    def apps_in_order(self) -> list[AppSummary]:
-        """The running, then the waiting, each by age; then the ended, latest first."""
+    def apps_in_order(self) -> list[views.AppSummary]:
+        """Lists running and then waiting applications, oldest first; then ended, latest first."""
         by_id = [self.apps[app_id] for app_id in sorted(self.apps) if app_id not in self._ended]
-        ended = sorted(
-            map(self.apps.__getitem__, self._ended), key=lambda app: -(app.ended_at or 0)
-        )
+        ended = [self.apps[app_id] for app_id in self._ended]
+        ended.sort(key=lambda app: -(app.ended_at or 0))
         return sorted(by_id, key=lambda app: app.state is not AppState.RUNNING) + ended
 
     def all_cards(self) -> list[Card]:
         return [card for worker in self.workers_by_name() for card in self.cards[worker.name]]
 
-    def free_gpus(self, worker: WorkerView) -> int:
+    def free_gpus(self, worker: views.WorkerView) -> int:
         return sum(card.use is Use.FREE for card in self.cards[worker.name])
 
     def totals(self) -> Totals:
@@ -167,9 +157,9 @@ class ClusterCache:
         )
 
     def people(self) -> list[Person]:
-        found = {
-            u.name: Person(u.name, u.gpus, recent_gpu_hours=u.recent_gpu_hours) for u in self._users
-        }
+        found: dict[str, Person] = {}
+        for user in self._users:
+            found[user.name] = Person(user.name, user.gpus, recent_gpu_hours=user.recent_gpu_hours)
         for app in self.apps.values():
             if app.user not in found:
                 found[app.user] = Person(app.user)
@@ -184,7 +174,7 @@ class ClusterCache:
 def read_changes(
     client: Client, cursor: requests.Cursor, wait_s: float = 0
 ) -> list[replies.Changes]:
-    """Every page up to now. With `wait_s`, it first waits that long for there to be one."""
+    """Reads every page of changes since `cursor`, waiting up to `wait_s` for the first change."""
     pages = [client.call(requests.GetChanges(cursor, wait_s), replies.Changes)]
     while pages[-1].more:
         pages.append(client.call(requests.GetChanges(pages[-1].cursor), replies.Changes))

@@ -1,7 +1,7 @@
-"""The filter that people type in `gpuyard top` and on the status page.
+"""Implements the filter that people type in `gpuyard top` and on the status page.
 
 Every word must match. `user:ana` matches the start of that field, and any other word matches
-anywhere. `!` before a word reverses it, `$` after it ends the field, and `|` separates choices.
+anywhere. A leading `!` negates a word, `$` matches the end of a field, and `|` separates choices.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from gpuyard.model.views import AppSummary
 
 
 def facts(**fields: object) -> str:
-    """A row in the form that is searched. A list gives a field several values."""
+    """Encodes a row as the text that `matcher` searches. A list gives a field several values."""
     values = ((k, each) for k, v in fields.items() for each in (v if isinstance(v, list) else [v]))
     return "".join(f"\n{name}\0{value}" for name, value in values if value).lower() + "\n"
 

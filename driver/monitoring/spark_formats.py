@@ -1,4 +1,4 @@
-"""gpuyard's applications in Spark's and YARN's words, for their own clients."""
+"""Describes gpuyard's applications in the formats that Spark's and YARN's clients expect."""
 
 import re
 import time
@@ -8,7 +8,7 @@ from gpuyard.model.states import AppState
 from gpuyard.model.views import AppSummary, AppView
 
 SPARK_VERSION = "4.0.0"
-"""Whose protocol this is. Clients only show it."""
+"""The Spark release whose protocol is imitated. Clients only display it."""
 
 
 def spark_id(app: AppSummary, kind: str = "driver") -> str:
@@ -22,7 +22,7 @@ def driver_state(app: AppSummary) -> str:
 
 
 def spark_json(value: object) -> str:
-    """In Jackson's layout, which Airflow parses by line."""
+    """Formats JSON as Java's Jackson library does, because Airflow parses it line by line."""
     return re.sub(r'(?m)^( *"(?:[^"\\]|\\.)*"): ', r"\1 : ", to_json(value, indent=True).decode())
 
 

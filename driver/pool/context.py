@@ -1,4 +1,4 @@
-"""`gpuyard.Context`: a `concurrent.futures.Executor` over an application's executors."""
+"""Defines `Context`, a `concurrent.futures.Executor` that runs on an application's executors."""
 
 import atexit
 import concurrent.futures
@@ -24,7 +24,7 @@ from gpuyard.wire.messages import replies, requests
 
 from .. import functions, task
 from ..client.client import Client, open_client
-from ..client.client_mode import Attached, Watcher
+from ..client.client_mode import Attached, Watcher, main_script
 from ..host import processes
 from ..host.notices import notify, printable
 from ..submission import spark_spec
@@ -40,16 +40,16 @@ T = TypeVar("T")
 class Context(concurrent.futures.Executor):
     """Runs functions on the cluster's GPUs.
 
-    Under `gpuyard submit` it takes that application's settings, with `conf` on top. Anywhere else
-    it is the driver of a new application, which ends when the Context is shut down.
+    Under `gpuyard submit` it joins the submitted application, and `conf` overrides its settings.
+    Anywhere else it creates a new application, which ends when the Context is shut down.
 
-    `initializer(*initargs)` runs once in each slot's process, before its first task. Tasks find
-    its result in `task_context().state`, and see the globals that it set.
+    `initializer(*initargs)` runs once in each process that runs tasks, before the first one. Tasks
+    find its result in `task_context().state`, and see the globals that it set.
     """
 
     app_id: int
     resources: dict[str, list[str]]
-    """The driver's own addresses, as the host names them."""
+    """The driver's own device addresses, as the host names them."""
     devices: list[int]
     """The driver's own GPUs, as CUDA numbers them in this process."""
     simulated: bool
@@ -71,10 +71,10 @@ class Context(concurrent.futures.Executor):
         self._with_globals = initializer is not None
         self._ids = itertools.count()
         self._last: tuple[bytes, bytes] | None = None
-        self._life = life = _Life()
+        self._lifecycle = lifecycle = _Lifecycle()
         stated = Settings(conf or {}, {keys.MASTER.name: master})
         with ExitStack() as cleanup:
-            # Taken, so that a second Context here or in a child process is its own application.
+            # Remove the variable, so that any other Context, even a child's, is a new application.
             if app_id := os.environ.pop(task.DRIVER_VARIABLE, None):
                 cleanup.callback(os.environ.__setitem__, task.DRIVER_VARIABLE, app_id)
                 parts = self._join(cleanup, int(app_id), stated)
@@ -87,71 +87,60 @@ class Context(concurrent.futures.Executor):
             self.devices = list(range(len(devices.get(GPU, ()))))
             self.simulated = any_simulated(devices)
             io_thread = IoThread(client, watcher, settings, shipped, packed)
-            life.begin(io_thread, cleanup.pop_all())
-        # As with the standard executors, one that is dropped finishes its tasks and goes.
-        weakref.finalize(self, life.shut_down, wait=False).atexit = False
+            lifecycle.begin(io_thread, cleanup.pop_all())
+        # Like a standard executor, a garbage-collected Context finishes its tasks and shuts down.
+        weakref.finalize(self, lifecycle.shut_down, wait=False).atexit = False
 
     def _join(self, cleanup: ExitStack, app_id: int, stated: Settings) -> "_Parts":
         client = cleanup.enter_context(Client(find_contact()))
-        spec = client.call(
-            requests.GetDriverSetup(app_id), replies.DriverSetup, SET_GROUP_PATIENCE_S
-        ).spec
+        request = requests.GetDriverSetup(app_id)
+        spec = client.call(request, replies.DriverSetup, SET_GROUP_PATIENCE_S).spec
         submitted = unpacked(spec.conf)
         settings = Settings(submitted, stated.text)
-        settings.warnings = stated.warnings  # `submit` has given its own
-        if late := {
-            name
-            for name in stated.text
-            if name.startswith(("spark.master", "spark.driver.resource", "spark.driver.cores"))
-            and stated.text[name] != submitted.get(name)
-        }:
+        settings.warnings = stated.warnings  # `submit` has already warned about its own settings.
+        fixed = ("spark.master", "spark.driver.resource", "spark.driver.cores")
+        changed = (name for name, value in stated.text.items() if value != submitted.get(name))
+        if late := [name for name in changed if name.startswith(fixed)]:
             notify(f"warning: ignoring {', '.join(sorted(late))}: the driver is already running")
         spark_spec.checked(settings)
-        shipped = {
-            file.name: file
-            for file in (
-                *spec.shipped,
-                *client.ship(spark_spec.uploads_of(stated if spec.shipped else settings)),
-            )
-        }
+        added = client.ship(spark_spec.uploads_of(stated if spec.shipped else settings))
+        shipped = {file.name: file for file in (*spec.shipped, *added)}
         watcher = Watcher(client, client.status(app_id), attach=False)
         cleanup.callback(watcher.stop)
         return client, watcher, settings, tuple(shipped.values()), task.holdings()
 
     def _attach(self, cleanup: ExitStack, settings: Settings, token_file: Path | None) -> "_Parts":
-        todo = spark_spec.uploads_of(spark_spec.checked(settings))
+        uploads = spark_spec.uploads_of(spark_spec.checked(settings))
         client = cleanup.enter_context(open_client(settings[keys.MASTER], token_file, settings))
-        shipped = client.ship(todo)
-        script = os.path.basename(getattr(sys.modules["__main__"], "__file__", "interactive"))
-        attached = Attached(client, settings, script, shipped)
-        life = self._life
-        cleanup.callback(lambda: attached.finish(*life.ending))
-        if devices := attached.setup.devices:  # in time only if CUDA has not started yet
-            if (
-                sys.platform == "linux"
-            ):  # so that a kill ends this process before they are handed on
+        shipped = client.ship(uploads)
+        attached = Attached(client, settings, main_script(), shipped)
+        lifecycle = self._lifecycle
+        cleanup.callback(lambda: attached.finish(*lifecycle.ending))
+        if devices := attached.setup.devices:
+            if sys.platform == "linux":  # A kill must end this process before freeing its devices.
                 cleanup.callback(processes.untag, attached.setup.tag)
                 cleanup.enter_context(processes.tagging(attached.setup.tag))
-            for name, value in visibility(devices).items():
+            for name, value in visibility(devices).items():  # This works only before CUDA starts.
                 cleanup.callback(_restore_variable, name, os.environ.get(name))
                 os.environ[name] = value
         return client, attached.watcher, settings, shipped, devices
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Schedules `fn(*args, **kwargs)` as a task. A task whose process dies is run again."""
         future: Future[T] = Future()
         try:
             function, pace = fn if isinstance(fn, _Packed) else (self._pack(fn), None)
             arguments = functions.pack_arguments(args, kwargs)
         except Exception as error:
-            self._life.add(None)
+            self._lifecycle.add(None)
             future.set_exception(error)
             return future
-        # A loop over one large closure or argument then holds one copy of it, and not one a task.
+        # Reuse equal bytes, so that a loop over one large closure or argument holds a single copy.
         last = self._last or (function, arguments)
         function = last[0] if last[0] == function else function
         arguments = last[1] if last[1] == arguments else arguments
         self._last = function, arguments
-        self._life.add(Task(next(self._ids), future, function, arguments, pace))
+        self._lifecycle.add(Task(next(self._ids), future, function, arguments, pace))
         return future
 
     def map(
@@ -162,7 +151,7 @@ class Context(concurrent.futures.Executor):
         chunksize: int | None = None,
         **options: Any,
     ) -> Iterator[T]:
-        """Calls that turn out to be very short travel in batches. `chunksize` fixes their size."""
+        """Yields `fn`'s results in order. Short calls are batched; `chunksize` fixes the size."""
         each: Any
         if chunksize is None:
             each = _Packed(self._pack(fn), Pace())
@@ -176,28 +165,29 @@ class Context(concurrent.futures.Executor):
         return (result for chunk in results for result in chunk)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Accepts no more tasks, and releases the executors once the submitted ones are done."""
         self._last = None
-        self._life.shut_down(wait, cancel_futures)
+        self._lifecycle.shut_down(wait, cancel_futures)
 
     def abort(self) -> None:
         """Shuts down without waiting for running tasks, which fail."""
-        self._life.abandon("the Context was aborted")
+        self._lifecycle.abandon("the Context was aborted")
         self.shutdown()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """Waits for the tasks. After an exception it abandons them, since GPUs cost too much."""
-        self._life.fail(error)
+        """Waits for the tasks. After an exception it abandons them, to free the GPUs at once."""
+        self._lifecycle.fail(error)
         self.shutdown()
 
     def _pack(self, function: object) -> bytes:
         return functions.pack_function(function, self._with_globals)
 
 
-class _Life:
-    """How a Context ends: by a call, by being dropped, or with its process."""
+class _Lifecycle:
+    """Ends a Context, whether by `shutdown`, by garbage collection or when the process exits."""
 
     def __init__(self) -> None:
         self.ending: tuple[int, str | None] = 125, "its Context could not start"
@@ -209,16 +199,16 @@ class _Life:
         self._io_thread, self._cleanup, self.ending = io_thread, cleanup, (0, None)
         atexit.register(self._at_exit)
 
-    def add(self, todo: Task | None) -> None:
+    def add(self, new_task: Task | None) -> None:
         if os.getpid() != self._pid:
             raise GpuyardError("a Context cannot be used in a forked child; open another there")
         with self._lock:
             if self._shut_down:
                 raise _ShutDown("cannot schedule new futures after shutdown")
-            if broken := self._io_thread.pool.broken:
+            if broken := self._io_thread.scheduler.broken:
                 raise broken
-            if todo:
-                self._io_thread.add(todo)
+            if new_task:
+                self._io_thread.add(new_task)
 
     def abandon(self, why: str) -> None:
         if os.getpid() == self._pid:

@@ -1,4 +1,4 @@
-"""A Context's background thread: it joins the pool to its executors' sockets and to the master."""
+"""Runs a Context's background thread, which links its scheduler to executors and the master."""
 
 import os
 import queue
@@ -41,7 +41,7 @@ _decode = Decoder[tasks.ToDriver](tasks.ToDriver)
 
 class Endpoint(NamedTuple):
     bind: str
-    advertise: str  # empty: wherever each worker reaches the master
+    advertise: str  # If empty, each executor uses the host at which it reaches the master.
 
 
 def choose_endpoint(settings: Settings, master: Address, loopback_only: bool) -> Endpoint:
@@ -65,7 +65,7 @@ class IoThread:
         initializer: bytes,
     ) -> None:
         self._client, self._watcher = client, watcher
-        self._known: tuple[list[str], tasks.Surroundings] | None = None
+        self._cached_surroundings: tuple[list[str], tasks.Surroundings] | None = None
         self._app = watcher.app_id
         with client.session(SET_GROUP_PATIENCE_S) as session:
             info = session.call(requests.Hello(), replies.ClusterInfo)
@@ -75,28 +75,25 @@ class IoThread:
         server, holder = KeyPair(), KeyPair()
         address = Address(endpoint.bind, settings[keys.DRIVER_PORT])
         self._listener = Listener(loop, address, server, holder.public_text.__eq__, self._receive)
-        self.pool = TaskScheduler(settings, self._listener.send, initializer, self._surroundings)
-        self._allocation = (
-            DynamicAllocation(settings)
-            if spark_spec.is_elastic(settings, info.spark_placement)
-            else None
-        )
+        send = self._listener.send
+        self.scheduler = TaskScheduler(settings, send, initializer, self._surroundings)
+        elastic = spark_spec.is_elastic(settings, info.spark_placement)
+        self._allocation = DynamicAllocation(settings) if elastic else None
         self._resizes: queue.SimpleQueue[requests.Resize | None] = queue.SimpleQueue()
         self._ended = {c.id for c in watcher.view.containers if c.state.ended}
         self._in_driver_folder = not (settings[keys.FILES] or settings[keys.ARCHIVES])
         self._in_driver_folder &= settings[keys.DEPLOY_MODE] == "client"
         self._woken = self._ticking = self._draining = False
         self._starved_since: float | None = None
-        self._said: str | None = None
+        self._last_reason: str | None = None
 
         url = str(Address(endpoint.advertise, self._listener.address.port))
         program = _program(settings, shipped, url, Token(server.public, holder))
         count = self._allocation.target if self._allocation else settings[keys.EXECUTOR_INSTANCES]
         group = spark_spec.executor_group(settings, info.spark_placement, program, count)
+        request = requests.SetGroup(self._app, group)
         try:
-            client.call(
-                requests.SetGroup(self._app, group), replies.AppStatus, SET_GROUP_PATIENCE_S
-            )
+            client.call(request, replies.AppStatus, SET_GROUP_PATIENCE_S)
         except BaseException:
             self._listener.close()
             loop.close()
@@ -108,38 +105,38 @@ class IoThread:
         self.thread = threading.Thread(target=self._run, name="gpuyard-context", daemon=True)
         self.thread.start()
 
-    # These three are for other threads.
+    # Other threads may call `add`, `drain` and `abort`.
 
     def add(self, task: Task) -> None:
-        self.pool.pending.append(task)
+        self.scheduler.pending.append(task)
         if not self._woken:
             self._woken = True
             self._loop.soon(self._new_tasks)
 
     def drain(self, cancel_pending: bool) -> None:
-        """Stops once every task is done."""
+        """Makes the thread stop once every task is done."""
 
         def begin() -> None:
             self._draining = True
-            for task in list(self.pool.pending) if cancel_pending else ():
+            for task in list(self.scheduler.pending) if cancel_pending else ():
                 if task.future.cancel():
-                    self.pool.pending.remove(task)
+                    self.scheduler.pending.remove(task)
                     task.future.set_running_or_notify_cancel()
 
         self._loop.soon(begin)
 
     def abort(self, why: str) -> None:
         self.drain(cancel_pending=True)
-        self._loop.soon(lambda: self.pool.abort(PoolBroken(why)))
+        self._loop.soon(lambda: self.scheduler.abort(PoolBroken(why)))
 
     def _run(self) -> None:
-        pool = self.pool
+        scheduler = self.scheduler
         try:
-            while not (self._draining and not pool.pending and not pool.running):
+            while not (self._draining and not scheduler.pending and not scheduler.running):
                 self._loop.step()
-                pool.dispatch()
-        except BaseException as error:  # our bug, or a callback's SystemExit: nobody may hang
-            pool.abort(error)
+                scheduler.dispatch()
+        except BaseException as error:  # A bug or a callback's SystemExit must not hang a future.
+            scheduler.abort(error)
             raise
         finally:
             self._resizes.put(requests.Resize(self._app, EXECUTOR, 0, "all"))
@@ -149,7 +146,7 @@ class IoThread:
             self._loop.close()
 
     def _send_resizes(self) -> None:
-        """From a thread of its own, so that tasks go on while the master is away."""
+        """Runs in its own thread, so that tasks continue while the master is unreachable."""
         with closing(Session(self._client.contact, known_good=True)) as session:
             session.patience_s = FOREVER
             for request in iter(self._resizes.get, None):
@@ -157,29 +154,30 @@ class IoThread:
                     while not _accepted(session, request):
                         time.sleep(RETRY_S)
                 except GpuyardError:
-                    return  # the application is over, as the watcher will say
+                    return  # The application has ended, which the watcher will report.
 
     def _receive(self, peer: Peer, frames: list[memoryview]) -> None:
         try:
             _, message = _decode(frames[0])
-        except Malformed:  # An executor of a later release may say more than this driver knows.
+        except Malformed:  # An executor of a later release may send a message unknown here.
             return
-        self.pool.receive(peer.route, message, frames[1:])
+        self.scheduler.receive(peer.route, message, frames[1:])
         self._keep_ticking()
 
     def _surroundings(self) -> tasks.Surroundings:
-        """The driver's own folders go on a slot's path; its interpreter's libraries do not."""
-        if self._known is None or self._known[0] != sys.path:
+        """Returns the driver's folder and `sys.path` for slots, without installed libraries."""
+        if self._cached_surroundings is None or self._cached_surroundings[0] != sys.path:
             libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
             folders = [os.path.abspath(entry) for entry in sys.path]
             own = [f for f in folders if not f.startswith(libraries) and "site-packages" not in f]
             here = os.getcwdb() if self._in_driver_folder else None
-            self._known = list(sys.path), tasks.Surroundings(list(map(os.fsencode, own)), here)
-        return self._known[1]
+            surroundings = tasks.Surroundings(list(map(os.fsencode, own)), here)
+            self._cached_surroundings = list(sys.path), surroundings
+        return self._cached_surroundings[1]
 
     def _new_tasks(self) -> None:
         self._woken = False
-        self.pool.dispatch()
+        self.scheduler.dispatch()
         self._keep_ticking()
 
     def _keep_ticking(self) -> None:
@@ -187,43 +185,42 @@ class IoThread:
             self._tick()
 
     def _tick(self) -> None:
-        pool, now = self.pool, time.monotonic()
+        scheduler, now = self.scheduler, time.monotonic()
         if allocation := self._allocation:
             before = allocation.target
-            release = allocation.decide(pool, now)
+            release = allocation.decide(scheduler, now)
             for container in release:
-                pool.lose(container, "was released")
+                scheduler.lose(container, "was released")
             if release or allocation.target != before:
-                self._resizes.put(
-                    requests.Resize(self._app, EXECUTOR, allocation.target, tuple(release))
-                )
-        if pool.executors or not pool.pending:
+                resize = requests.Resize(self._app, EXECUTOR, allocation.target, tuple(release))
+                self._resizes.put(resize)
+        if scheduler.executors or not scheduler.pending:
             self._starved_since = None
         elif now - (since := self._starved_since or now) < EXPLAIN_AFTER_S:
             self._starved_since = since
-        elif (reason := self._watcher.view.reason) not in (None, self._said):
-            self._said = reason
+        elif (reason := self._watcher.view.reason) not in (None, self._last_reason):
+            self._last_reason = reason
             notify(f"application {self._app}: {reason}")
-        self._ticking = bool(pool.pending or (self._allocation and pool.executors))
+        self._ticking = bool(scheduler.pending or (self._allocation and scheduler.executors))
         if self._ticking:
             self._loop.later(TICK_S, self._tick)
 
     def _app_changed(self) -> None:
         if why := self._watcher.over:
-            self.pool.abort(PoolBroken(why))
+            self.scheduler.abort(PoolBroken(why))
             return
         view = self._watcher.view
         shown = {container.id: container for container in view.containers}
-        for name in list(self.pool.executors):  # a view holds only the last few that have ended
+        for name in list(self.scheduler.executors):  # A view omits older ended containers.
             if name not in shown and int(name.partition("-")[2]) <= view.launched:
-                self.pool.lose(name, "has ended")
+                self.scheduler.lose(name, "has ended")
         ended = {name: container for name, container in shown.items() if container.state.ended}
         for name in ended.keys() - self._ended:
             container = ended[name]
             how = container.reason or f"exited with code {container.exit_code}"
-            by_order = container.state is ContainerState.KILLED
-            self.pool.lose(name, f"was lost: {how}", counts=not by_order)
-            if container.reason or not by_order:
+            killed = container.state is ContainerState.KILLED
+            self.scheduler.lose(name, f"was lost: {how}", counts=not killed)
+            if container.reason or not killed:
                 notify(f"warning: executor {name} {container.state.lower()}: {how}")
         self._ended = set(ended)
         self._keep_ticking()
@@ -240,17 +237,9 @@ def _accepted(session: Session, request: requests.Resize) -> bool:
 def _program(settings: Settings, shipped: tuple[Shipped, ...], url: str, token: Token) -> Program:
     python = "{}.{}".format(*sys.version_info)
     # Workers of release 0.1.0 require --gpuyard, and later ones ignore it.
-    argv = f"--driver-url={url}", f"--python={python}", f"--gpuyard={__version__}"
+    flags = f"--driver-url={url}", f"--python={python}", f"--gpuyard={__version__}"
     stated = settings.under(keys.EXECUTOR_ENV_PREFIX) | {tasks.TOKEN_VARIABLE: token.reveal()}
     env = environment.for_job(stated, settings[keys.CLEAN_ENV])
     env.setdefault(b"OMP_NUM_THREADS", b"%d" % max(1, settings[keys.TASK_CPUS] // CORE))
-    entry = spark_spec.executor_entry(settings)
-    return Program(
-        tuple(map(str.encode, argv)),
-        env,
-        None,
-        shipped,
-        entry,
-        raw=True,
-        inherited=environment.inherited(),
-    )
+    argv, entry = tuple(map(str.encode, flags)), spark_spec.executor_entry(settings)
+    return Program(argv, env, None, shipped, entry, raw=True, inherited=environment.inherited())

@@ -1,6 +1,6 @@
-"""Which task runs in which slot, and what happens when a slot or an executor dies.
+"""Decides which task runs in which slot, and what happens when a slot or an executor dies.
 
-It owns no socket or clock: its `Context` feeds it messages from one thread.
+The scheduler has no socket or clock of its own. `IoThread` feeds it messages from one thread.
 """
 
 import itertools
@@ -22,7 +22,7 @@ from ..submission import spark_spec
 
 
 class PoolBroken(GpuyardError, BrokenExecutor):
-    """No task of this Context will run any more."""
+    """Raised when a Context can run no more tasks."""
 
 
 class Send(Protocol):
@@ -35,7 +35,7 @@ BATCH_BYTES = 1 << 20
 
 @dataclass(eq=False, slots=True)
 class Pace:
-    """How many calls of one `map` take about `BATCH_S`, as far as its results so far tell."""
+    """The batch size of one `map`: the number of calls that have been taking about `BATCH_S`."""
 
     calls: int = 1
 
@@ -46,7 +46,7 @@ class Task:
     future: Future[Any]
     function: bytes
     arguments: bytes
-    pace: "Pace | None" = None  # set if it may share a message with others of its `map`
+    pace: "Pace | None" = None  # set if the task may be batched with others of its `map`
     attempts: int = 0
     failures: int = 0
 
@@ -58,8 +58,8 @@ class Task:
 class Executor:
     hello: tasks.ExecutorHello
     route: bytes
-    vacancies: deque[dict[str, list[str]]]  # the devices of slots that have no process
-    idle_since: float | None = None  # kept by the allocation
+    unstarted: deque[dict[str, list[str]]]  # the devices of slots that have no process
+    idle_since: float | None = None  # maintained by `DynamicAllocation`
     running: int = 0
     slots: dict[int, "Slot"] = field(default_factory=dict)
 
@@ -75,7 +75,7 @@ class Slot:
     route: bytes | None = None
     ready: bool = False
     batch: list[Task] = field(default_factory=list)
-    function: bytes | None = None  # the one that it was last sent
+    function: bytes | None = None  # the function that was last sent to this slot
     surroundings: tasks.Surroundings | None = None
 
 
@@ -106,12 +106,11 @@ class TaskScheduler:
         match message:
             case tasks.Done() if slot := self._by_route.get(route):
                 self._done(slot, message, frames[0])
-            case tasks.ExecutorHello() if message.container not in self._gone:
-                self._drop(message.container, "lost its connection")
-                places = spark_spec.slot_addresses(
-                    self._settings, message.millicores, message.addresses
-                )
-                self.executors[message.container] = Executor(message, route, deque(places))
+            case tasks.ExecutorHello(container) if container not in self._gone:
+                self._drop(container, "lost its connection")
+                cores, held = message.millicores, message.addresses
+                slots = spark_spec.slot_addresses(self._settings, cores, held)
+                self.executors[container] = Executor(message, route, deque(slots))
                 self._send(route, tasks.Accepted(), 0)
             case tasks.SlotHello(ticket) if slot := self._slots.get(ticket):
                 slot.route, self._by_route[route] = route, slot
@@ -119,13 +118,13 @@ class TaskScheduler:
             case tasks.SlotEnded(ticket, how) if slot := self._slots.get(ticket):
                 why = f"its process in {slot.executor} {how}"
                 self._remove(slot, why)
-                slot.executor.vacancies.append(slot.addresses)
+                slot.executor.unstarted.append(slot.addresses)
                 self._failed_starts += not slot.ready
                 if self._failed_starts >= self._max_failures * max(1, len(self._slots)):
                     self.abort(PoolBroken(f"task slots keep dying as they start; last, {why}"))
 
     def lose(self, container: str, how: str, counts: bool = True) -> None:
-        """The executor will not be back. A preemption does not count against its tasks."""
+        """Drops an executor for good. `counts` says whether its tasks are charged a failure."""
         self._gone.add(container)
         self._drop(container, how, counts)
 
@@ -136,12 +135,12 @@ class TaskScheduler:
                 task.future.set_exception(self.broken)
         while self.pending and self._idle:
             if batch := self._next_batch():
-                self._run(self._idle.pop(), batch)  # the most recent, so the rest can fall idle
+                self._run(self._idle.pop(), batch)  # Reuse the latest, so others can stay idle.
         if len(self.pending) > self._starting:
             self._start_slots()
 
     def abort(self, error: BaseException) -> None:
-        """Fails every task, now and to come."""
+        """Fails every task, including those that are added later."""
         self.broken = self.broken or error
         for slot in self._slots.values():
             for task in self._take_batch(slot):
@@ -149,25 +148,26 @@ class TaskScheduler:
         self.dispatch()
 
     def _start_slots(self) -> None:
-        """A process costs memory and the initializer's time, so one starts only for a task."""
-        open_executors = deque(each for each in self.executors.values() if each.vacancies)
+        """Starts slots only for waiting tasks, since each costs memory and an initializer run."""
+        open_executors = deque(each for each in self.executors.values() if each.unstarted)
         while open_executors and len(self.pending) > self._starting and not self.broken:
             executor = open_executors.popleft()
-            slot = Slot(next(self._tickets), executor, executor.vacancies.popleft())
+            slot = Slot(next(self._tickets), executor, executor.unstarted.popleft())
             self._slots[slot.ticket] = executor.slots[slot.ticket] = slot
             self._starting += 1
             self._send(executor.route, tasks.StartSlot(slot.ticket, slot.addresses), 0)
-            if executor.vacancies:
+            if executor.unstarted:
                 open_executors.append(executor)
 
     def _next_batch(self) -> list[Task]:
-        """No slot takes more than half of its share, and a task that has crashed goes alone."""
+        """Takes at most half of one slot's share of the tasks. A task that crashed runs alone."""
         pending = self.pending
         batch = [first := pending.popleft()]
         if first.pace and not first.failures:
-            most, room = min(first.pace.calls, len(pending) // (2 * len(self._slots))), BATCH_BYTES
+            most = min(first.pace.calls, len(pending) // (2 * len(self._slots)))
+            bytes_left = BATCH_BYTES
             while len(batch) < most and pending[0].pace is first.pace and not pending[0].failures:
-                if (room := room - len(pending[0].arguments)) < 0:
+                if (bytes_left := bytes_left - len(pending[0].arguments)) < 0:
                     break
                 batch.append(pending.popleft())
         return [task for task in batch if task.begin()]
@@ -197,7 +197,7 @@ class TaskScheduler:
         return batch
 
     def _done(self, slot: Slot, done: tasks.Done, frame: memoryview) -> None:
-        where, made = f"in {slot.executor}", len(done.tracebacks)
+        where, finished = f"in {slot.executor}", len(done.tracebacks)
         if not slot.ready and done.tracebacks[0] is not None:
             error = functions.unpack_error(done.tracebacks[0], frame, where)
             broken = PoolBroken(f"the initializer failed {where}: {error!r}")
@@ -207,16 +207,14 @@ class TaskScheduler:
         if not slot.ready:
             slot.ready, self._starting, self._failed_starts = True, self._starting - 1, 0
         batch = self._take_batch(slot)
-        self.pending.extendleft(reversed(batch[made:]))
+        self.pending.extendleft(reversed(batch[finished:]))
         if batch and (pace := batch[0].pace):
-            pace.calls = max(
-                1, min(2 * pace.calls, 1024, int(made * BATCH_S / (done.seconds + 1e-9)))
-            )
+            fitting = int(finished * BATCH_S / (done.seconds + 1e-9))
+            pace.calls = max(1, min(2 * pace.calls, 1024, fitting))
         self._idle.append(slot)
         self.dispatch()  # first, so that the slot works while the results are unpickled
-        for task, text, data in zip(
-            batch, done.tracebacks, functions.unbundle(frame, made), strict=False
-        ):
+        results = functions.unbundle(frame, finished)
+        for task, text, data in zip(batch, done.tracebacks, results, strict=False):
             try:
                 result = pickle.loads(data) if text is None else None
             except Exception as unreadable:
@@ -245,6 +243,5 @@ class TaskScheduler:
                 self.pending.appendleft(task)
             else:
                 limit = f"{keys.TASK_MAX_FAILURES.name}={self._max_failures}"
-                task.future.set_exception(
-                    GpuyardError(f"gave up on task {task.id} ({limit}): {why}")
-                )
+                error = GpuyardError(f"gave up on task {task.id} ({limit}): {why}")
+                task.future.set_exception(error)

@@ -12,7 +12,7 @@ from gpuyard.model.errors import BadInput
 ADVICE = "Give it a value or leave it out; if the value comes from a variable, check that it is set"
 
 _SEPARATORS = {"gpu_model": "|"}
-"""Keywords whose text is a list."""
+"""The keywords whose text is a list, each with the character that separates its items."""
 
 
 def is_blank(value: object) -> bool:
@@ -22,7 +22,7 @@ def is_blank(value: object) -> bool:
 
 
 def refuse_empty(**keywords: object) -> None:
-    """Looks into lists and mappings too. An environment variable may have an empty value."""
+    """Raises if a value, or an item in it, is empty. Only a variable in `env` may be empty."""
     for keyword, value in keywords.items():
         if is_blank(value):
             raise BadInput(f"{keyword}={value!r} is empty. {ADVICE}")
@@ -34,5 +34,5 @@ def refuse_empty(**keywords: object) -> None:
         elif isinstance(value, str) and keyword in _SEPARATORS:
             parts = [*value.split(_SEPARATORS[keyword])]
         if any(map(is_blank, parts)):
-            shown = "a name" if keyword == "env" else f"a part of {value!r}"  # it may hold secrets
+            shown = "a name" if keyword == "env" else f"a part of {value!r}"  # env may hold secrets
             raise BadInput(f"{keyword}: {shown} is empty. {ADVICE}")

@@ -1,4 +1,4 @@
-"""What a job takes along from the process that submits it, as a shell's child would."""
+"""Collects the environment, umask and limits that a job inherits from its submitter."""
 
 import os
 import re
@@ -9,24 +9,21 @@ from contextlib import suppress
 from gpuyard.model.devices import VISIBILITY_VARIABLES
 from gpuyard.model.spec import Inherited
 
-_STAYS_BEHIND = re.compile(
-    "|".join(
-        [
-            # this host and login
-            r"HOSTNAME|TMPDIR|TMP|TEMP|PWD|OLDPWD|SHLVL|_|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY",
-            r"XDG_RUNTIME_DIR|XDG_SESSION_.*|DBUS_.*|SSH_.*|KRB5CCNAME|TMUX.*|STY",
-            # another scheduler's job, or a rank in one
-            r"SLURM_.*|SLURMD_.*|PBS_.*|OMPI_COMM_.*|PMIX?_.*|PET_.*|TORCHELASTIC_.*",
-            r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_ADDR|MASTER_PORT",
-            # devices
-            *VISIBILITY_VARIABLES,
-            r"NVIDIA_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|HABANA_VISIBLE_.*|TPU_VISIBLE_.*",
-            # our own credentials and identity
-            r"GPUYARD_(HOME|MASTER|TOKEN|APP_ID|CONTAINER_ID|WORKER|HOST|ATTEMPT|RANK|INDEX|PORT)",
-            r"GPUYARD_(NODES|FILES|DEVICES|DRIVER_OF|DRIVER_TOKEN)",
-        ]
-    )
-)
+_NOT_INHERITED_PATTERNS = [
+    # this host and login
+    r"HOSTNAME|TMPDIR|TMP|TEMP|PWD|OLDPWD|SHLVL|_|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY",
+    r"XDG_RUNTIME_DIR|XDG_SESSION_.*|DBUS_.*|SSH_.*|KRB5CCNAME|TMUX.*|STY",
+    # another scheduler's job, or a rank in one
+    r"SLURM_.*|SLURMD_.*|PBS_.*|OMPI_COMM_.*|PMIX?_.*|PET_.*|TORCHELASTIC_.*",
+    r"(LOCAL_|GROUP_|NODE_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_ADDR|MASTER_PORT",
+    # devices
+    *VISIBILITY_VARIABLES,
+    r"NVIDIA_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|HABANA_VISIBLE_.*|TPU_VISIBLE_.*",
+    # our own credentials and identity
+    r"GPUYARD_(HOME|MASTER|TOKEN|APP_ID|CONTAINER_ID|WORKER|HOST|ATTEMPT|RANK|INDEX|PORT)",
+    r"GPUYARD_(NODES|FILES|DEVICES|DRIVER_OF|DRIVER_TOKEN)",
+]
+_NOT_INHERITED = re.compile("|".join(_NOT_INHERITED_PATTERNS))
 
 LIKE_WORKERS = sys.platform == "linux"
 """Paths and variables from another operating system would mean nothing on a worker."""
@@ -34,7 +31,7 @@ LIKE_WORKERS = sys.platform == "linux"
 
 def for_job(extra: Mapping[str, object], clean: bool) -> dict[bytes, bytes]:
     inherited = os.environ if LIKE_WORKERS and not clean else {}
-    env = {name: value for name, value in inherited.items() if not _STAYS_BEHIND.fullmatch(name)}
+    env = {name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
     env |= {name: str(value) for name, value in extra.items()}
     return {os.fsencode(name): os.fsencode(value) for name, value in env.items() if name}
 
@@ -59,8 +56,6 @@ def inherited() -> Inherited | None:
     with open("/proc/self/status", "rb") as file:
         umask = re.search(rb"Umask:\s+([0-7]+)", file.read())
     limits = ((name, *resource.getrlimit(getattr(resource, f"RLIMIT_{name}"))) for name in _LIMITS)
-    return Inherited(
-        int(umask[1], 8) if umask else 0o022,
-        os.getpriority(os.PRIO_PROCESS, 0),
-        tuple((name, max(-1, soft), max(-1, hard)) for name, soft, hard in limits),
-    )
+    rlimits = tuple((name, max(-1, soft), max(-1, hard)) for name, soft, hard in limits)
+    niceness = os.getpriority(os.PRIO_PROCESS, 0)
+    return Inherited(int(umask[1], 8) if umask else 0o022, niceness, rlimits)

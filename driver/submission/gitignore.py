@@ -13,11 +13,11 @@ from pathspec import GitIgnoreSpec
 from ..host import tree
 
 Rules = list[tuple[str, GitIgnoreSpec]]
-"""The patterns of each ignore file, after the folder that they start from. The nearest is first."""
+"""Pairs of a folder and the patterns that are relative to it, with the nearest folder first."""
 
 
 def ignored_paths(root: Path, top: Path) -> set[str]:
-    """What the rules of `root` ignore in `top`, or on the way to it, but in no other repository."""
+    """Finds what `root`'s rules ignore in `top` or its parents, outside nested repositories."""
     ignored: set[str] = set()
     above = {str(top), *map(str, top.parents)}
     config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
@@ -50,7 +50,7 @@ def _matches(rules: Rules, path: str) -> bool:
 
 
 def _git_folder(root: Path) -> Path:
-    """In a submodule or a linked worktree, `.git` is a file that names the real folder."""
+    """Finds git's folder. In a submodule or a linked worktree, `.git` is a file that names it."""
     folder = root / ".git"
     with suppress(OSError):
         folder = root / _text(folder).removeprefix("gitdir:").strip()

@@ -1,4 +1,4 @@
-"""`gpuyard run`'s options, turned into a spec."""
+"""Turns the options of `gpuyard run` into an application spec."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -95,7 +95,7 @@ def job_spec(
     stdin: bool = False,
     terminal: Window | None = None,
 ) -> AppSpec:
-    """Everything is checked before any file is sent."""
+    """Builds a job's spec. The options are checked before any file is uploaded."""
     check_options("run", options, JobOptions)
     nodes, array = options.get("nodes"), options.get("array")
     indices, at_once = (None, None) if array is None else parse_array(str(array))
@@ -123,18 +123,15 @@ def sized(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
 
 
 def app_of(name: str, options: AppOptions) -> AppSpec:
-    """With no groups yet."""
+    """Builds an application's spec, to which the caller adds the groups."""
     before, limit = options.get("after") or (), options.get("time")
+    grace, signal = options.get("grace", DEFAULT_GRACE_S), options.get("signal", "TERM")
     return AppSpec(
         name,
         (),
         options.get("queue", "default"),
         wait_for_workers=options.get("wait_for_workers", False),
-        stopping=stopping(
-            options.get("grace", DEFAULT_GRACE_S),
-            options.get("signal", "TERM"),
-            options.get("signal_target", "all"),
-        ),
+        stopping=stopping(grace, signal, options.get("signal_target", "all")),
         priority=options.get("priority", 0),
         preemptible=options.get("preemptible", False),
         time_limit_s=None if limit is None else keys.TIME_LIMIT.parse(str(limit)),
@@ -156,32 +153,25 @@ def gpu_models(text: str | None) -> tuple[str, ...]:
 
 
 def _ask(options: SizeOptions) -> Ask:
-    amounts = {
-        k.strip().lower(): parse_amount(v) for k, v in (options.get("resources") or {}).items()
-    }
+    resources = options.get("resources") or {}
+    amounts = {name.strip().lower(): parse_amount(amount) for name, amount in resources.items()}
     if (gpus := options.get("gpus")) is not None:
         if GPU in amounts:
             raise BadInput("--gpus and --resource gpu=N say the same thing; give one")
         amounts[GPU] = parse_amount(gpus)
-    part, least = (
-        parse_size(options.get("gpu_memory") or 0),
-        parse_size(options.get("min_gpu_memory") or 0),
-    )
+    gpu_mib = parse_size(options.get("gpu_memory") or 0)
+    min_gpu_mib = parse_size(options.get("min_gpu_memory") or 0)
     models = gpu_models(options.get("gpu_model"))
-    if (part or least or models) and not amounts.setdefault(GPU, WHOLE):
+    if (gpu_mib or min_gpu_mib or models) and not amounts.setdefault(GPU, WHOLE):
         raise BadInput("--gpus 0 leaves no card for the other GPU options to describe")
-    if part and amounts[GPU] < WHOLE:
+    if gpu_mib and amounts[GPU] < WHOLE:
         raise BadInput("--gpu-memory and a fraction for --gpus each set the share; give one")
-    cores, labels = options.get("cores"), (options.get("on") or {}).items()
-    return Ask(
-        0 if cores is None else parse_cores(cores),
-        parse_size(options.get("memory") or 0),
-        tuple(sorted((name, amount) for name, amount in amounts.items() if amount)),
-        part,
-        least,
-        models,
-        tuple(sorted((escaped(name), escaped(str(value).strip())) for name, value in labels)),
-    )
+    millicores = 0 if (cores := options.get("cores")) is None else parse_cores(cores)
+    memory_mib = parse_size(options.get("memory") or 0)
+    wanted = tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
+    on = options.get("on") or {}
+    labels = sorted((escaped(name), escaped(str(value).strip())) for name, value in on.items())
+    return Ask(millicores, memory_mib, wanted, gpu_mib, min_gpu_mib, models, tuple(labels))
 
 
 def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship) -> Program:
@@ -197,17 +187,10 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
     if upload or options.get("files") or options.get("archives"):
         from .upload import uploads
 
-        shipped = ship(
-            uploads(
-                options.get("files", ()),
-                options.get("archives", ()),
-                upload=_here() if upload else None,
-            )
-        )
-    folder = None
-    if (
-        cwd := options.get("cwd")
-    ) is not None:  # beside shipped files, a relative path points into them
+        files, archives = options.get("files", ()), options.get("archives", ())
+        shipped = ship(uploads(files, archives, upload=_here() if upload else None))
+    folder, cwd = None, options.get("cwd")
+    if cwd is not None:  # If files are shipped, a relative path starts from their folder.
         folder = os.fsencode(cwd if shipped else os.path.join(_here(), cwd))
     elif not shipped and environment.LIKE_WORKERS:
         folder = os.fsencode(_here())
@@ -218,15 +201,8 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
         env |= {b"PWD": named} if named != folder else {}
     raw, optional = options.get("raw", False), options.get("cwd_optional", False)
     try:
-        return Program(
-            argv,
-            env,
-            folder,
-            shipped,
-            raw=raw,
-            cwd_optional=optional,
-            inherited=environment.inherited(),
-        )
+        limits = environment.inherited()
+        return Program(argv, env, folder, shipped, raw=raw, cwd_optional=optional, inherited=limits)
     except ValueError as error:
         raise BadInput(str(error)) from None
 
@@ -239,7 +215,7 @@ def _here() -> str:
 
 
 def _name_of(argv: tuple[bytes, ...]) -> str:
-    """`python -u train.py` is better known as train.py."""
+    """Names a job after its script, if it has one: `python -u train.py` becomes train.py."""
     words = [os.path.basename(os.fsdecode(arg)) for arg in argv[:4]]
     scripts = [word for word in words if word.endswith((".py", ".sh")) and " " not in word]
     return printable((scripts or words)[0])[:200]

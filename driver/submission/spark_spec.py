@@ -1,4 +1,4 @@
-"""Spark's settings, turned into gpuyard's groups."""
+"""Turns Spark's settings into an application spec and its groups."""
 
 import os
 import sys
@@ -42,13 +42,11 @@ class Submitter(Protocol):
 
 
 def checked(settings: Settings) -> Settings:
-    """Refuses settings under which no task could run, and warns of those that waste devices."""
+    """Prints the settings' warnings, and refuses settings under which no task could run."""
     for warning in settings.warnings:
         notify(f"warning: {warning}")
-    per_task, per_executor = (
-        settings.amounts(keys.TASK_AMOUNT),
-        settings.amounts(keys.EXECUTOR_AMOUNT),
-    )
+    per_task = settings.amounts(keys.TASK_AMOUNT)
+    per_executor = settings.amounts(keys.EXECUTOR_AMOUNT)
     for resource, amount in per_task.items():
         if per_executor.get(resource, 0) < amount:
             raise BadInput(
@@ -80,7 +78,7 @@ def warn_of_waste(settings: Settings) -> None:
 
 
 def slots_per_executor(settings: Settings, millicores: int | None) -> int | None:
-    """None where neither cores nor devices set a limit."""
+    """Returns how many tasks an executor can run at once, or None if nothing sets a limit."""
     held = settings.amounts(keys.EXECUTOR_AMOUNT)
     limits = [
         held[resource] // amount if amount >= WHOLE else held[resource] // WHOLE * (WHOLE // amount)
@@ -94,7 +92,7 @@ def slots_per_executor(settings: Settings, millicores: int | None) -> int | None
 def slot_addresses(
     settings: Settings, millicores: int, addresses: dict[str, list[str]]
 ) -> list[dict[str, list[str]]]:
-    """Each slot's part of an executor's devices. Shares go round, to use every card early."""
+    """Assigns an executor's devices to its slots in rotation, so every GPU is used early."""
 
     def part(slot: int, held: list[str], amount: int) -> list[str]:
         count = max(1, amount // WHOLE)
@@ -110,9 +108,8 @@ def slot_addresses(
 def is_elastic(settings: Settings, spark_placement: bool) -> bool:
     if (stated := settings[keys.DYNAMIC]) is not None:
         return stated
-    return not (
-        spark_placement or keys.EXECUTOR_INSTANCES in settings or keys.CORES_MAX in settings
-    )
+    fixed_size = keys.EXECUTOR_INSTANCES in settings or keys.CORES_MAX in settings
+    return not (spark_placement or fixed_size)
 
 
 def ask_for(settings: Settings, millicores: int, memory_mib: int, amounts: dict[str, int]) -> Ask:
@@ -148,7 +145,7 @@ def executor_entry(settings: Settings) -> Entry:
 
 
 def named_driver_pythons(settings: Settings) -> list[str]:
-    """In Spark's order of precedence."""
+    """Lists the interpreters that the user named for the driver, in Spark's order of precedence."""
     from_env = map(os.environ.get, ("PYSPARK_DRIVER_PYTHON", "PYSPARK_PYTHON"))
     return list(filter(None, [settings[keys.DRIVER_PYTHON], settings[keys.PYTHON], *from_env]))
 
@@ -174,7 +171,7 @@ def app_spec(
 ) -> AppSpec:
     groups = [driver] if driver else []
     if any(key.startswith(("spark.executor.", keys.CORES_MAX.name)) for key in settings.text):
-        # None starts before the driver opens a Context, but an impossible size is refused now.
+        # Executors start only with a Context, but this group gets an impossible size refused early.
         program = Program((), entry=executor_entry(settings))
         groups.append(executor_group(settings, client.info().spark_placement, program, 0))
     return AppSpec(
@@ -195,7 +192,7 @@ def app_spec(
 
 
 def driver_words(settings: Settings, app: str, name: str, args: Sequence[str]) -> list[str]:
-    """What `boot.py` is to run. `name` is what the file `app` is called where the driver starts."""
+    """Returns the arguments for `boot.py`. `name` is the path of `app` where the driver starts."""
     if (engine := settings[keys.ENGINE]) is None and needs_spark(app):
         notify(f"{os.path.basename(app)} needs Spark, so it runs with --engine spark")
         engine = "spark"
@@ -203,15 +200,15 @@ def driver_words(settings: Settings, app: str, name: str, args: Sequence[str]) -
 
 
 def cluster_mode(client: Submitter, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
-    own = [*settings.by_name(keys.DRIVER_SCRIPT)]
-    ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in own]
-    for name in ignored + [keys.DRIVER_RESOURCES_FILE.name] * (
-        keys.DRIVER_RESOURCES_FILE in settings
-    ):
+    scripts = settings.by_name(keys.DRIVER_SCRIPT)
+    ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in scripts]
+    if keys.DRIVER_RESOURCES_FILE in settings:
+        ignored.append(keys.DRIVER_RESOURCES_FILE.name)
+    for name in ignored:
         notify(f"warning: ignoring {name}: in cluster mode the master assigns the driver's devices")
     shipped = client.ship(uploads_of(settings, app))
     env = environment.for_job({}, settings[keys.CLEAN_ENV])
-    if env:  # where workers share the submitter's files, modules beside the application import
+    if env:  # On a shared file system, this lets the driver import the modules beside `app`.
         beside = os.fsencode(os.path.dirname(os.path.realpath(app)))
         env[b"PYTHONPATH"] = b":".join(filter(None, [env.get(b"PYTHONPATH"), beside]))
     name = os.path.basename(app)
@@ -229,26 +226,18 @@ def on_cluster(
     named = named_driver_pythons(settings)
     entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
     try:
-        program = Program(
-            tuple(map(os.fsencode, words)),
-            env,
-            None,
-            shipped,
-            entry,
-            inherited=environment.inherited(),
-        )
+        argv = tuple(map(os.fsencode, words))
+        program = Program(argv, env, None, shipped, entry, inherited=environment.inherited())
     except ValueError as error:
         raise BadInput(str(error)) from None
     amounts = settings.amounts(keys.DRIVER_AMOUNT)
     ask = ask_for(settings, settings[keys.DRIVER_CORES], settings[keys.DRIVER_MEMORY], amounts)
     attempts = settings[keys.MAX_ATTEMPTS]
     if settings[keys.KEEP_CONTAINERS] and not (attempts or settings[keys.SUPERVISE]):
-        attempts = 2  # as in YARN; with one there would be nobody to keep them for
+        attempts = 2  # As in YARN. Keeping containers is pointless without a second attempt.
     retries = attempts - 1 if attempts else None if settings[keys.SUPERVISE] else 0
     firm = _stated(settings, keys.DRIVER_CORES, keys.DRIVER_MEMORY)
-    if (
-        words[0] == LAUNCHER[0]
-    ):  # to an engine it is the size of a heap, beside which much else runs
+    if words[0] == LAUNCHER[0]:  # For an engine the setting sizes a heap, not the whole container.
         firm -= {"memory"}
     driver = GroupSpec(DRIVER, ask, program, retries=retries, firm=firm)
     return app_spec(client, settings, name, driver, shipped)

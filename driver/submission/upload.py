@@ -26,7 +26,7 @@ from .empty_values import ADVICE, is_blank
 ARCHIVE_ENDINGS = (".zip", ".jar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 LARGE_BYTES = 16 << 20
 MAX_UPLOAD_BYTES = 4 << 30
-WINDOW = 8
+MAX_CHUNKS_IN_FLIGHT = 8
 
 
 class Upload(NamedTuple):
@@ -43,7 +43,7 @@ def uploads(
     py_files: Sequence[str] = (),
     upload: str | None = None,
 ) -> list[Upload]:
-    """Each is `PATH` or `PATH#name`. Checks them all before anything is sent."""
+    """Parses and checks every `PATH` or `PATH#NAME`, so that errors come before any upload."""
     found: dict[str, Upload] = {}
     if upload:
         found["/"] = Upload(Path(upload), "this folder", unpack=True, spread=True)
@@ -145,7 +145,7 @@ def _to_upload(top: Path) -> list[str]:
 
 
 def _portable(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    """So that a folder's hash depends on what is in it, and on nothing else."""
+    """Clears a member's owner and time, so that a folder's hash depends only on its contents."""
     member.uid = member.gid = 0
     member.uname = member.gname = ""
     member.mtime = 946_684_800  # 2000, since zip tools refuse anything before 1980
@@ -160,7 +160,7 @@ def _upload(session: Session, file: IO[bytes], shipped: Shipped, name: str) -> N
         while not status.complete:  # more than once only if the master restarts meanwhile
             sent, in_flight = file.seek(status.received), 0
             while not status.complete and (in_flight or sent < shipped.size):
-                if in_flight < WINDOW and sent < shipped.size:
+                if in_flight < MAX_CHUNKS_IN_FLIGHT and sent < shipped.size:
                     if not (data := file.read(min(CHUNK_BYTES, shipped.size - sent))):
                         raise GpuyardError("it changed while it was being sent; submit again")
                     session.post(PutFile(shipped.digest, shipped.size, sent, data))
