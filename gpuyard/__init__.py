@@ -1,7 +1,7 @@
-"""Share GPU machines across a team.
+"""The public Python API of gpuyard, which shares GPU machines across a team.
 
-Every public name is imported on first use, so that keepers and the command line, which pass
-through this file, start without ZeroMQ or cloudpickle.
+Each public name is imported on first use. Keepers and the command line also load this file, and
+they should start without importing ZeroMQ or cloudpickle.
 """
 
 from importlib import import_module
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from .model.errors import GpuyardError
 else:
-    _HOMES = {
+    _MODULE_OF = {
         "App": "driver.client.client",
         "Client": "driver.client.client",
         "connect": "driver.client.client",
@@ -42,9 +42,9 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'gpuyard' has no attribute {name!r}")
-        return getattr(import_module(f"gpuyard.{_HOMES[name]}"), name)
+        return getattr(import_module(f"gpuyard.{_MODULE_OF[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

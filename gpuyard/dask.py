@@ -1,4 +1,4 @@
-"""Dask on gpuyard: `from gpuyard.dask import GpuyardCluster`."""
+"""Exports `GpuyardCluster`, which runs a Dask cluster on gpuyard."""
 
 from gpuyard.driver.engines.dask import GpuyardCluster
 

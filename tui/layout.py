@@ -1,6 +1,6 @@
 """Prints a table that fits the terminal without ever cutting a name, a number or a state short.
 
-Users' text is shown, and never read as markup.
+Text that comes from users is shown as it is, and is never interpreted as markup.
 """
 
 import sys
@@ -12,32 +12,26 @@ from rich.text import Text
 from gpuyard.driver.host.notices import printable
 
 GAP = 2
-PROSE = {"REASON", "NOTE", "DETAIL"}  # goes beneath its row if there is no room beside it
-SHORTENED = {"NAME": 16, "MODEL": 14}  # with an ellipsis, down to this width
-SPARED = (
-    "POWER",
-    "TEMP",
-    "HOST",
-    "CORES",
-    "MEMORY",
-    "MEMORY_FREE",
-    "LABELS",
-)  # left out, in this order
+# Until a table fits, PROSE columns move beneath their row, SHORTENED columns are cut down to the
+# given width, and OPTIONAL columns are left out, in that order.
+PROSE = {"REASON", "NOTE", "DETAIL"}
+SHORTENED = {"NAME": 16, "MODEL": 14}
+OPTIONAL = ("POWER", "TEMP", "HOST", "CORES", "MEMORY", "MEMORY_FREE", "LABELS")
 
 
 def console() -> Console:
-    """A pipe gets whole lines, for grep."""
+    """Output to a pipe is never wrapped, so that grep sees whole lines."""
     return Console(highlight=False, width=None if sys.stdout.isatty() else 100_000)
 
 
 def text(value: object) -> Text:
-    return (
-        value if isinstance(value, Text) else Text("" if value is None else printable(str(value)))
-    )
+    if isinstance(value, Text):
+        return value
+    return Text("" if value is None else printable(str(value)))
 
 
 def print_table(headings: str, rows: Iterable[Sequence[object]], if_none: str = "") -> None:
-    """A column with nothing in it is left out."""
+    """Prints the rows under the headings, and leaves out any column that is empty."""
     names = headings.split()
     table = [dict(zip(names, map(text, row), strict=True)) for row in rows]
     if not table:
@@ -53,7 +47,7 @@ def print_table(headings: str, rows: Iterable[Sequence[object]], if_none: str = 
     beneath = [name for name in PROSE if excess() > 0 and widths.pop(name, 0)]
     for name in SHORTENED.keys() & widths.keys():
         widths[name] = min(widths[name], max(SHORTENED[name], widths[name] - excess()))
-    for name in SPARED:
+    for name in OPTIONAL:
         if excess() > 0:
             widths.pop(name, 0)
 
@@ -63,9 +57,8 @@ def print_table(headings: str, rows: Iterable[Sequence[object]], if_none: str = 
             row[name].truncate(width, overflow="ellipsis", pad=True)
         lines.append(Text(" " * GAP).join(row[name] for name in widths))
         for note in filter(None, map(row.get, beneath)):
-            lines += [
-                Text.assemble("    ", line, style="dim") for line in note.wrap(out, out.width - 4)
-            ]
+            wrapped = note.wrap(out, out.width - 4)
+            lines += [Text.assemble("    ", line, style="dim") for line in wrapped]
     for line in lines:
         line.rstrip()
     out.print(Text("\n").join(lines), soft_wrap=True)
@@ -76,6 +69,5 @@ def print_facts(facts: dict[str, object]) -> None:
     for name, value in facts.items():
         for number, line in enumerate(text(value).wrap(out, out.width - 13) if value else ()):
             line.rstrip()
-            out.print(
-                Text.assemble((f"{'' if number else name:<13}", "bold"), line), soft_wrap=True
-            )
+            heading = f"{'' if number else name:<13}"
+            out.print(Text.assemble((heading, "bold"), line), soft_wrap=True)

@@ -64,11 +64,9 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in SECTIONS.items():
-            commands = ((name, self.get_command(ctx, name)) for name in names.split())
+            rows = [(f"{n:10}", load_command(n).get_short_help_str(70)) for n in names.split()]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(f"{n:10}", c.get_short_help_str(70)) for n, c in commands if c]
-                )
+                formatter.write_dl(rows)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -100,7 +98,7 @@ def main() -> None:
         code = 130
     except BrokenPipeError:
         code = 141
-    except (GpuyardError, OSError) as error:  # the second is a full disk under stdout, and the like
+    except (GpuyardError, OSError) as error:  # An OSError is, for example, a full disk.
         with suppress(OSError):
             print(f"gpuyard: {printable(str(error))}", file=sys.stderr)
         code = error.exit_code if isinstance(error, GpuyardError) else GpuyardError.exit_code

@@ -11,7 +11,7 @@ from gpuyard.driver.submission.empty_values import ADVICE, is_blank
 
 MAY_BE_EMPTY = {
     "drain": {"reason"},
-    "systemd": {"flags"},  # they are checked as the daemon's own
+    "systemd": {"flags"},  # The daemon's own command checks these.
     # Scripts that wrap spark-submit pass its lists whether or not they hold anything.
     "submit": {"args", "files", "py_files", "archives", "jars", "packages", "exclude_packages"}
     | {"repositories", "driver_class_path", "driver_java_options", "driver_library_path"},
@@ -22,7 +22,7 @@ SEPARATORS = {"after": ",", "files": ",", "archives": ",", "gpu_model": "|"}
 """The parameters whose value is a list, of which no item may be empty."""
 
 PAIRS = {"on", "label", "resource"}
-"""These take NAME=VALUE and need both. `--env K=` and `--conf K=` can be meant."""
+"""These parameters need both halves of NAME=VALUE. `--env K=` and `--conf K=` are allowed."""
 
 
 def refuse_empty_values(command: click.Command) -> None:
@@ -40,7 +40,7 @@ def _check(
 ) -> Any:
     name = parameter.name or ""
     texts = value if isinstance(value, tuple) else (value,)
-    if name == "command":  # the program must have a name, but its arguments are its own affair
+    if name == "command":  # Only the program's name is checked. Its arguments may be empty.
         texts = texts[:1]
     if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:
         for text in texts:

@@ -1,4 +1,4 @@
-"""The flags that `run` and `service` share. Each is passed on only if it was given."""
+"""The flags that `gpuyard run` and `gpuyard service` share."""
 
 from typing import Any
 
@@ -7,64 +7,61 @@ import click
 from ..model import keys
 from ..model.errors import BadInput
 from ..model.settings import parse_pairs
-from ..model.units import parse_amount, parse_cores, parse_duration, parse_size
+from ..model.units import parse_amount, parse_size
 from . import options
-from .options import Checked
+from .options import CORES, DURATION, SIZE, Checked, many, switch, text, typed
 
 _GPU_SIZE = Checked("SIZE", keys.positive(parse_size))
+_SIGNAL = Checked("NAME", keys.signal_name)
+_TARGET = click.Choice(["all", "leader"])
 TIME = Checked("TIME", keys.TIME_LIMIT.parse)
 
-
-def many(name: str, form: str, text: str) -> options.Decorator:
-    return click.option(name, multiple=True, metavar=form, help=text)
-
-
-def switch(name: str, text: str) -> options.Decorator:
-    return click.option(*name.split("/"), is_flag=True, help=text)
-
-
-def typed(name: str, kind: Any, text: str, default: object = None) -> options.Decorator:
-    form = "N" if isinstance(kind, click.IntRange) else None
-    return click.option(name, type=kind, metavar=form, default=default, help=text)
-
-
 size = options.together(
-    typed("--gpus", Checked("N", parse_amount), "For each: 2, or a share such as 0.25 or 1/9."),
-    typed("--gpu-memory", _GPU_SIZE, "That share of a card, such as 10g."),
-    typed("--min-gpu-memory", _GPU_SIZE, "Only cards of at least this size."),
-    typed("--gpu-model", str, "Only these: a100, or 'a100|h100'."),
-    typed("--cores", Checked("N", parse_cores), "Default: one per GPU, at least one."),
-    typed("--memory", Checked("SIZE", parse_size), "Reserved, and a limit, such as 32g."),
-    many("--resource", "NAME=N", "Any other resource; repeatable."),
-    many("--on", "LABEL=VALUE", "Only workers with this label; repeatable."),
+    typed(
+        "--gpus",
+        Checked("N", parse_amount),
+        "Reserve N GPUs, or a share of one such as 0.25 or 1/9. Like the other amounts, this is "
+        "for each node, array element or replica.",
+    ),
+    typed("--gpu-memory", _GPU_SIZE, "Reserve only this much of a GPU's memory, such as 10g."),
+    typed("--min-gpu-memory", _GPU_SIZE, "Use only GPUs that have at least this much memory."),
+    typed("--gpu-model", str, "Use only GPUs of this model, such as a100 or 'a100|h100'."),
+    typed("--cores", CORES, "Reserve N cores. Default: one for each GPU, and at least one."),
+    typed("--memory", SIZE, "Reserve this much memory, such as 32g. It is also the limit."),
+    many("--resource", "NAME=N", "Reserve N of another resource."),
+    many("--on", "LABEL=VALUE", "Use only workers that have this label."),
 )
 program = options.together(
-    many("--files", "A,B", "Files and folders to ship and run among."),
-    many("--archives", "A#NAME", "Archives to ship and unpack."),
-    switch("--upload", "Ship this folder, less what .gitignore lists, and run in the copy."),
-    many("--env", "K=V", "Set a variable; repeatable."),
-    switch("--clean-env", "Leave your own environment behind."),
-    click.option(
-        "--cwd", metavar="DIR", help="Default: this folder, or the one with shipped files."
+    many("--files", "A,B", "Ship these files and folders, and run in the folder that holds them."),
+    many("--archives", "A#NAME", "Ship these archives, and unpack each one on the worker."),
+    switch("--upload", "Ship the current folder, except what git ignores, and run in the copy."),
+    many("--env", "K=V", "Set an environment variable."),
+    switch("--clean-env", "Do not pass your own environment variables to the command."),
+    text(
+        "--cwd",
+        "DIR",
+        "Run in this folder. Default: the current folder, or the one that holds the shipped files.",
     ),
-    switch("--raw", "Leave {{gpus}} and the like as they are."),
+    switch("--raw", "Do not fill in placeholders such as {{gpus}}."),
 )
 application = options.together(
-    many("--after", "ID", "Start once these have finished; fail if one does not."),
-    typed("--time", TIME, "Stop it after this long, such as 2h."),
-    typed("--queue", options.QUEUE, "See `gpuyard queues`."),
-    typed("--priority", options.PRIORITY, "Higher starts first within the queue."),
-    switch("--preemptible", "May borrow idle GPUs, and be stopped and run again."),
-    typed("--signal", Checked("NAME", keys.signal_name), "That stops it. Default: TERM."),
-    typed("--signal-target", click.Choice(["all", "leader"]), "Which processes get it."),
-    typed("--grace", Checked("TIME", parse_duration), "From then to SIGKILL. Default: 10s."),
-    switch("--wait-for-workers", "Wait, even if no known worker could hold it."),
-    typed("--key", str, "Submitting the same key again makes no second application."),
+    many(
+        "--after", "ID", "Start after these applications finish, and fail if one of them does not."
+    ),
+    typed("--time", TIME, "Stop the application when it has run for this long, such as 2h."),
+    typed("--queue", options.QUEUE, "Submit to this queue. `gpuyard queues` lists the queues."),
+    typed("--priority", options.PRIORITY, "Within a queue, a higher priority starts first."),
+    switch("--preemptible", "Let the application borrow idle GPUs. It may be stopped and rerun."),
+    typed("--signal", _SIGNAL, "Stop the application with this signal. Default: TERM."),
+    typed("--signal-target", _TARGET, "Signal every process (the default), or only the main one."),
+    typed("--grace", DURATION, "Wait this long between that signal and SIGKILL. Default: 10s."),
+    switch("--wait-for-workers", "Wait in the queue even if no known worker could run this."),
+    typed("--key", str, "If this key was submitted before, reuse that application."),
 )
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
-    """As the keyword arguments of the Python API."""
+    """Returns only the flags that were given, as keyword arguments for the Python API."""
     found = {k: v for k, v in flags.items() if v is not None and v is not False and v != ()}
     for name in found.keys() & {"on", "resource", "env"}:
         pairs = parse_pairs(found[name], f"--{name}")

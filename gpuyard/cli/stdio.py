@@ -10,7 +10,7 @@ NAMES = ("stdin", "stdout", "stderr")
 
 
 class _Blocking(io.RawIOBase):
-    """Waits on a descriptor that is non-blocking.
+    """Gives blocking reads and writes on a descriptor that is non-blocking.
 
     Clearing O_NONBLOCK would be simpler, but that flag is shared with the process that set it.
     """
@@ -43,9 +43,9 @@ class _Blocking(io.RawIOBase):
 
 
 def prepare() -> None:
-    """Call this before anything is opened, or a socket could take the number of a closed stream.
+    """Replaces each stream that is closed, or open only in the wrong direction, by /dev/null.
 
-    A stream that is closed, or open only in the wrong direction, is replaced by /dev/null.
+    Call this before opening anything, or a socket could take a closed stream's descriptor.
     """
     for descriptor, name in enumerate(NAMES):
         if not _is_usable(descriptor):
@@ -61,7 +61,7 @@ def prepare() -> None:
 
 
 def finish() -> None:
-    """Drops output that cannot be written, for which Python would change the exit code to 120."""
+    """Discards output that cannot be written. Python would otherwise exit with code 120."""
     for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
         try:
             stream.flush()

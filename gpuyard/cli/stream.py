@@ -1,4 +1,4 @@
-"""Shows an application as it runs: its stdout on ours, its stderr on ours, and why it waits."""
+"""Streams a running application's stdout and stderr to the user, and says why it waits."""
 
 import itertools
 import re
@@ -28,14 +28,14 @@ from . import terminal
 
 
 class Printer:
-    """A job's or a driver's bytes pass unchanged. Where many print, lines are labelled."""
+    """Prints output unchanged, except that lines are labelled if several containers print."""
 
     def __init__(self, view: AppView, label: bool = True, as_json: bool = False) -> None:
         self.missed = False
         self._label, self._as_json = label and isinstance(view.id, int), as_json
         self._open_line: dict[str, str | None] = {}
-        self._said: object = None
-        self._warned = set(map(_gist, view.warnings))
+        self._last_reason: object = None
+        self._warned = set(map(_without_numbers, view.warnings))
 
     def show(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -49,67 +49,66 @@ class Printer:
 
     def _explain(self, view: AppView) -> None:
         for warning in view.warnings:
-            if (gist := _gist(warning)) not in self._warned:
+            if (gist := _without_numbers(warning)) not in self._warned:
                 self._warned.add(gist)
                 notify(f"warning: {warning}")
         if view.reason and not (view.ending or view.state.ended):
-            gist = _gist(view.reason)
+            gist = _without_numbers(view.reason)
             working = view.elements and view.state is AppState.RUNNING
-            if gist != self._said and not working:
-                self._said = gist
+            if gist != self._last_reason and not working:
+                self._last_reason = gist
                 notify(f"application {view.id}: {view.reason}")
 
     def _write(self, output: Output) -> None:
         data, name = output.data, output.container.id
-        if self._as_json:  # one object a line, so that it can be followed
-            row = {
-                "container": name,
-                "stream": output.stream,
-                "text": data.decode(errors="replace"),
-            }
+        if self._as_json:  # Each object gets its own line, so that a reader can follow the stream.
+            text = data.decode(errors="replace")
+            row = {"container": name, "stream": output.stream, "text": text}
             print(to_json(row).decode(), flush=True)
             return
         label = _label(output.container) if self._label else b""
-        open_by = self._open_line.get(output.stream)
+        unfinished_by = self._open_line.get(output.stream)
         data = data[:-1].replace(b"\n", b"\n" + label) + data[-1:]
-        if open_by != name:
-            data = b"\n" * bool(open_by and label) + label + data
+        if unfinished_by != name:
+            data = b"\n" * bool(unfinished_by and label) + label + data
         self._open_line[output.stream] = None if data.endswith(b"\n") else name
         stream = sys.stdout if output.stream == "stdout" else sys.stderr
         stream.buffer.write(data)
         stream.buffer.flush()
 
 
-def _gist(text: str) -> str:
-    """Without its numbers, so that a countdown is not shown at every step."""
+def _without_numbers(text: str) -> str:
+    """Returns the first sentence without its numbers, so that a countdown is shown only once."""
     return re.sub(r"[\d.]*\d", "", text.partition(". ")[0])
 
 
 def _label(container: ContainerView) -> bytes:
-    """Ranks and elements are labelled for a person only, so that a pipe gets their own bytes."""
+    """Ranks and array elements are labelled only on a terminal, so a pipe gets their raw bytes."""
     if container.group == EXECUTOR:
         return f"[executor {container.id}] ".encode()
     part = container.index if container.rank is None else container.rank
     return f"[{part}] ".encode() if part is not None and sys.stdout.isatty() else b""
 
 
-def conclusion(view: AppView, unseen: bool = False) -> int:
-    """Says how it ended, unless well, and returns the exit status."""
+def report_end(view: AppView, unseen: bool = False) -> int:
+    """Says how the application ended, unless it simply succeeded, and returns the exit status."""
     pointer = f"; see `gpuyard logs {view.id}`" if unseen and view.exit_code else ""
     if view.state is not AppState.FINISHED or view.reason:
         notify(f"application {view.id} {view.state}: {view.reason}{pointer}")
     return exit_status(view)
 
 
-def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = False) -> int:
-    """Streams the application until it ends. Ctrl-C kills it; a lost terminal does not.
+def follow_to_end(
+    app: App, group: str | None = None, stdin: bool = False, pty: bool = False
+) -> int:
+    """Streams the application's output until it ends. Ctrl-C kills the application.
 
-    But nobody could get back to a job with a terminal of its own, so that one goes with ours.
+    Losing the user's terminal kills only a `--pty` job, because nobody could reconnect to one.
     """
     detached = threading.Event()
     with killed_on_interrupt(app, [signal.SIGHUP] * pty), ExitStack() as joined:
         if stdin:
-            threading.Thread(target=_show_presence, args=(app,), daemon=True).start()
+            threading.Thread(target=_keep_attached, args=(app,), daemon=True).start()
 
         def events() -> Iterator[Event]:
             waiting = stdin
@@ -124,7 +123,7 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
 
         try:
             Printer(app.view).show(events())
-        except OSError:  # our stdout has gone, or is full
+        except OSError:  # This process's stdout is closed or full.
             if pty:
                 app.kill()
             elif stdin and not detached.is_set():
@@ -132,13 +131,13 @@ def attend(app: App, group: str | None = None, stdin: bool = False, pty: bool = 
             else:
                 notify(f"application {app.id} runs on; `gpuyard kill {app.id}` ends it")
             raise
-    return conclusion(app.view)
+    return report_end(app.view)
 
 
-def _show_presence(app: App) -> None:
-    """The master ends a job whose input depends on a client that is gone.
+def _keep_attached(app: App) -> None:
+    """Keeps polling the master, which ends a job that reads stdin if its client disappears.
 
-    This has a thread and a connection of its own, since showing output can block for any time.
+    This runs on its own thread and connection, because printing output can block indefinitely.
     """
     view = app.view
     with suppress(GpuyardError):
@@ -148,13 +147,13 @@ def _show_presence(app: App) -> None:
 
 
 def _detach(app: App, done: threading.Event) -> None:
-    """Once it has had all of its input, the job does not need this process any more."""
+    """Tells the master that the job has all of its input, and so may outlive this process."""
     while True:
         try:
             app.client.call(Detach(int(app.id)), AppStatus, FOREVER)
         except Unavailable:  # The master cannot write to its store for now.
             time.sleep(1)
-        except GpuyardError:  # An older master ends no job for this reason anyway.
+        except GpuyardError:  # An older master never ends a job for losing its client.
             return
         else:
             done.set()
@@ -163,7 +162,7 @@ def _detach(app: App, done: threading.Event) -> None:
 
 @contextmanager
 def killed_on_interrupt(app: App, also: Iterable[signal.Signals] = ()) -> Iterator[threading.Event]:
-    """The first signal kills with a grace period, the second without, and the third just leaves."""
+    """The first signal kills with a grace period, the second kills at once, and the third exits."""
     interrupted, delivered, count = threading.Event(), threading.Event(), 0
 
     def kill(grace_s: float | None, words: str) -> None:
@@ -185,10 +184,8 @@ def killed_on_interrupt(app: App, also: Iterable[signal.Signals] = ()) -> Iterat
         order = (None, f"killing application {app.id}") if count == 1 else (0, "killing it at once")
         threading.Thread(target=kill, args=order, daemon=True).start()
 
-    before = {
-        number: signal.signal(number, on_signal)
-        for number in (signal.SIGINT, signal.SIGTERM, *also)
-    }
+    signals = (signal.SIGINT, signal.SIGTERM, *also)
+    before = {number: signal.signal(number, on_signal) for number in signals}
     try:
         yield interrupted
     finally:

@@ -1,4 +1,4 @@
-"""Joins this process's stdin, and its terminal, to a container's."""
+"""Connects this process's stdin and terminal to those of a container."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def feed(channel: Channel, on_end: Callable[[], object] | None = None) -> None:
 
 @contextmanager
 def raw(channel: Channel) -> Iterator[None]:
-    """Every key, Ctrl-C too, is then for the terminal at the other end to interpret."""
+    """Puts the terminal in raw mode, so that every key, even Ctrl-C, goes to the container."""
     if not sys.stdin.isatty():
         yield
         return

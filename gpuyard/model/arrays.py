@@ -1,4 +1,4 @@
-"""An array's indices, kept as ranges so that a million cost no more than one."""
+"""The indices of a job array. They are stored as ranges, so a million take no extra space."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ Index = Annotated[int, Meta(ge=0, lt=10**15)]
 
 
 class Indices(Struct, frozen=True):
-    ranges: tuple[tuple[Index, Index, Index], ...]  # first, last, step; ascending
+    ranges: tuple[tuple[Index, Index, Index], ...]  # Each is (first, last, step). They ascend.
 
     def __post_init__(self) -> None:
         if not 0 < len(self.ranges) <= MAX_RANGES:
@@ -43,7 +43,7 @@ class Indices(Struct, frozen=True):
 
 
 def parse_array(text: str) -> tuple[Indices, int | None]:
-    """`0-99`, `1,5,10-20:2` or `0-99%8`: the indices, and how many may run at once."""
+    """Parses `0-99`, `1,5,10-20:2` or `0-99%8` into the indices and how many may run at once."""
     listed, percent, limit = "".join(text.split()).partition("%")
     pattern = r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([0-9]{1,15}))?)?"
     parts = [re.fullmatch(pattern, part) for part in listed.split(",")]

@@ -1,4 +1,4 @@
-"""Devices: a resource is a name with opaque addresses, and the rest are optional facts."""
+"""Describes GPUs and other devices. A device needs only an address, and the rest is optional."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from .units import format_size
 GPU = "gpu"
 
 NAME = r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,127}\Z"
-"""What a worker, a user, a group or a resource may be called. Safe in a path and a terminal."""
+"""The pattern for names of workers, users, groups and resources. Safe in paths and terminals."""
 
 
 class Device(Struct, frozen=True, omit_defaults=True):
@@ -22,22 +22,22 @@ class Device(Struct, frozen=True, omit_defaults=True):
     memory_mib: int | None = None
     vendor: str | None = None
     simulated: bool = False
-    shared_memory: bool = False  # it uses the host's RAM, and has no size of its own
-    solo: bool = False  # a process cannot use it together with another device (a MIG slice)
-    exclusive: bool = False  # one process at a time, so it cannot be shared
-    contiguous: bool = False  # several must have consecutive addresses (Neuron cores)
-    by_uuid: bool = False  # the vendor's runtime may number it differently, so name it by UUID
-    inside: str | None = None  # its number in an isolated container
-    files: tuple[str, ...] = ()  # that give access to it, and to no other card
+    shared_memory: bool = False  # It uses the host's RAM, and has no memory of its own.
+    solo: bool = False  # A process cannot use it together with another device (a MIG slice).
+    exclusive: bool = False  # Only one process can use it at a time.
+    contiguous: bool = False  # A container's devices need consecutive addresses (Neuron cores).
+    by_uuid: bool = False  # The vendor's runtime may number it differently, so name it by UUID.
+    inside: str | None = None  # The device's number as seen inside an isolated container.
+    files: tuple[str, ...] = ()  # The device files that give access to this card and no other.
     pci: str | None = None
     numa_node: int | None = None
     cpus: tuple[int, ...] = ()
-    nvlinks: dict[str, int] = {}  # links to each peer, by address
+    nvlinks: dict[str, int] = {}  # The number of links to each other device, by address.
     pcie_distance: dict[str, int] = {}  # NVML's scale: 0 is one board, 50 is across NUMA nodes
 
 
 Devices = dict[str, tuple[Device, ...]]
-"""By resource name."""
+"""The devices of each resource, by the resource's name."""
 
 
 class Health(StrEnum):
@@ -52,7 +52,7 @@ class GpuProcess(Struct, frozen=True, omit_defaults=True):
     memory_mib: int | None = None
     graphics: bool = False
     name: str | None = None
-    user: str | None = None  # its Unix account
+    user: str | None = None  # The Unix account that runs the process.
     container: str | None = None
 
     def __str__(self) -> str:
@@ -63,7 +63,7 @@ class GpuProcess(Struct, frozen=True, omit_defaults=True):
 
 
 class Reading(Struct, frozen=True, omit_defaults=True):
-    """How one GPU is doing now."""
+    """The latest measurement of one GPU's health and load."""
 
     health: Health = Health.OK
     reason: str | None = None
@@ -79,7 +79,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
 
 
 def reading_key(resource: str, address: str) -> str:
-    """What a device's reading is filed under."""
+    """Returns the key under which a device's `Reading` is stored."""
     return address if resource == GPU else f"{resource}={address}"
 
 
@@ -89,7 +89,11 @@ def natural(text: str) -> list[str | int]:
 
 
 def is_model(model: str | None, wanted: str) -> bool:
-    """`a100` is "NVIDIA A100-SXM4-80GB", and `rtx4090` is "RTX 4090"; but `a10` is no A100."""
+    """Whether a GPU's model name matches what the user asked for.
+
+    `a100` matches "NVIDIA A100-SXM4-80GB" and `rtx4090` matches "RTX 4090", but `a10` does not
+    match an A100.
+    """
     letters = r"[\W_]*".join(re.findall(r"[^\W_]", wanted))
     return bool(letters and re.search(rf"(?i)(?<![^\W_]){letters}(?!(?<=\d)\d)", model or ""))
 
@@ -103,17 +107,16 @@ def any_simulated(devices: Devices) -> bool:
 
 
 def resources_file(component: str, devices: Devices) -> bytes:
-    """Spark's resources file, for `spark.driver` or `spark.executor`."""
-    return to_json(
-        [
-            {"id": {"componentName": component, "resourceName": name}, "addresses": held}
-            for name, held in addresses(devices).items()
-        ]
-    )
+    """Returns the contents of Spark's resources file, for `spark.driver` or `spark.executor`."""
+    entries = [
+        {"id": {"componentName": component, "resourceName": name}, "addresses": held}
+        for name, held in addresses(devices).items()
+    ]
+    return to_json(entries)
 
 
 def resource_flags(path: str, devices: Devices) -> list[str]:
-    """How gpuyard's own drivers and executors are told what they hold."""
+    """Returns the flags that tell gpuyard's own drivers and executors which devices they hold."""
     flags = ["--resourcesFile", path]
     for name, held in addresses(devices).items():
         flags += ["--addresses", f"{name}={','.join(held)}"]
@@ -132,7 +135,7 @@ VISIBILITY_VARIABLES = (
 
 
 def visibility(devices: Mapping[str, Sequence[Device]]) -> dict[str, str]:
-    """The variables under which a process sees these devices and no others.
+    """Returns the environment variables that make a process see these devices and no others.
 
     This is the only place that knows vendors' variables.
     """
@@ -144,13 +147,13 @@ def visibility(devices: Mapping[str, Sequence[Device]]) -> dict[str, str]:
         ids = ",".join(d.uuid if by_uuid and d.uuid else d.inside or d.address for d in held)
         match held[0].vendor:
             case "amd":
-                # ROCR filters first. HIP, which also obeys CUDA's variable, indexes what is left.
+                # ROCR filters first. HIP, which also reads CUDA's variable, numbers the rest.
                 inner = ",".join(map(str, range(len(held))))
                 env["ROCR_VISIBLE_DEVICES"] = ids
                 env["HIP_VISIBLE_DEVICES"] = env["CUDA_VISIBLE_DEVICES"] = inner
             case "intel":
                 env["ZE_AFFINITY_MASK"] = ids
-                env["ZE_FLAT_DEVICE_HIERARCHY"] = "COMPOSITE"  # count cards, as xpu-smi does
+                env["ZE_FLAT_DEVICE_HIERARCHY"] = "COMPOSITE"  # Count whole cards, as xpu-smi does.
             case "neuron":
                 env["NEURON_RT_VISIBLE_CORES"] = ids
             case _ if name == GPU:

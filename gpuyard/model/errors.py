@@ -1,4 +1,4 @@
-"""Errors meant for people. Anything else that escapes is a bug, and keeps its traceback."""
+"""The errors that are shown to users. Any other exception is a bug, and keeps its traceback."""
 
 
 class GpuyardError(Exception):
@@ -18,7 +18,7 @@ class Unavailable(GpuyardError):
 
 
 class NotLeading(Unavailable):
-    """This master stands by, or has lost its database. Another may lead."""
+    """This master is a standby, or has lost its database. Another master may be the leader."""
 
 
 class Denied(GpuyardError):
@@ -26,11 +26,11 @@ class Denied(GpuyardError):
 
 
 class Forbidden(GpuyardError):
-    """The token is good, but its holder may not do this."""
+    """The token is valid, but its holder is not allowed to do this."""
 
 
 class NotFound(GpuyardError):
-    """What was named does not exist."""
+    """The application, worker or other object that the request names does not exist."""
 
 
 class DuplicateWorker(GpuyardError):

@@ -1,4 +1,4 @@
-"""What this release can do that the first release could not, by name.
+"""Names the features that were added after release 0.1.0, so that releases can be mixed.
 
 A worker states its features when it registers, and the master states its own in answer to `Hello`.
 A peer that states none has the features of release 0.1.0. An older peer ignores a field that it
@@ -18,16 +18,16 @@ ATTENDED = "attended"
 RECOVER = "recover"
 """A worker obeys the order `Recover`."""
 
-_WORDS = {
+_DESCRIPTIONS = {
     INHERIT: "the submitter's umask and limits",
     ATTENDED: "ending a job when its client is killed",
     RECOVER: "finding a job whose record is lost",
 }
 
-OF_MASTER = frozenset(_WORDS)
+OF_MASTER = frozenset(_DESCRIPTIONS)
 OF_WORKER = frozenset({INHERIT, RECOVER})
 
 
 def describe(features: Iterable[str]) -> str:
-    """In a user's words. A feature of a later release is known here only by its name."""
-    return " and ".join(_WORDS.get(name, f"the feature {name}") for name in sorted(features))
+    """Describes features for a user. A feature from a later release is shown by its name."""
+    return " and ".join(_DESCRIPTIONS.get(each, f"the feature {each}") for each in sorted(features))

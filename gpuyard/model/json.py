@@ -1,4 +1,4 @@
-"""The JSON that gpuyard prints, serves or reads from a user. Stored formats use msgspec instead.
+"""Encodes and decodes the JSON that users see. Stored formats use msgspec instead.
 
 orjson is imported on first use, so that a command which handles no JSON starts sooner.
 """

@@ -1,4 +1,4 @@
-"""Every setting that gpuyard reads: its name, its grammar and its default.
+"""Every setting that gpuyard reads: its name, its parser and its default.
 
 docs/settings.md gives their meanings, and a test keeps the two in step.
 """
@@ -17,7 +17,7 @@ T = TypeVar("T", covariant=True)
 N = TypeVar("N", int, float)
 
 KNOWN: dict[str, "Key[Any]"] = {}
-"""By lower-case name. A `*` stands for the name of a resource or a queue."""
+"""Every key, by its lower-case name. A `*` stands for the name of a resource or a queue."""
 
 
 class Key(Generic[T]):
@@ -93,15 +93,15 @@ class Quota(NamedTuple):
     percent: float = 0
 
     def of(self, capacity: int, up: bool = True) -> int:
-        """A percentage is made whole GPUs: up for a limit, and down for a guarantee."""
+        """Returns shares. A percentage rounds to whole GPUs: limits up, and guarantees down."""
         gpus = round(capacity / WHOLE * self.percent / 100, 6)
         return self.shares + (math.ceil(gpus) if up else math.floor(gpus)) * WHOLE
 
 
 def names(text: str) -> frozenset[str]:
     listed = text.replace(",", " ").split()
-    if odd := [name for name in listed if name != "*" and not re.match(NAME, name)]:
-        raise BadInput(f"{odd[0]!r} is not a user's name")
+    if invalid := [name for name in listed if name != "*" and not re.match(NAME, name)]:
+        raise BadInput(f"{invalid[0]!r} is not a user's name")
     return frozenset(listed)
 
 
@@ -161,13 +161,13 @@ GRANT_TIMEOUT = Key("gpuyard.master.grantTimeout", _time, 120.0)
 CLIENT_GRACE = Key("gpuyard.master.clientGrace", _time, 30.0)
 IDLE_AFTER = Key("gpuyard.master.idleAfter", _time, 300.0)
 
-# Its status page
+# The master's status page
 WEB_ENABLED = Key("gpuyard.web.enabled", boolean, True)
 WEB_CERTIFICATE = Key("gpuyard.web.certificate", str, None)
 WEB_STOCK_USER = Key("gpuyard.web.stockClientsActAs", user_name, None)
 WEB_KEY = Key("gpuyard.web.key", str, None)
 
-# Its queues
+# Queues
 GUARANTEE = Key("gpuyard.queue.*.guarantee", gpus_or_percent, Quota())
 CEILING = Key("gpuyard.queue.*.ceiling", gpus_or_percent, None)
 USER_LIMIT = Key("gpuyard.queue.*.userLimit", gpus_or_percent, None)

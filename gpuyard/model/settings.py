@@ -1,4 +1,4 @@
-"""Settings as users write them: `--conf K=V` and properties files, checked once on the way in."""
+"""Reads and checks the settings that users give with `--conf K=V` and in properties files."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,7 @@ _NAMED = re.compile(
 
 
 class Settings:
-    """Layers of settings, a later one winning. Bad values are refused here, not where used."""
+    """Layers of settings, in which a later layer wins. A bad value is refused at construction."""
 
     def __init__(self, *layers: Mapping[str, object]) -> None:
         self.text: dict[str, str] = {}
@@ -40,7 +40,7 @@ class Settings:
         return key.name in self.text
 
     def by_name(self, key: Key[T]) -> dict[str, T]:
-        """The values of a key with a `*`, by the resource or queue that it names."""
+        """Returns the values of a key that has a `*`, by the resource or queue in that place."""
         names = (name for name in sorted(self.text) if _lookup(name) is key)
         return {name.split(".")[-2]: self._parsed(key, name) for name in names}
 
@@ -64,7 +64,7 @@ class Settings:
             raise BadInput(f"{name}: {error}{remark}") from None
 
     def _canonical(self, name: str) -> str:
-        """The key's own spelling. Spark has hundreds of keys, so most strangers only warn."""
+        """Returns the key's standard spelling. Most unknown keys only warn: Spark has hundreds."""
         lower = name.lower()
         if lower.startswith(keys.EXECUTOR_ENV_PREFIX.lower()):
             return keys.EXECUTOR_ENV_PREFIX + name[len(keys.EXECUTOR_ENV_PREFIX) :]
@@ -73,7 +73,7 @@ class Settings:
             if resource and not re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", resource[2]):
                 raise BadInput(f"{name}: the name in it takes letters, digits, _ and - only")
             return key.name.replace("*", resource[2]) if resource else key.name
-        # A slip in one of these would run the work with no GPU.
+        # A typo in one of these keys would run the work with no GPU, so it is an error.
         about_devices = re.match(r"spark\.(worker|driver|executor|task)\.(res\w*\.|.*gpu)", lower)
         strict = bool(resource or about_devices) or lower.startswith("gpuyard.")
         nearest = _nearest(lower, cutoff=0.5 if strict else 0.87)
@@ -104,7 +104,7 @@ def _nearest(name: str, cutoff: float) -> str | None:
 
 
 def redact_arguments(words: list[str]) -> list[str]:
-    """Hides the value in `--password x` and `HF_TOKEN=x`, also within a shell's one argument."""
+    """Hides the value in `--password x` and `HF_TOKEN=x`, even inside a single shell argument."""
     name = rf"[\w.-]{{0,64}}(?:{keys.REDACTION.default.removeprefix('(?i)')})[\w.-]{{0,64}}"
     inline, flag = re.compile(rf"(?i)(?<![\w.-])({name}=|-{name} +)\S+"), re.compile(f"(?i)-{name}")
     return [
@@ -114,7 +114,7 @@ def redact_arguments(words: list[str]) -> list[str]:
 
 
 def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
-    """`K=V` arguments, split at the first `=`."""
+    """Parses `K=V` arguments, splitting each at its first `=`."""
     parsed = {}
     for pair in pairs:
         name, equals, value = pair.partition("=")
@@ -127,7 +127,7 @@ def parse_pairs(pairs: Iterable[str], flag: str) -> dict[str, str]:
 def read_text(
     path: str | Path, what: str, limit: int = MAX_FILE_BYTES, errors: str = "replace"
 ) -> str:
-    """A text file that a user wrote. `errors` says what becomes of bytes that are not UTF-8."""
+    """Reads a text file that a user wrote. `errors` is passed to `open`."""
     try:
         with open(path, encoding="utf-8-sig", errors=errors) as file:
             text = file.read(limit + 1)
@@ -136,9 +136,8 @@ def read_text(
     if "\0" in text:
         raise BadInput(f"{what} {path} is not UTF-8 text; save it as UTF-8")
     if len(text) > limit:
-        raise BadInput(
-            f"{what} {path} is over the limit of {limit >> 20} MiB; is it the right file?"
-        )
+        mib = limit >> 20
+        raise BadInput(f"{what} {path} is over the limit of {mib} MiB; is it the right file?")
     return text
 
 
@@ -147,7 +146,7 @@ def read_properties(path: str | Path) -> dict[str, str]:
 
     lines = read_text(path, "the properties file", errors="surrogateescape").split("\n")
     try:
-        # To Java, a blank after a backslash ends the line there, which no one means or sees.
+        # Strip each line, since an invisible space after a backslash would end the value there.
         return javaproperties.loads("\n".join(line.strip() for line in lines))
     except ValueError as error:
         raise BadInput(f"{path}: {error}; write a backslash as \\\\") from None

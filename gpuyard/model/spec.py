@@ -1,8 +1,8 @@
-"""What a user asks for. One definition serves the command line, Python, the wire and the store.
+"""Describes the work that a user submits, for the command line, Python, the wire and the store.
 
-An application has named groups, and a group asks for a number of alike containers. Arguments,
-paths and the environment are bytes, because that is what they are to the kernel. The limits in
-the annotations are checked whenever a spec is decoded.
+An application has named groups, and a group asks for a number of identical containers. Arguments,
+paths and the environment are bytes, as they are to the kernel. The limits in the annotations are
+checked whenever a spec is decoded.
 """
 
 from enum import StrEnum
@@ -40,10 +40,10 @@ class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     millicores: Count = 0
     memory_mib: Count = 0
-    resources: tuple[tuple[Name, Positive], ...] = ()  # in shares; see units.WHOLE
-    gpu_memory_mib: Count = 0  # if set, only this much of each of its GPUs
+    resources: tuple[tuple[Name, Positive], ...] = ()  # Amounts are in shares; see units.WHOLE.
+    gpu_memory_mib: Count = 0  # If set, the container takes only this much of each of its GPUs.
     min_gpu_memory_mib: Count = 0
-    gpu_models: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()  # any one of them
+    gpu_models: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()  # Any one of these will do.
     labels: Annotated[tuple[tuple[Text, Text], ...], Meta(max_length=100)] = ()
     features: Annotated[frozenset[Name], Meta(max_length=100)] = frozenset()  # see features.py
 
@@ -55,7 +55,7 @@ class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
 
     @property
     def gpus(self) -> int:
-        """In shares. A request by memory counts as whole cards until it has been given some."""
+        """The GPUs in shares. A request by memory counts as whole cards until it is placed."""
         for resource, amount in self.resources:
             if resource == GPU:
                 return amount
@@ -97,7 +97,7 @@ class Shipped(Struct, frozen=True, omit_defaults=True):
     unpack: bool = False
     executable: bool = False
     importable: bool = False
-    spread: bool = False  # a folder whose contents go straight into the container's own
+    spread: bool = False  # It is a folder whose contents go directly into the container's folder.
 
     def __post_init__(self) -> None:
         if self.name in (b"", b".", b"..") or b"/" in self.name or b"\0" in self.name:
@@ -109,7 +109,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
     role: Literal["driver", "executor"]
     python: bytes
-    required: bool = False  # the user named this interpreter, so the worker's will not do
+    required: bool = False  # The user chose this interpreter, so the worker's may not replace it.
 
 
 class Inherited(Struct, frozen=True, cache_hash=True):
@@ -124,14 +124,14 @@ class Inherited(Struct, frozen=True, cache_hash=True):
 class Program(Struct, frozen=True, omit_defaults=True):
     argv: tuple[bytes, ...]
     env: dict[bytes, bytes] = {}
-    cwd: Annotated[bytes, Meta(max_length=4096)] | None = None  # None: a folder of its own
+    cwd: Annotated[bytes, Meta(max_length=4096)] | None = None  # None: the container's folder.
     files: tuple[Shipped, ...] = ()
     entry: Entry | None = None
-    raw: bool = False  # leave {{placeholders}} alone
-    stdin: bool = False  # its submitter will write to it
+    raw: bool = False  # Placeholders such as {{gpus}} are not filled in.
+    stdin: bool = False  # The submitter will write to the program's stdin.
     terminal: Window | None = None
-    cwd_optional: bool = False  # where it cannot be entered, a folder of its own will do
-    inherited: Inherited | None = None  # None: the worker's own
+    cwd_optional: bool = False  # If `cwd` cannot be entered, the container's folder is used.
+    inherited: Inherited | None = None  # None: the program inherits these from the worker.
 
     def __post_init__(self) -> None:
         if not self.argv and self.entry is None:
@@ -144,48 +144,49 @@ class Program(Struct, frozen=True, omit_defaults=True):
 
 
 class Policy(StrEnum):
-    """What the end of one of a group's containers means."""
+    """What happens when one of a group's containers ends."""
 
-    DECIDE = "decide"  # the application succeeds when all have, and fails when one does
-    EACH = "each"  # the array's next element starts, and the application ends after the last
-    REPLACE = "replace"  # another takes its place
-    GRANT = "grant"  # the application master hears of it; it also chooses each one's program
+    DECIDE = "decide"  # The application succeeds if all succeed, and fails if one fails.
+    EACH = "each"  # The array's next element starts. The application ends after the last one.
+    REPLACE = "replace"  # Another container takes its place.
+    GRANT = "grant"  # The application master is told. It also chooses each container's program.
 
 
 class Serving(Struct, frozen=True, omit_defaults=True):
-    """How a service's replicas are reached, and known to be ready."""
+    """How a service's replicas are reached, and how their readiness is checked."""
 
     checked: bool = False
-    path: Annotated[str, Meta(pattern=r"^/[!-~]{0,199}\Z")] | None = None  # None: only connect
-    port: Annotated[int, Meta(gt=0, lt=65536)] | None = None  # None: a free one each
+    path: Annotated[str, Meta(pattern=r"^/[!-~]{0,199}\Z")] | None = None  # None: only connect.
+    port: Annotated[int, Meta(gt=0, lt=65536)] | None = None  # None: each gets a free port.
     ready_timeout_s: Seconds = 600
     unready_timeout_s: Seconds = 15
-    min_ready_s: Seconds = 3  # before an update relies on a new one
+    min_ready_s: Seconds = 3  # A new replica must be ready for this long before an update goes on.
     one_per_worker: bool = False
     avoid_failing: bool = False
-    edition: Text = ""  # tells an update that changes nothing from a message sent twice
+    edition: Text = ""  # A random id, which tells a new but identical update from a resent message.
 
 
 class GroupSpec(Struct, frozen=True, omit_defaults=True):
     name: Name
     ask: Ask
-    program: Program | None = None  # None: hold the resources for a process outside gpuyard
+    program: Program | None = None  # None: the resources are for a process outside gpuyard.
     policy: Policy = Policy.DECIDE
-    count: Count | None = 1  # None: as many as fit
-    max_millicores: Count | None = None  # over all of its containers
-    grows: bool = False  # a container takes a worker's free cores, in steps of the ask
-    unstated: Amounts = frozenset()  # left to the master's defaults
-    firm: Amounts = frozenset()  # stated by the user, and so a limit as well as a reservation
-    retries: Count | None = 0  # reruns after a failure; None: no limit
-    gang: bool = False  # all start together or none does, each on a worker of its own
-    array: Indices | None = None  # for Policy.EACH, whose count is how many run at once
-    prefer: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()  # workers
+    count: Count | None = 1  # None: as many containers as fit.
+    max_millicores: Count | None = None  # The limit on the cores of all its containers together.
+    grows: bool = False  # A container takes a worker's free cores, in multiples of the ask.
+    unstated: Amounts = frozenset()  # The master fills in its defaults for these amounts.
+    # The user stated these amounts, so they are also enforced as limits.
+    firm: Amounts = frozenset()
+    retries: Count | None = 0  # How often to run again after a failure. None: no limit.
+    gang: bool = False  # All containers start together or none does, each on a different worker.
+    array: Indices | None = None  # With Policy.EACH only. `count` is then how many run at once.
+    prefer: Annotated[tuple[Name, ...], Meta(max_length=1000)] = ()  # These are workers' names.
     avoid: Annotated[frozenset[Name], Meta(max_length=10_000)] = frozenset()
     serving: Serving | None = None
 
     @property
     def pool(self) -> bool:
-        """Whether its size can change, and so its containers' ends decide nothing."""
+        """Whether the group can be resized. If so, a container's end decides nothing."""
         return self.policy in (Policy.REPLACE, Policy.GRANT)
 
     @property
@@ -209,8 +210,9 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
 
     host_id: str
     host: str
-    found: Devices = {}  # what it sees on its own host
-    chosen: frozenset[str] = frozenset()  # resources that its own script or file listed
+    found: Devices = {}  # The devices that the driver sees on its own host.
+    # The resources listed by its own discovery script or file.
+    chosen: frozenset[str] = frozenset()
 
 
 class AppSpec(Struct, frozen=True, omit_defaults=True):
@@ -223,28 +225,30 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     stopping: Stopping = Stopping()
     priority: Priority = 0
     preemptible: bool = False
-    time_limit_s: Seconds | None = None  # for each run of a job, an element or a driver
+    time_limit_s: Seconds | None = None  # It applies to each run of a job, element or driver.
     after: Annotated[tuple[Count, ...], Meta(max_length=10_000)] = ()
-    shipped: tuple[Shipped, ...] = ()  # uploaded by `submit`, for the driver to give its executors
-    keep_containers: bool = False  # an application master's, into its next attempt
-    fallback: GroupSpec | None = None  # a service's replicas before the update that is under way
-    kind: Text = "GPUYARD"  # these two are YARN's, for its clients to filter by
+    shipped: tuple[Shipped, ...] = ()  # Files that `submit` uploaded for the driver's executors.
+    # An application master's containers survive into its next attempt.
+    keep_containers: bool = False
+    fallback: GroupSpec | None = None  # A service's group as it was before the current update.
+    kind: Text = "GPUYARD"  # YARN's clients filter applications by `kind` and `tags`.
     tags: Annotated[tuple[Text, ...], Meta(max_length=100)] = ()
-    shown_conf: dict[str, str] = {}  # redacted by the submitter, since the pattern is theirs
-    attended: bool = False  # its client gives it input, so it ends if that client is gone for long
+    # `conf` for display, redacted with the submitter's own pattern.
+    shown_conf: dict[str, str] = {}
+    # Its client feeds it input, so it ends if the client stays away for long.
+    attended: bool = False
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):
             raise ValueError("two groups have one name")
 
     def files(self) -> list[Shipped]:
-        programs = [
-            group.program for group in (*self.groups, self.fallback) if group and group.program
-        ]
+        groups = (*self.groups, self.fallback)
+        programs = [group.program for group in groups if group and group.program]
         return [*self.shipped, *(file for program in programs for file in program.files)]
 
     def without_secrets(self) -> "AppSpec":
-        """What is kept of an application that has ended."""
+        """Returns the spec without its variables and settings, to keep for an ended application."""
         groups = tuple(
             replace(group, program=group.program and replace(group.program, env={}))
             for group in self.groups

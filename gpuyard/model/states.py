@@ -1,4 +1,4 @@
-"""Life cycles, and what workers and the master tell each other about them."""
+"""The states of applications, containers and workers, and the records that report them."""
 
 import re
 from enum import StrEnum
@@ -50,14 +50,14 @@ NEXT_APP_STATES = {
 
 
 class ContainerState(StrEnum):
-    ALLOCATED = "ALLOCATED"  # granted to an application master, which has yet to start it
+    ALLOCATED = "ALLOCATED"  # It is granted to an application master, which has not started it.
     LAUNCHING = "LAUNCHING"
     RUNNING = "RUNNING"
-    EXITED = "EXITED"  # by itself, with any code
-    FAILED = "FAILED"  # it could not start on that worker
-    KILLED = "KILLED"  # because it was asked to stop
-    LOST = "LOST"  # its worker, keeper or lease went away
-    WITHDRAWN = "WITHDRAWN"  # it is certain never to have started, so it leaves no record
+    EXITED = "EXITED"  # It ended by itself, with any exit code.
+    FAILED = "FAILED"  # It could not start on that worker.
+    KILLED = "KILLED"  # It ended because it was asked to stop.
+    LOST = "LOST"  # Its worker or its keeper disappeared, or its lease ran out.
+    WITHDRAWN = "WITHDRAWN"  # It certainly never started, so no record of it is kept.
 
     @property
     def ended(self) -> bool:
@@ -69,7 +69,7 @@ class Cause(StrEnum):
 
     EXIT = "exit"
     MEMORY = "memory"
-    PREEMPTED = "preempted"  # for a queue's guarantee, or by a drain's deadline
+    PREEMPTED = "preempted"  # It was stopped for a queue's guarantee, or at a drain's deadline.
     LOST = "lost"
     STOPPED = "stopped"
     EXPIRED = "expired"
@@ -80,7 +80,7 @@ class Cause(StrEnum):
 
 class WorkerState(StrEnum):
     ALIVE = "ALIVE"
-    UNKNOWN = "UNKNOWN"  # not connected, and not yet silent for long enough to be dead
+    UNKNOWN = "UNKNOWN"  # It is not connected, but has not been silent long enough to be dead.
     DEAD = "DEAD"
 
 
@@ -111,7 +111,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
 
     @property
     def gpus(self) -> int:
-        """In shares."""
+        """The GPUs held, in shares."""
         return sum(hold.share for hold in self.holds if hold.resource == GPU)
 
     def addresses(self) -> dict[str, list[str]]:
@@ -121,7 +121,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
         return held
 
     def among(self, devices: Devices) -> Devices:
-        """The held devices themselves, in the order of the holds."""
+        """Returns the held devices out of `devices`, in the order of the holds."""
         return {
             name: tuple(d for at in held for d in devices.get(name, ()) if d.address == at)
             for name, held in self.addresses().items()
@@ -132,8 +132,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     state: ContainerState
     exit_code: int | None = None
     reason: str | None = None
-    age_s: Seconds = 0  # how long before this report; an age, since clocks may differ
-    cause: Cause | None = None  # where the state does not tell
+    age_s: Seconds = 0  # How long ago it ended. This is not a time, because clocks may differ.
+    cause: Cause | None = None  # This is set when the state alone does not say why.
 
     def __post_init__(self) -> None:
         if not self.state.ended:
@@ -148,10 +148,10 @@ class Report(Struct, frozen=True, omit_defaults=True):
     started: bool = False
     pid: int | None = None
     outcome: Outcome | None = None
-    lingering: bool = False  # it has an outcome, but some process of it will not die
-    folder: str | None = None  # where it works, if that is a folder of its own
+    lingering: bool = False  # The container has an outcome, but one of its processes will not die.
+    folder: str | None = None  # The working folder, if the container has one of its own.
     port: int | None = None
-    ready: bool | None = None  # of a replica, once that is known
+    ready: bool | None = None  # Whether a replica is ready. None: not known yet.
 
     @property
     def holding(self) -> bool:
@@ -159,38 +159,39 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
 
 class Offer(Struct, frozen=True, omit_defaults=True):
-    """Who a worker is, and what it has."""
+    """A worker's identity, and the resources that it offers to the master."""
 
     name: Name
-    instance: str  # kept in its work folder: the same worker, whatever its name
+    # An id kept in the work folder. It identifies the worker even if its name changes.
+    instance: str
     boot_id: str
     host_id: str
-    host: str  # where other machines reach it
+    host: str  # The address at which other machines reach the worker.
     millicores: Count
     memory_mib: Count
     devices: Devices = {}
     labels: dict[str, str] = {}
-    name_is_default: bool = False  # the master may add a suffix to tell two such workers apart
+    name_is_default: bool = False  # The master may then add a suffix to make the name unique.
     problem: str | None = None
-    refusing: str | None = None  # why it can start nothing for now
+    refusing: str | None = None  # Why the worker cannot start containers at present.
     features: frozenset[str] = frozenset()  # see features.py
-    folder_key: str | None = None  # by which it is known if its work folder has been wiped
-    lock_scope: str | None = None  # workers with the same one see each other's locks on GPUs
+    folder_key: str | None = None  # This identifies the worker if its work folder has been wiped.
+    lock_scope: str | None = None  # Workers with the same scope see each other's locks on GPUs.
     max_containers: Count | None = None
 
 
 class Place(Struct, frozen=True, omit_defaults=True):
-    """Which of its group's containers this is."""
+    """A container's position within its group: its attempt, array index and rank."""
 
     attempt: int = 1
-    index: int | None = None  # in an array
+    index: int | None = None  # The index of an array's element.
     rank: int = 0
-    nodes: int | None = None  # in a gang
-    rendezvous: tuple[str, int] | None = None  # a gang's host and port
+    nodes: int | None = None  # The number of containers in a multi-node job.
+    rendezvous: tuple[str, int] | None = None  # The host and port at which its ranks meet.
 
 
 def parse_id(text: str | int) -> tuple[int, int | None]:
-    """`42`, the same in Spark's or YARN's spelling, or `42.7` for an element of an array."""
+    """Parses `42`, the same id in Spark's or YARN's spelling, or `42.7` for an array's element."""
     pattern = r"(?:(?:driver|app)-[0-9]+-|application_[0-9]+_)?([0-9]{1,14})(?:\.([0-9]{1,15}))?"
     if match := re.fullmatch(pattern, str(text).strip()):
         return int(match[1]), int(match[2]) if match[2] else None

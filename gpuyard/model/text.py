@@ -1,4 +1,4 @@
-"""Text that holds bytes which are not UTF-8, such as a Latin-1 file name.
+"""Handles text that holds bytes which are not UTF-8, such as a Latin-1 file name.
 
 Python represents each such byte by a lone surrogate, which neither MessagePack nor our JSON can
 carry. Paths and variables travel as bytes. These functions are for what must travel as text.
@@ -13,11 +13,11 @@ from msgspec.structs import asdict, replace
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PACKED = "\0"
-"""Starts packed text. No argument, variable or settings file can hold this character."""
+"""The prefix of packed text. No argument, variable or settings file can hold this character."""
 
 
 def escaped(text: str) -> str:
-    r"""Spells such bytes out, as in `caf\xe9`, so that different texts stay different."""
+    r"""Escapes each byte that is not UTF-8, as in `caf\xe9`, so that texts stay distinct."""
 
     def spell(match: re.Match[str]) -> str:
         code = ord(match[0])
@@ -27,7 +27,7 @@ def escaped(text: str) -> str:
 
 
 def replaced(value: Any) -> Any:
-    """A copy of a message, or of any part of one, with U+FFFD in place of each such byte.
+    """Copies a message, or a part of one, with U+FFFD in place of each byte that is not UTF-8.
 
     Unlike escaping, this keeps the length of a text, for which its receiver may have a limit.
     """
@@ -44,7 +44,7 @@ def replaced(value: Any) -> Any:
 
 
 def packed(settings: Mapping[str, str]) -> dict[str, str]:
-    """Settings in a form that can be sent, and from which `unpacked` gets the exact bytes back."""
+    """Encodes settings for sending, so that `unpacked` can restore their exact bytes."""
 
     def pack(text: str) -> str:
         if not _SURROGATE.search(text):

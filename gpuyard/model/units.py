@@ -1,4 +1,4 @@
-"""Sizes, times and amounts: text at the edges, exact integers everywhere else."""
+"""Parses and formats sizes, times and amounts. Inside gpuyard, sizes and amounts are integers."""
 
 import re
 
@@ -8,7 +8,7 @@ CORE = 1000
 """Cores are counted in thousandths."""
 
 WHOLE = 18_018_000
-"""One device, in shares. Divisible by 1 to 16 and by 1000, so 1/9 and 0.05 are both exact."""
+"""The shares in one device. It is divisible by 1 to 16 and by 1000, so 1/9 and 0.05 are exact."""
 
 _QUANTITY = re.compile(r"(?=\.?[0-9])([0-9]{0,18})(?:\.([0-9]{0,18}))?\s*([a-z]*)")
 _FRACTION = re.compile(r"([0-9]{1,9})\s*/\s*([1-9][0-9]{0,8})")
@@ -39,7 +39,7 @@ def _bounded(value: int, text: object) -> int:
 
 
 def parse_size(text: str | int) -> int:
-    """`512`, `1.5g` or `8 GiB` in MiB, rounded down. A bare number is MiB."""
+    """Parses `512`, `1.5g` or `8 GiB` into MiB, rounded down. A bare number is MiB."""
     top, bottom = _scaled(text, _BYTES, "a size such as 512m, 1.5g or 8GiB")
     if 0 < top < bottom * _MIB:
         raise BadInput(f"{text!r} is less than 1 MiB, the smallest size")
@@ -47,7 +47,7 @@ def parse_size(text: str | int) -> int:
 
 
 def parse_duration(text: str | float) -> float:
-    """`500ms`, `2h`, `1h30m`, `1:30:00` or `2-12:00:00` in seconds. A bare number is seconds."""
+    """Parses `500ms`, `2h`, `1h30m`, `1:30:00`, `2-12:00:00` or a bare number into seconds."""
     written = str(text).strip().lower()
     if clock := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-5][0-9]):([0-5][0-9])", written):
         written = "{}d{}h{}m{}s".format(*clock.groups("0"))
@@ -67,7 +67,7 @@ def parse_cores(text: str | float) -> int:
 
 
 def parse_amount(text: str | float) -> int:
-    """`2`, `0.25` or `1/9` devices, in shares. Rounded down, so that n times 1/n always fits."""
+    """Parses `2`, `0.25` or `1/9` devices into shares. It rounds down, so n times 1/n fits."""
     if isinstance(text, float):
         text = f"{text:.12f}"
     if fraction := _FRACTION.fullmatch(str(text).strip()):
@@ -82,7 +82,7 @@ def parse_amount(text: str | float) -> int:
 
 
 def ratio(value: int, unit: int) -> int | float:
-    """`value / unit` for display: an int where it is whole."""
+    """Returns `value / unit` for display, as an int if the result is whole."""
     return value // unit if value % unit == 0 else round(value / unit, 6)
 
 

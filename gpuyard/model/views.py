@@ -1,4 +1,4 @@
-"""Answers to queries. Tables, `--json` and the Python API all show these same rows."""
+"""The rows that answer queries. Tables, `--json` and the Python API all show these same rows."""
 
 from msgspec import Struct
 
@@ -19,17 +19,17 @@ class ContainerView(Struct, frozen=True, kw_only=True):
     exit_code: int | None
     reason: str | None
     attempt: int
-    index: int | None  # in an array
-    rank: int | None  # in a multi-node job
+    index: int | None  # The index of an array's element.
+    rank: int | None  # The rank within a multi-node job.
     pid: int | None
-    folder: str | None  # on its worker, if it works in one of its own
+    folder: str | None  # The working folder on its worker, if the container has one of its own.
     started_at: float | None
     ended_at: float | None
     simulated: bool
-    unmanaged: bool  # a client-mode driver's own devices, which no worker offers
+    unmanaged: bool  # It holds a client-mode driver's own devices, which no worker offers.
     has_logs: bool
-    cause: Cause | None = None  # why it ended, or is being stopped
-    host: str | None = None  # of a grant or a replica
+    cause: Cause | None = None  # Why the container ended, or is being stopped.
+    host: str | None = None  # The worker's address, for a grant or a replica.
     port: int | None = None
 
     @property
@@ -50,7 +50,7 @@ class ContainerView(Struct, frozen=True, kw_only=True):
 
 
 class AppSummary(Struct, frozen=True, kw_only=True):
-    id: int | str  # text for an element of an array: "42.7"
+    id: int | str  # An array's element has a text id, such as "42.7".
     name: str
     user: str
     queue: str
@@ -58,34 +58,34 @@ class AppSummary(Struct, frozen=True, kw_only=True):
     exit_code: int | None
     reason: str | None  # why it waits, or why it ended
     priority: int
-    elements: dict[str, int] | None  # of an array: how many are in each state
-    gpus: int | float  # held now
+    elements: dict[str, int] | None  # For an array, how many elements are in each state.
+    gpus: int | float  # The GPUs that it holds at present.
     simulated: bool
-    workers: list[str]  # the first few that it runs on
-    progress: float | None  # 0 to 1, where that is known
+    workers: list[str]  # The first few workers that it runs on.
+    progress: float | None  # From 0 to 1, or None if the progress is unknown.
     submitted_at: float
     started_at: float | None
     ended_at: float | None
 
     def elapsed_s(self, now: float) -> float:
-        """How long it has run; or, if it has not, waited."""
+        """How long the application has run or, if it has not started, how long it has waited."""
         return (self.ended_at or now) - (self.started_at or self.submitted_at)
 
 
 class AppView(AppSummary, frozen=True, kw_only=True):
     history: list[Transition]
     containers: list[ContainerView]
-    ending: AppState | None  # the state that it will reach once its processes are gone
+    ending: AppState | None  # The state that it will reach once its processes are gone.
     warnings: list[str]
     version: int
-    launched: int  # containers so far
+    launched: int  # How many containers it has launched so far.
     attempt: int = 1
-    tracking_url: str | None = None  # as its application master registered
+    tracking_url: str | None = None  # The URL that its application master registered.
     service: "ServiceView | None" = None
 
     @property
     def over(self) -> str | None:
-        """Why it will start nothing more, once that is so."""
+        """Says why the application will start no more containers, or is None while it still may."""
         if state := self.ending or (self.state.ended and self.state):
             return f"application {self.id} is {state}: {self.reason or 'its driver ended'}"
         return None
@@ -97,7 +97,7 @@ class ReplicaView(Struct, frozen=True, kw_only=True):
     host: str
     port: int | None  # None until it has started
     ready: bool
-    confirmed: bool  # its worker is connected, so that is known to be so now
+    confirmed: bool  # The replica's worker is connected, so `ready` is up to date.
     version: int
     resources: dict[str, list[str]]
 
@@ -110,13 +110,13 @@ class ServiceView(Struct, frozen=True, kw_only=True):
     target: int
     ready: int
     replicas: list[ReplicaView]
-    version: int  # which new replicas get
+    version: int  # The version that new replicas get.
     updating: bool
-    halted: str | None  # why the last update was given up
-    failures: int  # in a row
+    halted: str | None  # Why the last update was given up.
+    failures: int  # How many replicas have failed in a row.
     last_failure: str | None
-    last_failed: str | None  # that container
-    skipped: dict[str, str]  # workers, with the reason
+    last_failed: str | None  # The id of the container that failed last.
+    skipped: dict[str, str]  # The workers that the service avoids, each with the reason.
     reason: str | None = None  # why it waits, or why it ended
 
     @property
@@ -144,7 +144,7 @@ class Outline(Struct, frozen=True):
 
     app: AppView
     asks: dict[str, Ask]  # by group
-    command: str | None  # the class or the name of a driver that runs on the cluster
+    command: str | None  # The main class or the name of a driver that runs on the cluster.
     kind: str
     tags: tuple[str, ...]
 
@@ -154,8 +154,8 @@ class WhyView(Struct, frozen=True, kw_only=True):
     state: AppState
     reason: str | None
     wants: str | None = None
-    obstacles: dict[str, int] = {}  # how many workers each one rules out
-    ahead: list[int] = []  # the first few applications that would be served before it
+    obstacles: dict[str, int] = {}  # How many workers each obstacle rules out.
+    ahead: list[int] = []  # The first few applications that would be served before this one.
     ahead_count: int = 0
     estimated_start: float | None = None
     details: list[str] = []
@@ -163,13 +163,13 @@ class WhyView(Struct, frozen=True, kw_only=True):
 
 class QueueView(Struct, frozen=True, kw_only=True):
     name: str
-    guarantee: int | float  # GPUs
+    guarantee: int | float  # This and the next two are numbers of GPUs.
     ceiling: int | float | None
     user_limit: int | float | None
     max_time_s: float | None
     max_idle_s: float | None
     max_priority: int
-    users: list[str] | None  # None: anyone
+    users: list[str] | None  # None: anyone may submit to the queue.
     gpus: int | float
     gpus_preemptible: int | float
     running: int
@@ -183,12 +183,12 @@ class Amounts(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True):
-    """Of the live workers."""
+    """The resources of the live workers."""
 
     workers: int
     total: Amounts
     free: Amounts
-    largest: Amounts  # the most of each that any one worker has
+    largest: Amounts  # The most of each resource that any one worker has.
 
 
 class NewApplication(Struct, frozen=True):
@@ -219,16 +219,16 @@ class WorkerView(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     containers: int
     problem: str | None
-    refusing: bool = False  # it takes no new work
+    refusing: bool = False  # The worker takes no new work.
     drained: bool = False
     drain_deadline: float | None = None
     heard_at: float = 0
-    features: list[str] = []  # what it can do that release 0.1.0 could not
+    features: list[str] = []  # See features.py.
     max_containers: int | None = None
 
     @property
     def condition(self) -> str:
-        """Its state, in the one word that a table has room for."""
+        """The worker's state for display, which is DRAINING or DRAINED if it is being drained."""
         if self.drained and self.state is WorkerState.ALIVE:
             return "DRAINING" if self.containers else "DRAINED"
         return self.state
@@ -253,7 +253,7 @@ class GpuView(Struct, frozen=True, kw_only=True):
     numa_node: int | None
     nvlinks: dict[str, int]
     processes: tuple[GpuProcess, ...] = ()
-    idle_since: float | None = None  # set if it is held, and has long done nothing
+    idle_since: float | None = None  # This is set if the GPU is held but has long been idle.
 
     @property
     def short_address(self) -> str:
@@ -261,10 +261,8 @@ class GpuView(Struct, frozen=True, kw_only=True):
 
     @property
     def short_model(self) -> str:
-        model = (self.model or "-").removeprefix("NVIDIA ")
-        return (
-            "simulated" if self.simulated else model.removeprefix("GeForce ").removeprefix("Tesla ")
-        )
+        model = (self.model or "-").removeprefix("NVIDIA ").removeprefix("GeForce ")
+        return "simulated" if self.simulated else model.removeprefix("Tesla ")
 
     @property
     def memory_text(self) -> str:
@@ -277,7 +275,7 @@ class GpuView(Struct, frozen=True, kw_only=True):
 class UserView(Struct, frozen=True):
     name: str
     gpus: int | float
-    recent_gpu_hours: float  # decayed, as fair share counts them
+    recent_gpu_hours: float  # Older use counts for less, as it does in fair sharing.
 
 
 class Event(Struct, frozen=True):
@@ -300,7 +298,7 @@ class TokenView(Struct, frozen=True, kw_only=True):
     user: str | None
     created_at: float
     revoked_at: float | None = None
-    local: bool = False  # made by the master for its own GPUYARD_HOME
+    local: bool = False  # The master made this token for its own GPUYARD_HOME.
 
 
 class AuditEntry(Struct, frozen=True):
@@ -312,7 +310,7 @@ class AuditEntry(Struct, frozen=True):
 
 
 def exit_status(app: AppSummary) -> int:
-    """What a command that waited for this application exits with. 0 means FINISHED alone."""
+    """The exit code of a command that waited for this application. Only FINISHED gives 0."""
     if app.state is AppState.FINISHED:
         return 0
     return app.exit_code or (143 if app.state is AppState.KILLED else 125)

@@ -1,4 +1,4 @@
-"""Where a master is, and how this host looks from there."""
+"""Parses and resolves masters' addresses, and finds this host's own address and identity."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class Address(NamedTuple):
         return self._replace(host={EVERYWHERE: LOOPBACK, "::": "::1"}.get(self.host, self.host))
 
     def resolved(self) -> "Address":
-        """With a numeric host. ZeroMQ would hide a failed look-up, and prefer IPv6."""
+        """Resolves the host here, because ZeroMQ would hide a failed look-up and prefer IPv6."""
         try:
             found = socket.getaddrinfo(self.host.encode(), None, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
@@ -36,7 +36,7 @@ class Address(NamedTuple):
 
 
 def parse_url(url: str) -> tuple[Address, ...]:
-    """`gpuyard://host:7077`, `spark://h1:7077,h2:7077` or `host:port`."""
+    """Parses `gpuyard://host:7077`, `spark://h1:7077,h2:7077` or `host:port`."""
     rest = re.sub(r"(?i)^(gpuyard|spark)://", "", url.strip()).removesuffix("/")
     found = []
     for part in rest.split(","):
@@ -57,7 +57,7 @@ def is_loopback(ip: str) -> bool:
 
 
 def route_to(peer: Address) -> str:
-    """This host's address on the way to a resolved peer. Connecting UDP sends no packet."""
+    """Returns the local address that reaches a resolved peer. A UDP connect sends no packet."""
     family = socket.AF_INET6 if ":" in peer.host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect(peer)
@@ -66,12 +66,12 @@ def route_to(peer: Address) -> str:
 
 def boot_id() -> str:
     path = "/proc/sys/kernel/random/boot_id"
-    if not os.path.exists(path):  # not Linux, so no worker runs here to be compared with
+    if not os.path.exists(path):  # This is not Linux, so no worker can run on this host.
         return ""
     with open(path) as file:
         return file.read().strip()
 
 
 def host_id() -> str:
-    """Equal for two processes that share devices. Host names alone repeat too often."""
+    """An id that is equal for processes on the same machine. A host name is not unique enough."""
     return f"{socket.gethostname()}/{boot_id()}"

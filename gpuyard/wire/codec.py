@@ -1,5 +1,6 @@
-"""A packet is one frame, `[version, ref, message]`, then any number of frames of plain bytes.
+"""Encodes and decodes messages.
 
+A packet is one frame, `[version, ref, message]`, followed by any number of frames of plain bytes.
 Unknown fields are ignored, so releases that only add fields can be mixed under one version.
 """
 
@@ -24,7 +25,7 @@ class Message(Struct, tag=True, frozen=True, omit_defaults=True):
 
 class _Envelope(Struct, array_like=True):
     version: int
-    ref: int  # a reply repeats its request's; 0 wants no reply
+    ref: int  # A reply repeats the ref of its request. With 0, no reply is wanted.
     body: Raw
 
 
@@ -39,11 +40,11 @@ class Malformed(BadInput):
 
 
 _ENVELOPE = msgspec.msgpack.Decoder(_Envelope)
-_BAD = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+_DECODE_ERRORS = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
 
 
 def encode(message: Message, ref: int = 0) -> bytes:
-    """In text, a byte that is not UTF-8 becomes U+FFFD. What must be exact is sent as bytes."""
+    """A byte in text that is not UTF-8 becomes U+FFFD, so exact data must be sent as bytes."""
     try:
         try:
             return msgspec.msgpack.encode((VERSION, ref, message))
@@ -61,7 +62,7 @@ class Decoder(Generic[T]):
     def __call__(self, frame: bytes | memoryview) -> tuple[int, T]:
         try:
             envelope = _ENVELOPE.decode(frame)
-        except _BAD as error:
+        except _DECODE_ERRORS as error:
             raise Malformed(f"not a gpuyard message: {error}") from None
         if envelope.version != VERSION:
             raise Malformed(
@@ -71,13 +72,13 @@ class Decoder(Generic[T]):
             )
         try:
             return envelope.ref, self._body.decode(envelope.body)
-        except _BAD as error:
+        except _DECODE_ERRORS as error:
             problem = f"malformed message: {str(error)[:500]}"
             if self._is_unknown(envelope.body):
                 problem = f"{problem}. This gpuyard does not know that message; upgrade it"
             raise Malformed(problem, envelope.ref) from None
 
     def _is_unknown(self, body: Raw) -> bool:
-        with suppress(*_BAD):
+        with suppress(*_DECODE_ERRORS):
             return msgspec.msgpack.decode(body, type=_Tagged).type not in self._tags
         return False

@@ -1,4 +1,4 @@
-"""`GPUYARD_HOME`: saved credentials, and where daemons keep their folders."""
+"""Manages `GPUYARD_HOME`, the folder that holds saved logins and the daemons' own folders."""
 
 import os
 import socket
@@ -22,7 +22,7 @@ FORMAT = 1
 
 
 class Contact(NamedTuple):
-    """All that it takes to talk to a cluster."""
+    """The masters' addresses and a token: everything that is needed to talk to a cluster."""
 
     addresses: tuple[Address, ...]
     token: Token
@@ -39,8 +39,8 @@ class Saved(Struct, omit_defaults=True):
     url: str
     token: str | None = None
     worker_token: str | None = None
-    loopback_on: str | None = None  # the host on which that master also answers on loopback
-    machine: Machine | None = None  # that host, should its name change
+    loopback_on: str | None = None  # On the host of this name, the master also answers on loopback.
+    machine: Machine | None = None  # This identifies the same host if its name changes.
 
     def addresses(self) -> tuple[Address, ...]:
         found = parse_url(self.url)
@@ -60,7 +60,10 @@ def home() -> Path:
 
 
 def private_folder(path: Path) -> Path:
-    """A folder that holds other things keeps its mode: what we put in it is owner-only anyway."""
+    """Creates a folder that only its owner can enter.
+
+    A folder that already holds files keeps its mode, since gpuyard's own files are owner-only.
+    """
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not any(path.iterdir()):
@@ -71,7 +74,7 @@ def private_folder(path: Path) -> Path:
 
 
 def local_disk() -> Path:
-    """The home, or a stand-in on this host's own disk when the home is a network share."""
+    """Returns the home or, if the home is a network share, a folder on this host's own disk."""
     if not network_file_system(home()):
         return private_folder(home())
     path = Path(f"/var/tmp/gpuyard-{os.getuid()}-{zlib.crc32(bytes(home())):08x}")
@@ -83,7 +86,7 @@ def local_disk() -> Path:
 
 
 def master_folder() -> Path:
-    """The one for this host's name, unless this machine's state is under an earlier name."""
+    """Returns the master's state folder, which may be named after an earlier host name."""
     base = local_disk()
     earlier = under_earlier_host_names(base, lambda name, _: name == "master", Machine.is_same)
     folders = [base / f"master@{socket.gethostname()}", *earlier]
@@ -99,7 +102,7 @@ def save(name: str, saved: Saved) -> None:
 
 
 def save_local(saved: Saved) -> None:
-    """The newest master is this home's default. An earlier one stays in reach by `--master`."""
+    """Makes this master the home's default. An earlier one can still be named with `--master`."""
     with suppress(GpuyardError):
         if (before := load(home() / LOCAL)) and before.token != saved.token:
             save(f"local-{parse_url(before.url)[0].port}.json", before)
@@ -121,7 +124,7 @@ def load(path: Path) -> Saved | None:
 def find_contact(
     url: str | None = None, token_file: str | None = None, *, as_worker: bool = False
 ) -> Contact:
-    """Arguments, then the environment, then the saved login, then this home's own master."""
+    """Looks in the arguments, the environment, the saved login and the home's master, in turn."""
     url = url or os.environ.get("GPUYARD_MASTER")
     addresses = parse_url(url) if url else None
     token = None
@@ -145,11 +148,11 @@ def find_contact(
             f"`gpuyard local` or `gpuyard master` (looked in {home()})"
         )
 
-    def likeness(contact: Contact) -> tuple[bool, bool]:
+    def match_score(contact: Contact) -> tuple[bool, bool]:
         if token:
             return contact.token.server_key == token.server_key, False
         pairs = [(a, b) for a in contact.addresses for b in addresses or ()]
         return any(a == b for a, b in pairs), any(a.port == b.port for a, b in pairs)
 
-    best = max(known, key=likeness)
+    best = max(known, key=match_score)
     return Contact(addresses or best.addresses, token or best.token)

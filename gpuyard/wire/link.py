@@ -1,8 +1,8 @@
-"""The dialling end of one encrypted connection.
+"""The client's end of one encrypted connection.
 
-ZeroMQ would reconnect in silence, deliver stale messages afterwards, and never mention a refused
-key. A `Link` is instead good for one connection: its monitor turns the first failure into
-`LinkDown`, and the owner dials a new one and resends what it must.
+Left to itself, ZeroMQ reconnects silently, delivers stale messages afterwards, and never reports a
+refused key. So a `Link` lasts for only one connection. Its monitor socket turns the first failure
+into `LinkDown`, and the link's owner then opens a new link and resends what is needed.
 """
 
 import itertools
@@ -65,7 +65,7 @@ def tune(socket: zmq.Socket[bytes], address: Address) -> None:
     socket.tcp_maxrt = PEER_TIMEOUT_S * 1000
 
 
-# pyzmq's own multipart methods spend longer on their enums than ZeroMQ does on a small message.
+# pyzmq's multipart methods spend more time on enums than ZeroMQ spends on a small message.
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _COPIED_BYTES = 1 << 16
@@ -92,7 +92,7 @@ class Link(Generic[T]):
     def __init__(
         self, address: Address, token: Token, decode: Decoder[T], wary: bool = False
     ) -> None:
-        """`wary`: there is another peer to turn to, so one that is frozen is soon given up."""
+        """Pass `wary` if there is another peer to try. A frozen peer is then given up quickly."""
         try:
             self.peer = address.resolved()
         except Unavailable:
@@ -104,13 +104,12 @@ class Link(Generic[T]):
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket = socket
         tune(socket, self.peer)
-        socket.sndhwm = socket.rcvhwm = 0  # every protocol above bounds what it has in flight
+        socket.sndhwm = socket.rcvhwm = 0  # Each protocol limits what it has in flight.
         socket.reconnect_ivl = 1 << 30
-        socket.handshake_ivl = (
-            0  # a driver answers when it has the GIL; callers keep their own time
-        )
+        # A driver answers only when it gets the GIL, so the callers set their own timeouts.
+        socket.handshake_ivl = 0
         socket.connect_timeout = CONNECT_TIMEOUT_S * 1000
-        if wary:  # answered by ZeroMQ's own thread, so one that is merely busy is kept
+        if wary:  # ZeroMQ's own thread answers heartbeats, so a peer that is only busy is kept.
             socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, CONNECT_TIMEOUT_S * 1000
         socket.curve_serverkey = token.server_key
         socket.curve_publickey = token.holder.public
@@ -123,29 +122,29 @@ class Link(Generic[T]):
         _LINKS.add(self)
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the connection would keep a dead parent's open."""
+        """Closes a forked child's copy of the connection, which would outlive a dead parent."""
         if self._descriptor is not None:
             with suppress(OSError), sockets.socket(fileno=os.dup(self._descriptor)) as copy:
-                if copy.getpeername()[:2] == self.peer:  # so the number has not been reused
+                if copy.getpeername()[:2] == self.peer:  # The descriptor has not been reused.
                     os.close(self._descriptor)
 
     def send(self, message: Message, ref: int = 0, *blobs: bytes) -> None:
-        """Queues a message. Whether it arrived is for the reply, or `LinkDown`, to tell."""
+        """Queues a message. A reply shows that it arrived; a failure raises `LinkDown` later."""
         frame = encode(message, ref)
         if len(frame) > MAX_MESSAGE_BYTES:
             raise BadInput(f"the request takes {len(frame) >> 20} MiB; the limit is 8 MiB")
         if not self._socket.closed:
-            with suppress(zmq.Again):  # the connection is gone, as the monitor is about to say
+            with suppress(zmq.Again):  # The connection is gone, and the monitor will report that.
                 send_frames(self._socket, frame, *blobs)
 
     def receive(self, timeout_s: float | None = 0) -> Packet[T] | None:
-        """The next message, or None if the time ran out or the link has just come up."""
+        """Returns the next message, or None if the time ran out or the link has just come up."""
         timeout_ms = None if timeout_s is None else max(0, round(timeout_s * 1000))
         ready = readable(self._socket) or self._socket in dict(self._poller.poll(timeout_ms))
         down = None
         while not self.up and readable(self._monitor) and not down:
             down = self._event()
-        if ready:  # before any failure, so that a peer's last words are not lost
+        if ready:  # Deliver messages before any failure, so that the peer's last ones are not lost.
             head, *blobs = receive_frames(self._socket)
             return Packet(*self._decode(head.buffer), [blob.buffer for blob in blobs])
         while not down and readable(self._monitor):
@@ -161,7 +160,7 @@ class Link(Generic[T]):
         on_down: Callable[[LinkDown], object],
         on_malformed: Callable[[Malformed], object] = lambda _: None,
     ) -> None:
-        """Has `loop` deliver this link's messages, and close it when it fails.
+        """Makes `loop` deliver this link's messages, and close the link when it fails.
 
         A message that cannot be read, such as one from a later release, does not end the link.
         """
@@ -193,7 +192,7 @@ class Link(Generic[T]):
             self._loop.unwatch(self._socket)
             self._loop.unwatch(self._monitor)
         self._descriptor = None
-        self._socket.disable_monitor()  # or the next event would freeze the whole context
+        self._socket.disable_monitor()  # Otherwise the next event would freeze the whole context.
         self._monitor.close(0)
         self._socket.close(round(linger_s * 1000))
 

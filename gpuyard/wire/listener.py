@@ -1,4 +1,4 @@
-"""The listening end, for a master or a driver: only holders of a known key get a connection."""
+"""The listening socket of a master or a driver. It admits only peers that hold a known key."""
 
 from collections.abc import Callable
 from enum import Enum
@@ -18,8 +18,8 @@ _DOMAIN = b"gpuyard"
 
 
 class Peer(NamedTuple):
-    route: bytes  # chosen by the peer or by ZeroMQ; says where to reply, and proves nothing
-    key: str  # its public key, proven by the handshake
+    route: bytes  # Where to send replies. The peer can choose this, so it proves nothing.
+    key: str  # The peer's public key, which the handshake has proved.
 
 
 class Sent(Enum):
@@ -40,7 +40,7 @@ class Listener:
         handshake_s: int = 0,
     ) -> None:
         self._loop, self._admits, self._on_frames = loop, admits, on_frames
-        self._context = zmq.Context()  # its own, since a context has one ZAP handler
+        self._context = zmq.Context()  # A context has only one ZAP handler, so it is not shared.
         self._zap = self._context.socket(zmq.ROUTER)
         self._zap.sndhwm = self._zap.rcvhwm = 0
         self._zap.bind("inproc://zeromq.zap.01")
@@ -53,7 +53,7 @@ class Listener:
         socket.curve_server = True
         socket.curve_secretkey = keys.secret
         socket.zap_domain = _DOMAIN
-        socket.zap_enforce_domain = 1  # with no handler, refuse everyone rather than no one
+        socket.zap_enforce_domain = 1  # If the ZAP handler is missing, refuse everyone.
         try:
             bound = address.resolved()
             tune(socket, bound)
@@ -68,7 +68,7 @@ class Listener:
         loop.watch(socket, self._drain)
 
     def send(self, route: bytes, message: Message, ref: int = 0, *blobs: bytes) -> Sent:
-        """Never blocks: a slow peer must not slow the rest."""
+        """Queues a message without blocking, so that a slow peer cannot delay the others."""
         try:
             send_frames(self._socket, route, encode(message, ref), *blobs)
         except zmq.Again:
@@ -93,7 +93,7 @@ class Listener:
             self._on_frames(peer, [frame.buffer for frame in frames])
 
     def _authenticate(self) -> None:
-        """Answers ZAP (ZeroMQ RFC 27) from the owner's loop, so the keys need no lock."""
+        """Answers ZAP (ZeroMQ RFC 27) requests in the owner's loop, so the keys need no lock."""
         for _ in range(BATCH):
             try:
                 route, _, version, request, *_, credential = self._zap.recv_multipart(zmq.NOBLOCK)

@@ -1,6 +1,6 @@
 """A small event loop over ZeroMQ sockets, descriptors, timers and signals.
 
-asyncio would cost each daemon its import, and each message about five times the CPU.
+asyncio is not used, because it is slow to import and needs about five times the CPU per message.
 """
 
 import heapq
@@ -40,7 +40,7 @@ class Loop:
         self.watch(self._woken.fileno(), self._run_calls)
 
     def watch(self, source: Source, callback: Callback) -> None:
-        """Calls back while `source` is readable."""
+        """Calls `callback` whenever `source` is readable."""
         self._watched[source] = callback
         self._poller.register(source, zmq.POLLIN)
 
@@ -54,9 +54,9 @@ class Loop:
         return timer
 
     def soon(self, callback: Callback) -> None:
-        """The one method that other threads and signal handlers may call."""
+        """Queues a call. This is the only method that other threads and signal handlers may use."""
         self._calls.append(callback)
-        with suppress(OSError):  # full, so it will wake anyway; or closed
+        with suppress(OSError):  # The socket is closed, or full (so the loop will wake anyway).
             self._waker.send(b"\0")
 
     def on_signal(self, callback: Callback, *signals: signal.Signals) -> None:
@@ -65,14 +65,14 @@ class Loop:
             signal.signal(number, lambda *_: self.soon(callback))
 
     def step(self) -> None:
-        """Waits for something to happen, and handles all that has."""
+        """Waits for an event or a timer, and then handles everything that is ready."""
         timeout_ms = None
         if self._timers:
             wait_s = min(self._timers[0][0] - time.monotonic(), 3600)
             timeout_ms = max(0, math.ceil(wait_s * 1000))
         ready = [(source, self._watched[source]) for source, _ in self._poller.poll(timeout_ms)]
         for source, callback in ready:
-            if self._watched.get(source) is callback:  # not closed, nor its number reused, since
+            if self._watched.get(source) is callback:  # An earlier callback may have closed it.
                 callback()
         now = time.monotonic()
         while self._timers and self._timers[0][0] <= now:

@@ -1,13 +1,14 @@
-"""What tells this machine from others when its host name cannot, and the folders that are its own.
+"""Identifies this machine without relying on its host name, and finds the folders that it owns.
 
-Daemons keep their state in folders called NAME@HOST, so that machines which share a home keep
-apart. DHCP and cloud images change host names, so each such folder also records whose it is.
+Daemons keep their state in folders called NAME@HOST, so that machines which share a home do not
+collide. DHCP and cloud images change host names, so each folder also records its owner's identity.
 """
 
 import functools
 import glob
 import hashlib
 import os
+import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,9 +21,9 @@ from .address import boot_id
 
 MARK = "machine.json"
 
-_NETWORK_FILE_SYSTEMS = (
-    *("nfs", "cifs", "smb", "afs", "ceph", "lustre", "gpfs", "beegfs", "panfs", "wekafs", "9p"),
-    *("fuse.sshfs", "fuse.glusterfs", "fuse.ceph", "fuse.juicefs", "fuse.gcsfuse", "fuse.s3fs"),
+_NETWORK_FILE_SYSTEMS = re.compile(
+    r"nfs|cifs|smb|afs|ceph|lustre|gpfs|beegfs|panfs|wekafs|9p"
+    r"|fuse\.(sshfs|glusterfs|ceph|juicefs|gcsfuse|s3fs)"
 )
 
 
@@ -35,19 +36,23 @@ class Machine(Struct, frozen=True):
     pid_namespace: int = 0
 
     def is_same(self, other: "Machine") -> bool:
-        """A machine stays itself when a network card is added or replaced."""
+        """One shared hardware id is enough, because a network card may be added or replaced."""
         unknown = not (self.hardware and other.hardware)
         alike = unknown or not self.hardware.isdisjoint(other.hardware)
         return self.installation == other.installation and alike
 
     def is_surely_same(self, other: "Machine") -> bool:
-        """Containers from one image have the same id, and the same hardware or none that shows."""
+        """A stricter `is_same`.
+
+        Containers made from one image have the same installation id, and their hardware is either
+        the same or not visible, so `is_same` cannot tell them apart.
+        """
         if self.boot_id == other.boot_id:
             return self.is_same(other) and self.pid_namespace == other.pid_namespace
         return self.is_same(other) and bool(self.hardware and other.hardware)
 
     def could_be_cloned_from(self, other: "Machine") -> bool:
-        """The hardware decides, since a machine without a system disk has a new id at each boot."""
+        """Compares hardware if it can, because a diskless machine gets a new id at each boot."""
         if self.hardware and other.hardware:
             return self.hardware.isdisjoint(other.hardware)
         return self.installation != other.installation
@@ -64,9 +69,8 @@ def this_machine() -> Machine:
     cards = (f"{os.path.dirname(card)}/address" for card in glob.glob("/sys/class/net/*/device"))
     hardware = map(_hash_of, ["/sys/class/dmi/id/product_uuid", *cards])
     namespace = os.stat("/proc/self/ns/pid").st_ino if boot_id() else 0
-    return Machine(
-        _hash_of("/etc/machine-id"), frozenset(filter(None, hardware)), boot_id(), namespace
-    )
+    installation = _hash_of("/etc/machine-id")
+    return Machine(installation, frozenset(filter(None, hardware)), boot_id(), namespace)
 
 
 def network_file_system(path: Path) -> str | None:
@@ -76,7 +80,7 @@ def network_file_system(path: Path) -> str | None:
     real = path.resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if real.is_relative_to(m.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    return nearest.fstype if nearest and nearest.fstype.startswith(_NETWORK_FILE_SYSTEMS) else None
+    return nearest.fstype if nearest and _NETWORK_FILE_SYSTEMS.match(nearest.fstype) else None
 
 
 def owner_of(folder: Path) -> Machine | None:
@@ -87,7 +91,7 @@ def owner_of(folder: Path) -> Machine | None:
 
 def mark_as_own(folder: Path) -> None:
     if owner_of(folder) != this_machine():
-        with suppress(OSError):  # On a full disk, the next start does it.
+        with suppress(OSError):  # If the disk is full, the next start writes the mark.
             (folder / MARK).write_bytes(msgspec.json.encode(this_machine()))
 
 
@@ -97,7 +101,7 @@ def under_earlier_host_names(
     same: Callable[[Machine, Machine], bool],
     inside: str = "",
 ) -> list[Path]:
-    """This machine's folders in `base` from when it had another name.
+    """Returns the folders in `base` that this machine made while it had another host name.
 
     `wanted` is given a folder's NAME and HOST, and the mark is in its subfolder `inside`. Release
     0.1.0 left no marks, so its folders count if they are on a local disk and all from one host.

@@ -1,4 +1,4 @@
-"""Which of a master's features a request uses, so that an older master drops none in silence."""
+"""Finds the features that a request uses, so that an older master cannot silently ignore one."""
 
 import functools
 import logging
@@ -12,11 +12,11 @@ from .messages.refusal import Refusal
 
 class Uses(NamedTuple):
     needed: frozenset[str] = frozenset()
-    helpful: frozenset[str] = frozenset()  # without these it works as in the release before them
+    helpful: frozenset[str] = frozenset()  # Without these, the request works as in older releases.
 
 
 def uses(request: requests.Request) -> Uses | None:
-    """None for a request that every release carries out in full."""
+    """Returns the features that the request uses, or None if every release supports it fully."""
     groups: tuple[GroupSpec, ...] = ()
     programs: list[Program | None] = []
     helpful = set()
@@ -38,8 +38,8 @@ def uses(request: requests.Request) -> Uses | None:
     return Uses(needed, frozenset(helpful)) if needed or helpful else None
 
 
-def objection(used: Uses, offered: frozenset[str]) -> Refusal | None:
-    """The answer to a request that must not be sent to a master with only these features."""
+def check_features(used: Uses, offered: frozenset[str]) -> Refusal | None:
+    """Returns a refusal if the master lacks a needed feature. A missing helpful one only warns."""
     if missing := used.needed - offered:
         return Refusal(
             f"the master is too old for {features.describe(missing)}. "

@@ -1,4 +1,4 @@
-"""A client's conversation with the master, across as many connections as it takes."""
+"""Sends a client's requests to the master, and reconnects whenever the connection is lost."""
 
 import math
 import time
@@ -26,12 +26,12 @@ REPLY_TIMEOUT_S = 10.0
 _HELLO_REF = -1
 
 _decode = Decoder[Reply](Reply)
-_LEADERS: dict[tuple[Address, ...], int] = {}
-"""Which of these masters answered last, for this process's next session to try first."""
+_LAST_LEADER: dict[tuple[Address, ...], int] = {}
+"""For each list of masters, which one answered last. The next session tries that one first."""
 
 
 def explain(down: LinkDown, address: Address) -> GpuyardError:
-    """A failed connection to a master, in words that say what to do."""
+    """Turns a failed connection to a master into an error that tells the user what to do."""
     if down.cause is Cause.TOKEN_REFUSED:
         return Denied(
             f"the master at {address} refused the token: it was revoked, or never issued there. "
@@ -51,24 +51,24 @@ def explain(down: LinkDown, address: Address) -> GpuyardError:
 
 
 class Session:
-    """Requests in flight are sent again on each new connection. For one thread at a time.
+    """Sends requests, and resends the unanswered ones on each new connection. Not thread-safe.
 
-    A master that was never reached is given up on quickly. One that goes away is waited for as
-    long as `patience_s` says, since it may only be restarting.
+    A session gives up quickly on a master that it has never reached. It waits up to `patience_s`
+    for a master that goes away, since that master may only be restarting.
     """
 
     def __init__(self, contact: Contact, known_good: bool = False) -> None:
-        """`known_good`: this master has answered before, on some other session."""
+        """Pass `known_good` if this master has already answered in another session."""
         self.contact, self.known_good = contact, known_good
         self.patience_s = PATIENCE_S
         self.notify: Callable[[str], object] | None = None
-        self.peer: Address | None = None  # as resolved, once it has been reached
+        self.peer: Address | None = None  # The master's resolved address, once it is reached.
         self._link: Link[Reply] | None = None
-        self._dials = self._first = _LEADERS.get(contact.addresses, 0)
+        self._attempts = self._first_attempt = _LAST_LEADER.get(contact.addresses, 0)
         self._refs = 0
-        self._open: dict[int, Request] = {}
-        self._features: frozenset[str] | None = None  # of the master on this connection
-        self._unsent: list[int] = []  # these wait until its features are known
+        self._in_flight: dict[int, Request] = {}
+        self._features: frozenset[str] | None = None  # The connected master's features.
+        self._unsent: list[int] = []  # These requests wait until the master's features are known.
         self._refused: list[tuple[int, Refusal]] = []
         self._heard_at = 0.0
         self._failing_since: float | None = None
@@ -81,42 +81,42 @@ class Session:
                 if (answer := self.take()) and answer[0] == ref:
                     return expect(answer[1], expected)
         finally:
-            self._open.pop(ref, None)
+            self._in_flight.pop(ref, None)
 
     def post(self, request: Request) -> int:
         self._refs += 1
-        if not self._open:
+        if not self._in_flight:
             self._heard_at = time.monotonic()
         if self._link:
-            if self._features != features.OF_MASTER:  # It may have been upgraded since it said so.
+            if self._features != features.OF_MASTER:  # The master may have been upgraded since.
                 self._features = None
             self._send(self._link, request, self._refs)
-        self._open[self._refs] = request
+        self._in_flight[self._refs] = request
         return self._refs
 
     def _send(self, link: Link[Reply], request: Request, ref: int) -> None:
-        """Asks each new connection for its features first, since a standby may be older."""
+        """Asks a new connection's master for its features first, since a standby may be older."""
         used = negotiation.uses(request)
         if self._unsent or (used and self._features is None):
             if not self._unsent:
                 link.send(Hello(), _HELLO_REF)
             self._unsent.append(ref)
-        elif used and (refusal := negotiation.objection(used, self._features or frozenset())):
+        elif used and (refusal := negotiation.check_features(used, self._features or frozenset())):
             self._refused.append((ref, refusal))
         else:
             link.send(request, ref)
 
-    def _greeted(self, link: Link[Reply], reply: Reply) -> None:
-        unsent, self._unsent = [ref for ref in self._unsent if ref in self._open], []
+    def _on_hello_reply(self, link: Link[Reply], reply: Reply) -> None:
+        unsent, self._unsent = [ref for ref in self._unsent if ref in self._in_flight], []
         if isinstance(reply, Refusal):
             self._refused += ((ref, reply) for ref in unsent)
             return
         self._features = expect(reply, ClusterInfo).features
         for ref in unsent:
-            self._send(link, self._open[ref], ref)
+            self._send(link, self._in_flight[ref], ref)
 
     def take(self, timeout_s: float = FOREVER) -> tuple[int, Reply] | None:
-        """The next reply to any open request, or None once the time has run out."""
+        """Returns the next reply to any request in flight, or None once the time has run out."""
         deadline = time.monotonic() + timeout_s
         while True:
             try:
@@ -128,8 +128,8 @@ class Session:
                 return None
 
     def abandon(self) -> None:
-        """Drops the open requests; their replies will be ignored."""
-        self._open.clear()
+        """Drops the requests in flight. Their replies will be ignored."""
+        self._in_flight.clear()
         self._failing_since, self._notified = None, False
 
     def close(self) -> None:
@@ -140,20 +140,19 @@ class Session:
 
     @property
     def _address(self) -> Address:
-        return self.contact.addresses[self._dials % len(self.contact.addresses)]
+        return self.contact.addresses[self._attempts % len(self.contact.addresses)]
 
     def _receive(self, deadline: float) -> tuple[int, Reply] | None:
         if self._link is None:
-            self._link = Link(
-                self._address, self.contact.token, _decode, bool(self.contact.addresses[1:])
-            )
+            has_standby = len(self.contact.addresses) > 1
+            self._link = Link(self._address, self.contact.token, _decode, has_standby)
             self._heard_at = time.monotonic()
-            for ref, request in self._open.items():
+            for ref, request in self._in_flight.items():
                 self._send(self._link, request, ref)
         if self._refused:
             refused = self._refused.pop(0)
-            return refused if self._open.pop(refused[0], None) else None
-        held_s = max((getattr(r, "wait_s", 0) for r in self._open.values()), default=0)
+            return refused if self._in_flight.pop(refused[0], None) else None
+        held_s = max((getattr(r, "wait_s", 0) for r in self._in_flight.values()), default=0)
         was_up = self._link.up
         silent_at = self._heard_at + (held_s + REPLY_TIMEOUT_S if was_up else CONNECT_TIMEOUT_S)
         packet = self._link.receive(min(deadline, silent_at) - time.monotonic())
@@ -169,10 +168,10 @@ class Session:
                 raise LinkDown(Cause.SILENT)
             return None
         self._heard_at, self._failing_since = time.monotonic(), None
-        _LEADERS[self.contact.addresses] = self._dials
+        _LAST_LEADER[self.contact.addresses] = self._attempts
         if packet.ref == _HELLO_REF:
-            self._greeted(self._link, packet.message)
-        return (packet.ref, packet.message) if self._open.pop(packet.ref, None) else None
+            self._on_hello_reply(self._link, packet.message)
+        return (packet.ref, packet.message) if self._in_flight.pop(packet.ref, None) else None
 
     def _reached(self) -> None:
         if self._notified and self.notify:
@@ -182,12 +181,12 @@ class Session:
     def _recover(self, down: LinkDown, deadline: float) -> None:
         error = explain(down, self._address)
         self.close()
-        self._dials += 1
+        self._attempts += 1
         now = time.monotonic()
         if self._failing_since is None:
             self._failing_since = now
         failing_s = now - self._failing_since
-        all_tried = self._dials - self._first >= len(self.contact.addresses)
+        all_tried = self._attempts - self._first_attempt >= len(self.contact.addresses)
         patience_s = self.patience_s if self.known_good else FIRST_CONTACT_S
         self._standby |= down.cause is Cause.STANDBY
         if self._standby or self.contact.addresses[1:]:
@@ -198,9 +197,8 @@ class Session:
         if self.known_good and failing_s > 1 and self.notify and not self._notified:
             self._notified = True
             self.notify("the master is out of reach; waiting for it (running work is not affected)")
-        time.sleep(
-            max(0, min(0.02 + failing_s / 4, 1 / len(self.contact.addresses) ** 2, deadline - now))
-        )
+        backoff_s = min(0.02 + failing_s / 4, 1 / len(self.contact.addresses) ** 2)
+        time.sleep(max(0, min(backoff_s, deadline - now)))
 
 
 def expect(reply: Reply, expected: type[R]) -> R:

@@ -1,6 +1,6 @@
-"""A token is the server's public key and the holder's secret key, as one line of text.
+"""Encodes and parses tokens: a server's public key and a holder's secret key, in one line.
 
-It carries no role or name: the server looks those up by the holder's public key.
+A token carries no role or name. The server looks those up by the holder's public key.
 """
 
 import binascii
@@ -19,7 +19,7 @@ class KeyPair:
     def __init__(self, secret: bytes | None = None) -> None:
         self.secret = secret or os.urandom(32)
         self.public_text = zmq.curve_public(z85.encode(self.secret)).decode()
-        """As ZAP gives it in `User-Id`."""
+        """The public key in the form in which ZAP reports it as `User-Id`."""
         self.public: bytes = z85.decode(self.public_text)
 
 
@@ -38,7 +38,7 @@ class Token:
 
     @classmethod
     def parse(cls, text: str, source: str) -> "Token":
-        text = "".join(text.split())  # a pasted token may have been wrapped
+        text = "".join(text.split())  # A pasted token may have been wrapped over several lines.
         if not text.startswith(PREFIX):
             found = "is empty" if not text else f"does not start with {PREFIX}"
             raise Denied(f"the token in {source} {found}; `gpuyard token create` makes one")

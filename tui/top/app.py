@@ -1,4 +1,4 @@
-"""The frame around the pages: the keys, the way in and out, and the feed that moves them."""
+"""The `gpuyard top` application: it handles keys, switches pages and follows the master."""
 
 import threading
 import time
@@ -35,11 +35,11 @@ STALE_S = 4.0
 
 
 class AppTable(Table[AppSummary]):
-    """Why an application waits takes the master some work, so it is asked for those in sight."""
+    """The Apps table. Waiting reasons are costly for the master, so only visible rows get one."""
 
     def tick(self) -> None:
         super().tick()
-        shown = (self.bands[band][0] for band in self.in_sight())
+        shown = (self.rows[row][0] for row in self.visible_rows())
         live, shared = [int(app.id) for app in shown if not app.state.ended], self.shared
 
         def got(reasons: dict[int, str | None] | GpuyardError) -> None:
@@ -94,7 +94,7 @@ class Top(App[None]):
         self._tabs = [make(self.shared) for make in TABS.values()]
         self._stack = [self._tabs[0]]
         self._totals = Totals()
-        self._heard_at, self._trouble = time.monotonic(), ""
+        self._heard_at, self._master_error = time.monotonic(), ""
         self._input = Input(id="filter", placeholder="user:ana !idle", compact=True)
         self._pages = Container(*self._tabs)
         self._bars = [
@@ -117,13 +117,13 @@ class Top(App[None]):
         threading.Thread(target=self._follow, daemon=True).start()
 
     def _follow(self) -> None:
-        """More changes are asked for once these are drawn, so a slow terminal queues nothing."""
+        """Fetches changes only after the last ones are drawn, so a slow terminal has no backlog."""
         cache, drawn = self.shared.cache, threading.Semaphore(0)
         while self.is_running:
             try:
                 pages = read_changes(self.shared.client, cache.cursor, WAIT_S * cache.loaded)
             except GpuyardError as error:
-                self._trouble = str(error)
+                self._master_error = str(error)
                 time.sleep(0.5)
                 continue
             if self.call_later(self._apply, pages) and self.call_later(drawn.release):
@@ -132,7 +132,7 @@ class Top(App[None]):
     def _apply(self, pages: list[replies.Changes]) -> None:
         for changes in pages:
             self.shared.cache.apply(changes)
-        self._heard_at, self._trouble = time.monotonic(), ""
+        self._heard_at, self._master_error = time.monotonic(), ""
         self._totals = self.shared.cache.totals()
         self.page.reload()
         self.on_page_changed()
@@ -147,9 +147,9 @@ class Top(App[None]):
 
     def _draw_totals(self, width: int) -> tuple[Text, Text]:
         palette, silent_s = self.shared.palette, time.monotonic() - self._heard_at
-        if silent_s < STALE_S and not self._trouble:
+        if silent_s < STALE_S and not self._master_error:
             return bars.totals_line(palette, self._totals, width)
-        why = self._trouble or "the master does not answer"
+        why = self._master_error or "the master does not answer"
         text = Text(printable(f" STALE for {format_duration(silent_s)}: {why}").ljust(width))
         text.stylize(palette.solid("bad"))
         return text, Text()
@@ -169,8 +169,8 @@ class Top(App[None]):
 
     def _draw_keys(self, width: int) -> tuple[Text, Text]:
         left, right, palette = Text(), Text(), self.shared.palette
-        in_force = (each.binding for each in self.screen.active_bindings.values())
-        for binding in sorted(in_force, key=lambda binding: binding not in self.BINDINGS):
+        active = (each.binding for each in self.screen.active_bindings.values())
+        for binding in sorted(active, key=lambda binding: binding not in self.BINDINGS):
             if binding.show:
                 key = self.get_key_display(binding)
                 hint = palette.text((key, "busy"), f" {binding.description}  ")
@@ -181,20 +181,17 @@ class Top(App[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if len(self.screen_stack) > 1:
             return action in ("focus_next", "focus_previous", "quit")
-        page, target = self.page, self.page.target()
+        page, target, may_change = self.page, self.page.target(), not self._read_only
         inside = isinstance(page, AppPage | Logs)
-        return bool(
-            {
-                "enter": not inside and (target.apps or target.gpu or target.query),
-                "leave": self._stack[1:] or page.filter or self._input.has_focus,
-                "filter": page.filterable,
-                "logs": target.apps and not isinstance(page, Logs),
-                "kill": not self._read_only
-                and len(target.apps) == 1
-                and self._live(target.apps[0]),
-                "drain": not self._read_only and target.worker,
-            }.get(action, True)
-        )
+        enabled = {
+            "enter": not inside and (target.apps or target.gpu or target.query),
+            "leave": self._stack[1:] or page.filter or self._input.has_focus,
+            "filter": page.filterable,
+            "logs": target.apps and not isinstance(page, Logs),
+            "kill": may_change and len(target.apps) == 1 and self._live(target.apps[0]),
+            "drain": may_change and target.worker,
+        }
+        return bool(enabled.get(action, True))
 
     def _live(self, app_id: int) -> AppSummary | None:
         app = self.shared.cache.apps.get(app_id)
@@ -266,26 +263,21 @@ class Top(App[None]):
 
     def action_kill(self) -> None:
         if app := self._live(self.page.target().apps[0]):
-            held = (
-                f"It holds {plural(app.gpus, 'GPU')}." if app.gpus else f"It is {label(app.state)}."
-            )
-            question = Confirm("Kill", f"application {app.id}, {app.name} ({app.user})", held)
-            client = self.shared.client
+            now = f"holds {plural(app.gpus, 'GPU')}" if app.gpus else f"is {label(app.state)}"
+            what = f"application {app.id}, {app.name} ({app.user})"
+            question, client = Confirm("Kill", what, f"It {now}."), self.shared.client
             self._ask(question, lambda: client.call(requests.Kill(int(app.id)), replies.AppStatus))
 
     def action_drain(self) -> None:
-        client, worker = (
-            self.shared.client,
-            self.shared.cache.workers[self.page.target().worker or ""],
-        )
+        client = self.shared.client
+        worker = self.shared.cache.workers[self.page.target().worker or ""]
         if worker.drained:
             question = Confirm("Resume", f"worker {worker.name}", "It takes new work again.")
             self._ask(question, lambda: client.resume(worker.name))
         else:
             left = f"It gets no new work. Running on: {plural(worker.containers, 'container')}."
-            self._ask(
-                Confirm("Drain", f"worker {worker.name}", left), lambda: client.drain(worker.name)
-            )
+            question = Confirm("Drain", f"worker {worker.name}", left)
+            self._ask(question, lambda: client.drain(worker.name))
 
     def _ask(self, question: Confirm, act: Callable[[], object]) -> None:
         def run() -> None:

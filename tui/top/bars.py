@@ -1,4 +1,4 @@
-"""The lines around the page. Each is drawn from scratch, so that none has a state to go stale."""
+"""The status bars above and below the page. Each is drawn from scratch, so none can go stale."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,7 @@ from .palette import Cell, Palette
 
 
 class Bar(Widget):
-    """Its left end gives way to its right. A part with an action runs it when clicked."""
+    """One bar. Its left text is cut to fit beside its right text. Clicking a hint sends its key."""
 
     def __init__(self, draw: Callable[[int], tuple[Text, Text]], id: str) -> None:
         super().__init__(id=id)
@@ -24,10 +24,10 @@ class Bar(Widget):
     def render_line(self, y: int) -> Strip:
         width, console = self.size.width, self.app.console
         left, right = self._draw(width)
-        room = max(1, width - right.cell_len - 1)
+        available = max(1, width - right.cell_len - 1)
         if self.size.height > 1:
-            left = [*left.wrap(console, room), Text(), Text()][y]
-        left.truncate(room, overflow="ellipsis", pad=True)
+            left = [*left.wrap(console, available), Text(), Text()][y]
+        left.truncate(available, overflow="ellipsis", pad=True)
         line = Text(" ") + left + right
         return Strip(line.render(console)).apply_style(self.rich_style).adjust_cell_length(width)
 

@@ -1,4 +1,4 @@
-"""The pages about one thing: an application, or a GPU."""
+"""The detail pages, each of which shows one application or one GPU."""
 
 import shlex
 import time
@@ -22,7 +22,7 @@ from .page import Page, Shared, Target
 from .palette import Cell, bar, sparkline, state
 from .views import card_target
 
-LABEL = 12
+LABEL_WIDTH = 12
 HISTORY_S = 3600
 MAX_CONTAINERS = 100
 MAX_WORKERS_CHARTED = 8
@@ -51,10 +51,9 @@ class DetailPage(Page):
     def fact(self, name: str, *cells: Cell | None) -> Iterator[Text]:
         palette = self.shared.palette
         text = palette.text(*filter(None, cells))
-        for number, part in enumerate(
-            text.wrap(self.app.console, self.width - LABEL - 1) if text else ()
-        ):
-            yield palette.text((f" {'' if number else name:<{LABEL}}", "faint")) + part
+        parts = text.wrap(self.app.console, self.width - LABEL_WIDTH - 1) if text else ()
+        for number, part in enumerate(parts):
+            yield palette.text((f" {'' if number else name:<{LABEL_WIDTH}}", "faint")) + part
 
     def section(self, headings: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Iterator[Text]:
         palette = self.shared.palette
@@ -78,11 +77,9 @@ class DetailPage(Page):
 
         def get() -> dict[str, relayed.History]:
             found = {}
-            for worker, addresses in list(wanted.items())[:MAX_WORKERS_CHARTED]:
+            for worker, gpus in list(wanted.items())[:MAX_WORKERS_CHARTED]:
                 with suppress(GpuyardError):
-                    request = relayed.ReadHistory(
-                        worker, tuple(addresses[:64]), self.span_s(), points
-                    )
+                    request = relayed.ReadHistory(worker, tuple(gpus[:64]), self.span_s(), points)
                     found[worker] = client.call(request, relayed.History)
             return found
 
@@ -103,10 +100,9 @@ class DetailPage(Page):
             load = sparkline([each[0] for each in series], 100)
             memory = sparkline([each[1] for each in series], gpu.memory_mib or 1 << 17)
             now = "" if gpu.utilization is None else f"{gpu.utilization:>3}% "
-            label = f"{gpu.worker[-14:]} {gpu.short_address}"
-            rows.append(
-                [label, (now + load, use), (f"{gpu.memory_text} {memory}" * bool(now), "faint")]
-            )
+            name = f"{gpu.worker[-14:]} {gpu.short_address}"
+            memory = f"{gpu.memory_text} {memory}" if now else ""
+            rows.append([name, (now + load, use), (memory, "faint")])
         span_s = max((history.span_s for history in self._history.values()), default=0)
         over = f", LAST {format_duration(span_s)}" * bool(span_s)
         if any(row[1][0] for row in rows):
@@ -120,9 +116,8 @@ class _Fetched(NamedTuple):
 
 
 def _clock(at: float) -> str:
-    return time.strftime(
-        "%H:%M:%S" if time.time() - at < 72000 else "%b %d %H:%M", time.localtime(at)
-    )
+    form = "%H:%M:%S" if time.time() - at < 72000 else "%b %d %H:%M"
+    return time.strftime(form, time.localtime(at))
 
 
 class AppPage(DetailPage):
@@ -146,12 +141,10 @@ class AppPage(DetailPage):
             app = client.call(requests.GetApp(self._app_id, brief=True), replies.AppStatus).app
             why = client.why(self._app_id) if app.reason and not app.state.ended else None
             details = before.details if before else None
-            with suppress(GpuyardError):  # it is somebody else's
-                details = (
-                    details
-                    if before
-                    else client.call(requests.GetDetails(self._app_id), replies.Details).details
-                )
+            if not before:
+                with suppress(GpuyardError):  # Another user's details are refused.
+                    request = requests.GetDetails(self._app_id)
+                    details = client.call(request, replies.Details).details
             return _Fetched(app, why, details)
 
         def got(result: _Fetched | GpuyardError) -> None:
@@ -190,18 +183,15 @@ class AppPage(DetailPage):
         yield from self.fact("Warning", ("; ".join(app.warnings), "warn"))
         if app.progress is not None:
             counts = ", ".join(f"{n:,} {label(name)}" for name, n in (app.elements or {}).items())
-            yield from self.fact(
-                "Progress", (bar(app.progress, 20), "busy"), f" {app.progress:.0%}  {counts}"
-            )
+            progress = bar(app.progress, 20), "busy"
+            yield from self.fact("Progress", progress, f" {app.progress:.0%}  {counts}")
         yield from self.fact("Tracking", app.tracking_url)
         if service := cache.services.get(self._app_id):
             ready = f"{service.ready} of {plural(service.target, 'replica')} ready"
             yield from self.fact("Service", ready, *(f"  {each}" for each in service.endpoints))
         yield from self.fact("Command", shlex.join(details.command) if details else None)
-        steps = [
-            (state(s.state), (f" {_clock(s.at)}  ", "faint"))
-            for s in app.history[:1] + app.history[3:][-8:]
-        ]
+        history = app.history[:1] + app.history[3:][-8:]
+        steps = [(state(s.state), (f" {_clock(s.at)}  ", "faint")) for s in history]
         yield from self.fact("History", *(cell for step in steps for cell in step))
         yield from self.charts(self._cards())
         shown = sorted(app.containers, key=lambda c: c.state.ended)[:MAX_CONTAINERS]
@@ -246,21 +236,16 @@ class GpuPage(DetailPage):
         for app in self.shared.cache.owners(gpu):
             yield from self.fact("Held by", f"{app.id}  {app.name} ({app.user})")
         yield from self.fact("Unallocated", f"{gpu.free:.0%}" if 0 < gpu.free < 1 else None)
-        yield from self.fact(
-            "Temperature", None if gpu.temperature_c is None else f"{gpu.temperature_c} °C"
-        )
+        celsius = gpu.temperature_c
+        yield from self.fact("Temperature", None if celsius is None else f"{celsius} °C")
         yield from self.fact("Power", None if gpu.power_w is None else f"{gpu.power_w} W")
         yield from self.fact("NUMA node", None if gpu.numa_node is None else str(gpu.numa_node))
-        yield from self.fact(
-            "NVLink to", ", ".join(f"{peer} ({n}x)" for peer, n in gpu.nvlinks.items())
-        )
+        links = ", ".join(f"{peer} ({count}x)" for peer, count in gpu.nvlinks.items())
+        yield from self.fact("NVLink to", links)
         yield from self.charts([card])
-        rows: list[list[Cell]] = [
-            [
-                *(str(p.pid), p.user or "", p.name or ""),
-                "" if p.memory_mib is None else format_size(p.memory_mib),
-                p.container or ("not gpuyard's", "odd"),
-            ]
-            for p in gpu.processes
-        ]
+        rows: list[list[Cell]] = []
+        for p in gpu.processes:
+            memory = "" if p.memory_mib is None else format_size(p.memory_mib)
+            container = p.container or ("not gpuyard's", "odd")
+            rows.append([str(p.pid), p.user or "", p.name or "", memory, container])
         yield from self.section(["PID", "ACCOUNT", "PROCESS", "MEMORY", "CONTAINER"], rows)

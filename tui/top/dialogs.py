@@ -1,4 +1,4 @@
-"""What opens over a page."""
+"""The dialogs that open over a page: a confirmation, and the help screen."""
 
 from collections.abc import Iterable, Mapping
 
@@ -25,7 +25,7 @@ The map
 
 
 class Confirm(ModalScreen[bool]):
-    """Enter alone agrees to nothing."""
+    """Asks a yes-or-no question. Cancel has the focus, so pressing Enter confirms nothing."""
 
     AUTO_FOCUS = "#no"
     BINDINGS = [  # noqa: RUF012
@@ -54,12 +54,11 @@ class Help(ModalScreen[None]):
     BINDINGS = [Binding("escape,q,question_mark", "dismiss")]  # noqa: RUF012
 
     def __init__(self, keys: Mapping[str, Iterable[str]]) -> None:
-        """`keys`: by what they do."""
+        """`keys` maps the description of each action to the keys that trigger it."""
         super().__init__()
         rows = [f"  {' '.join(names):<24} {does}" for does, names in keys.items()]
-        self._text = Text(
-            "\n".join(["Keys (scroll down for filters and the map)", *rows, "", FILTERS])
-        )
+        title = "Keys (scroll down for filters and the map)"
+        self._text = Text("\n".join([title, *rows, "", FILTERS]))
         self._text.highlight_regex(r"(?m)^\S.*", "bold")
 
     def compose(self) -> ComposeResult:

@@ -1,4 +1,4 @@
-"""The first screen: what is free, who has the rest, and whether they are using it."""
+"""The Map page, which shows each GPU as a tile: whether it is free, who holds it, and its load."""
 
 from collections.abc import Hashable
 
@@ -15,9 +15,9 @@ from .palette import Cell, bar, state
 from .views import card_facts, card_target
 
 NARROWEST, WIDEST = 8, 26
-ROOMY = 15  # from here a cell has the application's name
+WIDE = 15  # A tile of at least this width also shows the application's name.
 
-Tile = Card | WorkerView  # a worker with no GPU stands for itself
+Tile = Card | WorkerView  # A worker that has no GPU gets one tile of its own.
 
 
 class GpuMap(Grid[Tile]):
@@ -28,8 +28,8 @@ class GpuMap(Grid[Tile]):
         self._label = self._cell = self._shown = self._total = 0
         self._facts: dict[str, tuple[list[Card], list[str]]] = {}
 
-    def key_of(self, thing: Tile) -> Hashable:
-        return (thing.gpu.worker, thing.gpu.address) if isinstance(thing, Card) else thing.name
+    def key_of(self, item: Tile) -> Hashable:
+        return (item.gpu.worker, item.gpu.address) if isinstance(item, Card) else item.name
 
     def if_empty(self) -> str:
         return "No workers. Start one with: gpuyard worker"
@@ -41,11 +41,12 @@ class GpuMap(Grid[Tile]):
         cache, matches = self.shared.cache, matcher(self.filter)
         longest = max(map(len, cache.workers), default=0)
         self._label = 2 + min(max(8, longest), 12 if self.width < 120 else 24)
-        room = self.width - self._label
-        across = max(1, min(8, room // NARROWEST, max(map(len, cache.cards.values()), default=1)))
-        self._cell = max(2, min(WIDEST, room // across))
-        self._label += min(room - across * self._cell, max(0, 18 - self._label))
-        bands: list[list[Tile]] = []
+        available = self.width - self._label
+        most_gpus = max(map(len, cache.cards.values()), default=1)
+        across = max(1, min(8, available // NARROWEST, most_gpus))
+        self._cell = max(2, min(WIDEST, available // across))
+        self._label += min(available - across * self._cell, max(0, 18 - self._label))
+        rows: list[list[Tile]] = []
         self._shown = self._total = 0
         for worker in cache.workers_by_name():
             tiles: list[Tile] = [*(cards := cache.cards[worker.name])]
@@ -54,9 +55,9 @@ class GpuMap(Grid[Tile]):
                 tiles = [card for card, facts in pairs if matches(facts)]
             self._shown, self._total = self._shown + len(tiles), self._total + len(cards)
             tiles = tiles if cards or self.filter else [worker]
-            bands += (tiles[at : at + across] for at in range(0, len(tiles), across))
-        self.band_lines = 3 if 3 * len(bands) < self.size.height else 2
-        self.show(bands)
+            rows += (tiles[at : at + across] for at in range(0, len(tiles), across))
+        self.row_height = 3 if 3 * len(rows) < self.size.height else 2
+        self.show(rows)
 
     def _facts_of(self, worker: str) -> list[str]:
         cache, known = self.shared.cache, self._facts.get(worker)
@@ -75,27 +76,27 @@ class GpuMap(Grid[Tile]):
     def _worker(self, tile: Tile) -> WorkerView:
         return self.shared.cache.workers[tile.gpu.worker] if isinstance(tile, Card) else tile
 
-    def draw(self, band: int, line: int) -> Text:
-        palette, tiles = self.shared.palette, self.bands[band]
+    def draw(self, row: int, line: int) -> Text:
+        palette, tiles = self.shared.palette, self.rows[row]
         if line > 1:
             return Text()
         worker = self._worker(tiles[0])
         label: Cell = ""
-        if band == 0 or self._worker(self.bands[band - 1][0]) is not worker:
+        if row == 0 or self._worker(self.rows[row - 1][0]) is not worker:
             models = {card.gpu.short_model for card in self.shared.cache.cards[worker.name]}
             model = "mixed" if len(models) > 1 else "".join(models)
-            well = worker.condition == "ALIVE"
-            label = (worker.name, (model, "faint") if well else state(worker.condition))[line]
-        row = palette.text(" ", label)
-        row.truncate(self._label - 1, overflow="ellipsis", pad=True)
-        row.stylize(Style(bold=line == 0))
+            alive = worker.condition == "ALIVE"
+            label = (worker.name, (model, "faint") if alive else state(worker.condition))[line]
+        text = palette.text(" ", label)
+        text.truncate(self._label - 1, overflow="ellipsis", pad=True)
+        text.stylize(Style(bold=line == 0))
         for tile in tiles:
-            chosen = band == self.band and tile is self.selected
-            row.append(palette.text(("▐" if chosen else " ", "plain")))
-            row.append(self._tile(tile, line, chosen))
-        return row
+            selected = row == self.row and tile is self.selected
+            text.append(palette.text(("▐" if selected else " ", "plain")))
+            text.append(self._tile(tile, line, selected))
+        return text
 
-    def _tile(self, tile: Tile, line: int, chosen: bool) -> Text:
+    def _tile(self, tile: Tile, line: int, selected: bool) -> Text:
         palette, width = self.shared.palette, self._cell - 1
         if not isinstance(tile, Card):
             return palette.text(("" if line else "no GPUs", "faint"))
@@ -104,8 +105,8 @@ class GpuMap(Grid[Tile]):
         if tile.use in (Use.IDLE, Use.FOREIGN, Use.UNHEALTHY):
             text.stylize(palette.solid(tile.use))
         else:
-            text.stylize_before(palette.tint(tile.use, 0.32 if chosen else 0.14))
-        text.stylize(Style(bold=True) if chosen else Style())
+            text.stylize_before(palette.tint(tile.use, 0.32 if selected else 0.14))
+        text.stylize(Style(bold=True) if selected else Style())
         return text
 
     def _owner(self, card: Card) -> list[Cell]:
@@ -113,38 +114,34 @@ class GpuMap(Grid[Tile]):
         number: Cell = (f"{gpu.address} " if len(gpu.address) <= 3 else "", "faint")
         if owners:
             more = f"+{len(owners) - 1}" if owners[1:] else "!" * (card.use is Use.UNHEALTHY)
-            name = f" {owners[0].name}" if self._cell >= ROOMY else ""
+            name = f" {owners[0].name}" if self._cell >= WIDE else ""
             return [number, owners[0].user + more, (name, "faint")]
         if card.use is Use.UNHEALTHY:
             return [number, "SICK"]
         if card.use is Use.FOREIGN:
             return [number, next((p.user or "?" for p in gpu.processes), "?")]
-        return [
-            number,
-            {Use.FREE: ("free", "good"), Use.OFFLINE: ("off", "faint")}.get(card.use, ""),
-        ]
+        unheld: dict[Use, Cell] = {Use.FREE: ("free", "good"), Use.OFFLINE: ("off", "faint")}
+        return [number, unheld.get(card.use, "")]
 
     def _load(self, card: Card, width: int) -> list[Cell]:
-        gpu, roomy = card.gpu, self._cell >= ROOMY
+        gpu, wide = card.gpu, self._cell >= WIDE
         used = "" if gpu.memory_used_mib is None else f"{gpu.memory_used_mib / 1024:.0f}G"
-        memory = gpu.memory_text if roomy else used
+        memory = gpu.memory_text if wide else used
         if card.use is Use.UNHEALTHY:
             return [gpu.reason or ""]
         if card.use is Use.FOREIGN:
-            return ["FOREIGN" + f" {used}" * roomy]
+            return ["FOREIGN" + f" {used}" * wide]
         if card.use is Use.IDLE:
             return ["IDLE" + (f" {memory}" if len(memory) + 5 <= width else "")]
         if not gpu.apps:
-            return [(gpu.memory_text if roomy and card.use is Use.FREE else "", "faint")]
+            return [(gpu.memory_text if wide and card.use is Use.FREE else "", "faint")]
         if gpu.utilization is None:
             return [(f"{1 - gpu.free:.2g}x" if gpu.free else "held", "faint")]
-        tone, load = "busy" if gpu.utilization >= 10 else "warn", f"{gpu.utilization}%"
+        style, load = "busy" if gpu.utilization >= 10 else "warn", f"{gpu.utilization}%"
         if (spare := width - 6 - max(6, len(memory))) >= 3:
-            return [
-                (f"{bar(gpu.utilization / 100, spare)} {load:>4} ", tone),
-                (f"{memory:>6}", "faint"),
-            ]
-        return [(load, tone), (memory.rjust(width - len(load)), "faint")]
+            gauge = bar(gpu.utilization / 100, spare)
+            return [(f"{gauge} {load:>4} ", style), (f"{memory:>6}", "faint")]
+        return [(load, style), (memory.rjust(width - len(load)), "faint")]
 
     def target(self) -> Target:
         if isinstance(tile := self.selected, Card):
@@ -157,11 +154,7 @@ class GpuMap(Grid[Tile]):
             return palette.text(((tile and tile.problem) or "", "warn"))
         gpu, owners = tile.gpu, self.shared.cache.owners(tile.gpu)
         problem = gpu.reason or self._worker(tile).problem
-        return palette.text(
-            f"{gpu.worker} GPU {gpu.short_address} ",
-            state(tile.use),
-            *(f" · {app.id} {app.name} ({app.user})" for app in owners),
-            (f" · {problem}", tile.use)
-            if problem
-            else (f" · {gpu.short_model} {gpu.memory_text}", "faint"),
-        )
+        model = f"{gpu.short_model} {gpu.memory_text}"
+        note = (f" · {problem}", tile.use) if problem else (f" · {model}", "faint")
+        held = (f" · {app.id} {app.name} ({app.user})" for app in owners)
+        return palette.text(f"{gpu.worker} GPU {gpu.short_address} ", state(tile.use), *held, note)

@@ -1,4 +1,4 @@
-"""An application's output. It follows the end until somebody scrolls up."""
+"""The page that shows an application's output. It follows the end until the user scrolls up."""
 
 import threading
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ MAX_ENDED_READ = 16
 
 
 class _Row(NamedTuple):
-    number: int  # its line's, counted from the first that was ever read
+    number: int  # The number of this row's line, counted from the first line that was read.
     label: str
     text: str
     stream: str
@@ -37,14 +37,14 @@ class Logs(Page):
         super().__init__(shared)
         self._app_id, self.title = app_id, f"logs of {app_id}"
         self._log, self._lock = LogLines(), threading.Lock()
-        self._news = self._left = self._several = False
+        self._has_new_output = self._page_removed = self._show_labels = False
         self._ending = ""
         self._rows: list[_Row] = []
-        self._taken: tuple[list[Line], int, int] = [], 0, 0
+        self._snapshot: tuple[list[Line], int, int] = [], 0, 0
         self._laid_out: object = None
         self._finished = 0
         self._wrap = self._following = True
-        self._match: int | None = None  # a line's number
+        self._match: int | None = None  # The line number of the current search match.
         self._searched = ""
 
     def on_mount(self) -> None:
@@ -52,48 +52,44 @@ class Logs(Page):
         self.set_interval(REDRAW_S, self._redraw)
 
     def _redraw(self) -> None:
-        if self._news and self._following:
+        if self._has_new_output and self._following:
             self.reload()
 
     def on_unmount(self) -> None:
-        self._left = True
+        self._page_removed = True
 
     def _read(self) -> None:
         try:
             app = self.shared.client.app(self._app_id)
-            self._several = app.view.launched > 1
+            self._show_labels = app.view.launched > 1
             for event in app.events(True, tail=LogLines.TAIL_BYTES, last=MAX_ENDED_READ):
-                if self._left:
+                if self._page_removed:
                     return
                 with self._lock:
                     self._log.add(event)
-                self._several |= isinstance(event, AppView) and event.launched > 1
-                self._news = True
+                self._show_labels |= isinstance(event, AppView) and event.launched > 1
+                self._has_new_output = True
             self._ending = f"application {app.id} is {app.view.state}"
         except GpuyardError as error:
             self._ending = str(error)
-        self._news = True
+        self._has_new_output = True
 
     def target(self) -> Target:
         return Target(str(self._app_id), (self._app_id,))
 
     def reload(self) -> None:
-        if self._following:  # what is paused holds still, however fast the job prints
-            self._news = False
+        if self._following:  # A paused page keeps its snapshot, however fast the job prints.
+            self._has_new_output = False
             with self._lock:
-                self._taken = (
-                    self._log.lines(),
-                    self._log.dropped,
-                    self._log.finished,
-                )
-        lines, first, finished = self._taken
+                self._snapshot = self._log.lines(), self._log.dropped, self._log.finished
+        lines, first, finished = self._snapshot
         top = self._rows[min(self.scroll_offset.y, len(self._rows) - 1)] if self._rows else None
-        if self._laid_out != (layout := (self.width, self._wrap, self._several)):
+        if self._laid_out != (layout := (self.width, self._wrap, self._show_labels)):
             self._laid_out, self._rows, self._finished = layout, [], 0
         kept = [row for row in self._rows if first <= row.number < self._finished]
         start = max(first, self._finished)
         fresh = enumerate(lines[start - first :], start)
-        self._rows = kept + [row for number, line in fresh for row in self._cut(number, line)]
+        self._rows = kept + [row for at, line in fresh for row in self._split_into_rows(at, line)]
         self._finished = finished
         widest = 0 if self._wrap else max((len(r.label + r.text) for r in self._rows), default=0)
         self.virtual_size = Size(max(self.width, widest + 1), len(self._rows))
@@ -101,20 +97,23 @@ class Logs(Page):
             self._searched, self._match = self.filter, None
             self.action_find(-1)
         elif self._following:
-            self._go(len(self._rows))
+            self._scroll_to_row(len(self._rows))
         elif top and not kept:
-            self._go(next((at for at, row in enumerate(self._rows) if row.number >= top.number), 0))
+            self._scroll_to_row(self._first_row_of(top.number))
         self.refresh()
         self.post_message(self.Changed())
 
-    def _cut(self, number: int, line: Line) -> list[_Row]:
-        label = f" {line.container} " if self._several else " "
-        room = self.width - len(label)
-        fits = not self._wrap or cell_len(line.text) <= room
-        parts = [line.text] if fits else chop_cells(line.text, room)
+    def _split_into_rows(self, number: int, line: Line) -> list[_Row]:
+        label = f" {line.container} " if self._show_labels else " "
+        available = self.width - len(label)
+        fits = not self._wrap or cell_len(line.text) <= available
+        parts = [line.text] if fits else chop_cells(line.text, available)
         return [_Row(number, label, part, line.stream) for part in parts]
 
-    def _go(self, y: int) -> None:
+    def _first_row_of(self, line: int) -> int:
+        return next((at for at, row in enumerate(self._rows) if row.number >= line), 0)
+
+    def _scroll_to_row(self, y: int) -> None:
         self.scroll_to(y=max(0, y), animate=False, immediate=True, force=True)
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
@@ -137,15 +136,14 @@ class Logs(Page):
 
     def _matches(self) -> list[int]:
         wanted = self.filter.lower()
-        lines = enumerate(self._taken[0] if wanted else (), self._taken[1])
+        lines = enumerate(self._snapshot[0] if wanted else (), self._snapshot[1])
         return [number for number, line in lines if wanted in line.text.lower()]
 
     def action_find(self, step: int) -> None:
         if matches := self._matches():
             at = matches.index(self._match) if self._match in matches else min(0, -step)
             self._match = matches[(at + step) % len(matches)]
-            y = next((at for at, row in enumerate(self._rows) if row.number >= self._match), 0)
-            self._go(y - self.size.height // 2)
+            self._scroll_to_row(self._first_row_of(self._match) - self.size.height // 2)
             self._following = False
         self.refresh()
         self.post_message(self.Changed())

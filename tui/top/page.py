@@ -1,4 +1,4 @@
-"""What every page of `top` has in common."""
+"""The base class of the pages in `gpuyard top`, and the state that the pages share."""
 
 import threading
 from collections.abc import Callable
@@ -29,17 +29,17 @@ class Shared:
 
 
 class Target(NamedTuple):
-    """What the selection stands for, and so what the keys act on."""
+    """The object that is selected, on which keys such as kill and drain act."""
 
-    name: str = ""  # to copy
+    name: str = ""  # The text that the copy key copies.
     apps: tuple[int, ...] = ()
     worker: str | None = None
     gpu: str | None = None
-    query: tuple[str, str] | None = None  # a view, and the filter that shows its contents
+    query: tuple[str, str] | None = None  # The tab and the filter that list this object's contents.
 
 
 class Page(ScrollView, can_focus=True):
-    """Only the lines in sight are drawn, so a key costs the same in a cluster of any size."""
+    """A scrolling page. Only visible lines are drawn, so a large cluster does not slow it down."""
 
     BINDINGS = [  # noqa: RUF012
         Binding("up,k", "move(-1)", "Move", show=False),
@@ -51,10 +51,10 @@ class Page(ScrollView, can_focus=True):
     ]
 
     class Changed(Message):
-        """Its status line, or what is selected, is different."""
+        """The page's status line or its selection has changed."""
 
     class Entered(Message):
-        pass
+        """The user has double-clicked an item."""
 
     title = ""
     filterable = True
@@ -66,14 +66,14 @@ class Page(ScrollView, can_focus=True):
         self._strips: LRUCache[object, Strip] = LRUCache(300)
 
     def reload(self) -> None:
-        """The cluster, the filter, the size or the theme has changed."""
+        """Called when the cluster, the filter, the page's size or the theme has changed."""
         raise NotImplementedError
 
     def tick(self) -> None:
-        """Called each second while it is in sight."""
+        """Called once a second while the page is visible."""
 
     def line(self, y: int) -> Text:
-        """`y` counts from the top of what is in sight."""
+        """Returns one line of the page. `y` counts from the top of the visible part."""
         raise NotImplementedError
 
     def target(self) -> Target:
@@ -87,10 +87,10 @@ class Page(ScrollView, can_focus=True):
 
     @property
     def width(self) -> int:
-        return max(20, self.size.width - 1)  # the scroll bar's column is always left free
+        return max(20, self.size.width - 1)  # The last column is kept for the scroll bar.
 
     def render_line(self, y: int) -> Strip:
-        """Most lines are as they were, and working out their styles is most of a frame."""
+        """Caches rendered lines, because most do not change and styling them is slow."""
         text, left, style = self.line(y), self.scroll_offset.x, self.rich_style
         key = text.plain, text.style, tuple(text.spans), style, left, self.size.width
         if (strip := self._strips.get(key)) is None:
@@ -110,7 +110,10 @@ class Page(ScrollView, can_focus=True):
     def fetch(
         self, what: str, get: Callable[[], T], got: Callable[[T | GpuyardError], None]
     ) -> None:
-        """Runs `get` in a thread, unless the last one of this kind is still under way."""
+        """Runs `get` in a thread, and passes its result or its error to `got`.
+
+        This does nothing while an earlier fetch with the same `what` is still running.
+        """
 
         def deliver(result: T | GpuyardError) -> None:
             self._fetching.discard(what)

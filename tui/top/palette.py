@@ -1,4 +1,4 @@
-"""Colour means load or state, and never alone: each has a word or a number beside it."""
+"""The colours and themes. A colour shows load or state, always beside a word or a number."""
 
 from rich.style import Style
 from rich.text import Text
@@ -9,7 +9,7 @@ from gpuyard.driver.host.notices import printable
 from gpuyard.driver.monitoring.cluster_cache import Use
 from gpuyard.model.states import label
 
-_TONES = {  # on dark, and on light
+_STYLES = {  # Each style's colour on a dark background, and on a light one.
     "plain": ("#dfe3e8", "#1c2127"),
     "faint": ("#8d97a3", "#5f6975"),
     "good": ("#5fd08a", "#15703a"),
@@ -18,34 +18,34 @@ _TONES = {  # on dark, and on light
     "odd": ("#d79bf5", "#8a35b5"),
     "bad": ("#ff8585", "#bd2424"),
 }
-_MEANINGS = {
+_STATES = {
     "good": [Use.FREE, "RUNNING", "ALIVE"],
     "warn": [Use.IDLE, "ACCEPTED", "ALLOCATED", "LAUNCHING", "UNKNOWN", "DRAINING", "DRAINED"],
     "odd": [Use.FOREIGN, "KILLED"],
     "bad": [Use.UNHEALTHY, "FAILED", "LOST", "DEAD"],
     "faint": [Use.OFFLINE, "FINISHED", "EXITED"],
 }
-_TONE_OF = {meaning: tone for tone, meanings in _MEANINGS.items() for meaning in meanings}
+_STYLE_OF = {name: style for style, states in _STATES.items() for name in states}
 
 THEMES = [
     Theme(
         name,
-        _TONES["busy"][light],
-        accent=_TONES["busy"][light],
-        error=_TONES["bad"][light],
-        foreground=_TONES["plain"][light],
-        background=paper,
-        surface=paper,
+        _STYLES["busy"][light],
+        accent=_STYLES["busy"][light],
+        error=_STYLES["bad"][light],
+        foreground=_STYLES["plain"][light],
+        background=background,
+        surface=background,
         panel=panel,
         dark=not light,
     )
-    for light, (name, paper, panel) in enumerate(
+    for light, (name, background, panel) in enumerate(
         [("dark", "#14171b", "#232930"), ("light", "#fbfbfc", "#e6e9ee")]
     )
 ]
 
 Cell = str | tuple[str, str]
-"""Text, or text and its tone. A state or a use stands for its tone."""
+"""Text, or text and the name of its style. A state or a GPU's `Use` can serve as that name."""
 
 _BARS = " ▏▎▍▌▋▊▉█"
 _SPARKS = "▁▂▃▄▅▆▇█"
@@ -53,29 +53,29 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 
 class Palette:
     def __init__(self, dark: bool) -> None:
-        self._colours = {tone: Color.parse(pair[not dark]) for tone, pair in _TONES.items()}
-        self._paper = Color.parse(THEMES[not dark].background or "")
+        self._colours = {style: Color.parse(pair[not dark]) for style, pair in _STYLES.items()}
+        self._background = Color.parse(THEMES[not dark].background or "")
         self.cursor = self.tint("busy", 0.25) + Style(bold=True)
 
-    def _colour(self, tone: str) -> Color:
-        return self._colours.get(_TONE_OF.get(tone, tone), self._colours["plain"])
+    def _colour(self, style: str) -> Color:
+        return self._colours.get(_STYLE_OF.get(style, style), self._colours["plain"])
 
-    def __getitem__(self, tone: str) -> Style:
-        return Style(color=self._colour(tone).rich_color)
+    def __getitem__(self, style: str) -> Style:
+        return Style(color=self._colour(style).rich_color)
 
-    def tint(self, tone: str, strength: float) -> Style:
-        return Style(bgcolor=self._paper.blend(self._colour(tone), strength).rich_color)
+    def tint(self, style: str, strength: float) -> Style:
+        return Style(bgcolor=self._background.blend(self._colour(style), strength).rich_color)
 
-    def solid(self, tone: str) -> Style:
-        colour = self._colour(tone).rich_color
-        return Style(color=self._paper.rich_color, bgcolor=colour, bold=True)
+    def solid(self, style: str) -> Style:
+        colour = self._colour(style).rich_color
+        return Style(color=self._background.rich_color, bgcolor=colour, bold=True)
 
     def text(self, *cells: Cell) -> Text:
-        """The one way by which users' words reach the screen."""
+        """Joins cells into styled text. Users' text must pass through here to be made printable."""
         text = Text()
         for cell in cells:
-            words, tone = (cell, "plain") if isinstance(cell, str) else cell
-            text.append(printable(words), self[tone])
+            words, style = (cell, "plain") if isinstance(cell, str) else cell
+            text.append(printable(words), self[style])
         return text
 
 

@@ -1,4 +1,4 @@
-"""A grid with one thing to a row, in columns that sort."""
+"""A grid that shows one item in each row, with columns that can be sorted."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -18,22 +18,26 @@ from .palette import Cell
 
 T = TypeVar("T")
 GAP = 2
-LEAST_PROSE = 24
+MIN_LAST_WIDTH = 24
 
 
 @dataclass(frozen=True)
 class Column(Generic[T]):
     name: str
     cell: Callable[[ClusterCache, T], Cell]
-    order: Callable[[T], Any] | None = None  # None: by its text
+    order: Callable[[T], Any] | None = None  # The sort key. None: sort by the cell's text.
     right: bool = False
-    most: int = 24
-    spare: int = 0  # where there is no room for all, the highest is left out first
+    max_width: int = 24
+    # If the columns do not fit, the one with the highest number is left out first. 0: never.
+    drop_order: int = 0
 
 
 @dataclass(frozen=True)
 class View(Generic[T]):
-    """The last column takes what room is left, and the status line has it whole."""
+    """Defines one table.
+
+    The last column takes the remaining width. If its text is cut, the status line shows all of it.
+    """
 
     title: str
     rows: Callable[[ClusterCache], Sequence[T]]
@@ -42,10 +46,10 @@ class View(Generic[T]):
     target: Callable[[T], Target]
     if_empty: str
     columns: Sequence[Column[T]]
-    stays_at_top: bool = False  # so that new rows come into sight
+    stays_at_top: bool = False  # Keep the top row selected, so that new rows are seen.
 
 
-def _words(cell: Cell) -> str:
+def _text_of(cell: Cell) -> str:
     return cell if isinstance(cell, str) else cell[0]
 
 
@@ -65,8 +69,8 @@ class Table(Grid[T]):
         self._widths: dict[Column[T], int] = {}
         self._facts: dict[Hashable, tuple[T, str]] = {}
 
-    def key_of(self, thing: T) -> Hashable:
-        return self.view.key(thing)
+    def key_of(self, item: T) -> Hashable:
+        return self.view.key(item)
 
     def if_empty(self) -> str:
         return self.view.if_empty
@@ -81,13 +85,13 @@ class Table(Grid[T]):
         if len(self._facts) > 2 * self._total:
             self._facts.clear()
         if by:
-            order = by.order or (lambda row: _words(by.cell(cache, row)).lower())
+            order = by.order or (lambda row: _text_of(by.cell(cache, row)).lower())
             rows = sorted(rows, key=order, reverse=self._reversed != by.right)
         elif self._reversed:
             rows = rows[::-1]
-        if self.view.stays_at_top and self.band == 0:
+        if self.view.stays_at_top and self.row == 0:
             self.start_over()
-        self.show(_Singly(rows))
+        self.show(_SingleItemRows(rows))
 
     def _facts_of(self, row: T) -> str:
         known = self._facts.get(key := self.view.key(row))
@@ -99,24 +103,24 @@ class Table(Grid[T]):
         self.refresh()
 
     def render_lines(self, crop: Any) -> Any:
-        """Columns widen for what comes into sight, and never narrow, so that they hold still."""
-        for band in self.in_sight():
+        """Columns widen to fit the visible rows but never narrow, so the table does not jump."""
+        for at in self.visible_rows():
             for column, width in self._needed.items():
-                words = _words(column.cell(self.shared.cache, self.bands[band][0]))
-                self._needed[column] = max(width, min(column.most, cell_len(words)))
+                words = _text_of(column.cell(self.shared.cache, self.rows[at][0]))
+                self._needed[column] = max(width, min(column.max_width, cell_len(words)))
         *fixed, last = self.view.columns
         widths = {column: self._needed[column] + (column is self._sorted_by) for column in fixed}
 
         def left() -> int:
             return self.width - 1 - sum(widths.values()) - GAP * len(widths)
 
-        for column in sorted(fixed, key=lambda column: -column.spare):
-            if column.spare and left() < min(LEAST_PROSE, self._needed[last]):
+        for column in sorted(fixed, key=lambda column: -column.drop_order):
+            if column.drop_order and left() < min(MIN_LAST_WIDTH, self._needed[last]):
                 del widths[column]
         self._widths = widths | {last: max(1, left())}
         return super().render_lines(crop)
 
-    def _row(self, mark: str, cells: list[Cell]) -> Text:
+    def _join(self, mark: str, cells: list[Cell]) -> Text:
         row = self.shared.palette.text((mark, "busy"))
         for (column, width), cell in zip(self._widths.items(), cells, strict=True):
             text = self.shared.palette.text(cell)
@@ -131,16 +135,16 @@ class Table(Grid[T]):
                 return column.name, "faint"
             return column.name + "↑↓"[self._reversed != column.right]
 
-        row = self._row(" ", list(map(name, self._widths)))
+        row = self._join(" ", list(map(name, self._widths)))
         row.stylize(Style(bold=True))
         return row
 
-    def draw(self, band: int, line: int) -> Text:
-        cells = [column.cell(self.shared.cache, self.bands[band][0]) for column in self._widths]
-        row = self._row("▌" if band == self.band else " ", cells)
-        if band == self.band:
-            row.stylize(self.shared.palette.cursor)
-        return row
+    def draw(self, row: int, line: int) -> Text:
+        cells = [column.cell(self.shared.cache, self.rows[row][0]) for column in self._widths]
+        text = self._join("▌" if row == self.row else " ", cells)
+        if row == self.row:
+            text.stylize(self.shared.palette.cursor)
+        return text
 
     def target(self) -> Target:
         return Target() if self.selected is None else self.view.target(self.selected)
@@ -148,17 +152,17 @@ class Table(Grid[T]):
     def status(self) -> Text:
         last = self.view.columns[-1]
         cell = "" if self.selected is None else last.cell(self.shared.cache, self.selected)
-        cut = cell_len(_words(cell)) > self._widths.get(last, 0)
+        cut = cell_len(_text_of(cell)) > self._widths.get(last, 0)
         return self.shared.palette.text(cell if cut else "")
 
     def count(self) -> str:
-        return f"{len(self.bands):,} of {self._total:,}" if self.filter else f"{self._total:,}"
+        return f"{len(self.rows):,} of {self._total:,}" if self.filter else f"{self._total:,}"
 
     def _sort(self, column: Column[T] | None, reverse: bool) -> None:
         self._sorted_by, self._reversed = column, reverse
         self.reload()
         self._scroll(0)
-        if self.band >= self.size.height - 1:  # what was chosen is now far down
+        if self.row >= self.size.height - 1:  # The selected row has moved off the screen.
             self.select(0, 0)
 
     def action_sort(self) -> None:
@@ -176,8 +180,8 @@ class Table(Grid[T]):
                 return
 
 
-class _Singly(Sequence[Sequence[T]]):
-    """Rows as bands of one, without making ten thousand lists."""
+class _SingleItemRows(Sequence[Sequence[T]]):
+    """Presents items as grid rows of one item each, without making a list for every row."""
 
     def __init__(self, rows: Sequence[T]) -> None:
         self._rows = rows

@@ -1,4 +1,4 @@
-"""The tables: their rows, their columns, and what a filter finds in them."""
+"""Defines each table of `gpuyard top`: its rows, its columns, and the fields that filters match."""
 
 import time
 from typing import Any
@@ -19,12 +19,14 @@ def _number(value: float | None, unit: str = "") -> Cell:
     return ("-", "faint") if value is None else f"{value:.4g}{unit}"
 
 
-def _counted(name: str, field: str, tone: str = "plain", spare: int = 0) -> Column[Any]:
+def _counted(name: str, field: str, style: str = "plain", drop_order: int = 0) -> Column[Any]:
     def cell(_: ClusterCache, row: object) -> Cell:
         value = getattr(row, field)
-        return (f"{round(value, 2):g}", tone) if value else ("-", "faint")
+        return (f"{round(value, 2):g}", style) if value else ("-", "faint")
 
-    return Column(name, cell, lambda row: getattr(row, field) or 0, right=True, spare=spare)
+    return Column(
+        name, cell, lambda row: getattr(row, field) or 0, right=True, drop_order=drop_order
+    )
 
 
 def _app_note(cache: ClusterCache, app: AppSummary) -> Cell:
@@ -44,9 +46,11 @@ APPS = View[AppSummary](
     "No applications. Try: gpuyard run --gpus 1 -- nvidia-smi",
     [
         Column("ID", lambda _, app: str(app.id), lambda app: app.id, right=True),
-        Column("NAME", lambda _, app: app.name, lambda app: app.name.lower(), most=20),
-        Column("USER", lambda _, app: app.user, lambda app: app.user, most=12),
-        Column("QUEUE", lambda _, app: app.queue, lambda app: app.queue, most=12, spare=2),
+        Column("NAME", lambda _, app: app.name, lambda app: app.name.lower(), max_width=20),
+        Column("USER", lambda _, app: app.user, lambda app: app.user, max_width=12),
+        Column(
+            "QUEUE", lambda _, app: app.queue, lambda app: app.queue, max_width=12, drop_order=2
+        ),
         Column("STATE", lambda _, app: state(app.state), lambda app: app.state),
         _counted("GPUS", "gpus"),
         Column(
@@ -54,22 +58,21 @@ APPS = View[AppSummary](
             lambda cache, app: format_duration(app.elapsed_s(cache.now())),
             lambda app: app.elapsed_s(time.time()),
             right=True,
-            spare=1,
+            drop_order=1,
         ),
-        Column("REASON", _app_note, most=28),
+        Column("REASON", _app_note, max_width=28),
     ],
 )
 
 
 def _free_gpus(worker: WorkerView) -> int:
-    return (
-        0 if worker.refusing or worker.state != "ALIVE" else len(worker.resources_free.get(GPU, ()))
-    )
+    usable = worker.state == "ALIVE" and not worker.refusing
+    return len(worker.resources_free.get(GPU, ())) if usable else 0
 
 
 def _worker_note(cache: ClusterCache, worker: WorkerView) -> Cell:
-    odd = [use for _, use in cache.cards[worker.name] if use in (Use.UNHEALTHY, Use.FOREIGN)]
-    parts = [worker.problem, *(f"{odd.count(use)} {use}" for use in dict.fromkeys(odd))]
+    faulty = [use for _, use in cache.cards[worker.name] if use in (Use.UNHEALTHY, Use.FOREIGN)]
+    parts = [worker.problem, *(f"{faulty.count(use)} {use}" for use in dict.fromkeys(faulty))]
     if worker.drain_deadline and worker.containers:
         parts.append(f"stops its work in {format_duration(worker.drain_deadline - cache.now())}")
     labels = " ".join(f"{name}={value}" for name, value in worker.labels.items())
@@ -93,10 +96,10 @@ WORKERS = View[WorkerView](
     [
         Column("WORKER", lambda _, w: w.name, lambda w: natural(w.name)),
         Column("STATE", lambda _, w: state(w.condition)),
-        Column("HOST", lambda _, w: w.host, spare=3),
+        Column("HOST", lambda _, w: w.host, drop_order=3),
         Column(
             "GPUS FREE",
-            lambda m, w: f"{m.free_gpus(w)}/{len(w.resources.get(GPU, ()))}",
+            lambda cache, w: f"{cache.free_gpus(w)}/{len(w.resources.get(GPU, ()))}",
             _free_gpus,
             right=True,
         ),
@@ -108,9 +111,9 @@ WORKERS = View[WorkerView](
             lambda _, w: f"{w.memory_free_mib >> 10}/{w.memory_mib >> 10}G",
             lambda w: w.memory_free_mib,
             right=True,
-            spare=1,
+            drop_order=1,
         ),
-        _counted("CONTAINERS", "containers", spare=2),
+        _counted("CONTAINERS", "containers", drop_order=2),
         Column("NOTE", _worker_note),
     ],
 )
@@ -141,13 +144,13 @@ def _card_note(cache: ClusterCache, card: Card) -> Cell:
     return (note, card.use) if card.gpu.reason else note
 
 
-def _measured(name: str, field: str, unit: str, spare: int = 0) -> Column[Card]:
+def _measured(name: str, field: str, unit: str, drop_order: int = 0) -> Column[Card]:
     return Column(
         name,
         lambda _, card: _number(getattr(card.gpu, field), unit),
         lambda card: getattr(card.gpu, field) or 0,
         right=True,
-        spare=spare,
+        drop_order=drop_order,
     )
 
 
@@ -159,19 +162,23 @@ GPUS = View[Card](
     card_target,
     "No GPUs. The Workers view shows what each worker found.",
     [
-        Column("WORKER", lambda _, c: c.gpu.worker, lambda c: c.gpu.worker, most=16),
+        Column("WORKER", lambda _, c: c.gpu.worker, lambda c: c.gpu.worker, max_width=16),
         Column("GPU", lambda _, c: c.gpu.short_address, lambda c: c.gpu.address.zfill(4)),
         Column(
-            "MODEL", lambda _, c: c.gpu.short_model, lambda c: c.gpu.model or "", most=18, spare=2
+            "MODEL",
+            lambda _, c: c.gpu.short_model,
+            lambda c: c.gpu.model or "",
+            max_width=18,
+            drop_order=2,
         ),
         Column("STATE", lambda _, c: state(c.use), lambda c: c.use),
         _measured("UTIL", "utilization", "%"),
         Column(
             "MEMORY", lambda _, c: c.gpu.memory_text, lambda c: c.gpu.memory_used_mib or 0, True
         ),
-        _measured("TEMP", "temperature_c", "°", spare=1),
-        _measured("POWER", "power_w", "W", spare=3),
-        Column("HELD BY", _card_note, lambda c: c.gpu.apps, most=14),
+        _measured("TEMP", "temperature_c", "°", drop_order=1),
+        _measured("POWER", "power_w", "W", drop_order=3),
+        Column("HELD BY", _card_note, lambda c: c.gpu.apps, max_width=14),
     ],
 )
 
@@ -227,7 +234,7 @@ SERVICES = View[ServiceView](
     [
         Column("SERVICE", lambda _, service: service.name),
         Column("ID", lambda _, service: str(service.id), lambda service: service.id, right=True),
-        Column("USER", lambda _, service: service.user, most=12),
+        Column("USER", lambda _, service: service.user, max_width=12),
         Column(
             "READY",
             lambda _, s: (f"{s.ready}/{s.target}", "good" if s.ready >= s.target else "warn"),

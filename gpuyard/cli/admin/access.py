@@ -1,7 +1,8 @@
-"""Tokens, logging in, and the audit log."""
+"""The commands that manage access: `token`, `login` and `audit`."""
 
 import getpass
 import sys
+from typing import Any
 
 import click
 
@@ -13,7 +14,7 @@ from ...wire import home
 from ...wire.address import parse_url
 from ...wire.tokens import Token
 from .. import options
-from ..options import print_json
+from ..options import print_json, switch, typed
 
 SHARED_ACCOUNT = (
     "warning: a worker that is not root runs every job as its own Unix account, so any user's job "
@@ -23,27 +24,17 @@ SHARED_ACCOUNT = (
 
 @click.group()
 def token() -> None:
-    """Show your token. Admins create, list and revoke them."""
+    """Show your token, or (as an admin) create, list and revoke tokens."""
 
 
 @token.command()
-@click.option("--user", type=options.PLAIN_NAME, help="For this person.")
-@click.option(
-    "--admin", is_flag=True, help="Who may also manage tokens, and anyone's applications."
-)
-@click.option("--worker", is_flag=True, help="For workers; any number can share it.")
-@options.as_json
-@options.cluster
-def create(
-    user: str | None,
-    admin: bool,
-    worker: bool,
-    as_json: bool,
-    master: str | None,
-    token_file: str | None,
-) -> None:
-    """Print a new token. The master keeps no copy."""
-    client = options.client(master, token_file)
+@typed("--user", options.PLAIN_NAME, "Create the token for this user.")
+@switch("--admin", "Let that user also manage tokens and everyone's applications.")
+@switch("--worker", "Create a token for workers. Any number of workers can share it.")
+@options.json_and_cluster
+def create(user: str | None, admin: bool, worker: bool, as_json: bool, **cluster: Any) -> None:
+    """Create a token and print it. The master keeps no copy."""
+    client = options.client(**cluster)
     text, info = client.create_token(user, admin=admin, worker=worker), client.info()
     if as_json:
         print_json({"token": text, "url": info.url})
@@ -65,31 +56,32 @@ def show(master: str | None, token_file: str | None) -> None:
 
 
 @token.command("list")
-@options.as_json
-@options.cluster
-def list_tokens(as_json: bool, master: str | None, token_file: str | None) -> None:
-    """List the tokens, by id."""
-    rows = options.client(master, token_file).tokens()
+@options.json_and_cluster
+def list_tokens(as_json: bool, **cluster: Any) -> None:
+    """List the tokens and their ids."""
+    rows = options.client(**cluster).tokens()
     (print_json if as_json else options.tables().tokens)(rows)
 
 
 @token.command()
 @click.argument("which", metavar="ID|USER")
-@options.as_json
-@options.cluster
-def revoke(which: str, as_json: bool, master: str | None, token_file: str | None) -> None:
-    """Revoke one token, or all of a user's, at once.
+@options.json_and_cluster
+def revoke(which: str, as_json: bool, **cluster: Any) -> None:
+    """Revoke one token, or all of a user's tokens, immediately.
 
-    Running jobs go on, and keep their own tokens until they end.
+    Running jobs continue, and they keep their own tokens until they end.
     """
-    rows = options.client(master, token_file).revoke_token(which)
+    rows = options.client(**cluster).revoke_token(which)
     (print_json if as_json else options.tables().tokens)(rows)
 
 
 @click.command()
 @click.argument("url")
 def login(url: str) -> None:
-    """Remember a cluster. Asks for the token, or reads it from stdin."""
+    """Log in to a cluster, and remember it for later commands.
+
+    This command asks for your token, or reads it from stdin.
+    """
     addresses = parse_url(url)
     text = getpass.getpass("Token: ") if sys.stdin.isatty() else sys.stdin.read(4096)
     contact = home.Contact(addresses, Token.parse(text, "the input"))
@@ -97,28 +89,22 @@ def login(url: str) -> None:
         info = client.info()
     saved = home.Saved(home.FORMAT, contact.url)
     before = home.load(home.home() / home.LOGIN)
-    if before and before.url == saved.url:  # a machine may hold a person's token and a worker's
+    if before and before.url == saved.url:  # Keep the other token: a user's or a worker's.
         saved = before
     if info.role is Role.WORKER:
         saved.worker_token = contact.token.reveal()
     else:
         saved.token = contact.token.reveal()
     home.save(home.LOGIN, saved)
-    who = (
-        "a worker; start it with `gpuyard worker`"
-        if info.user is None
-        else f"{info.user} ({info.role})"
-    )
+    as_worker = "a worker; start it with `gpuyard worker`"
+    who = as_worker if info.user is None else f"{info.user} ({info.role})"
     notify(f"logged in to {contact.url} as {who}")
 
 
 @click.command()
-@click.option(
-    "-n", "--last", type=click.IntRange(1, 100_000), default=100, metavar="N", help="Default: 100."
-)
-@options.as_json
-@options.cluster
-def audit(last: int, as_json: bool, master: str | None, token_file: str | None) -> None:
+@typed("-n/--last", click.IntRange(1, 100_000), "Show N entries. Default: 100.", default=100)
+@options.json_and_cluster
+def audit(last: int, as_json: bool, **cluster: Any) -> None:
     """Show who submitted, killed and granted what (admins only)."""
-    rows = options.client(master, token_file).audit(last)
+    rows = options.client(**cluster).audit(last)
     (print_json if as_json else options.tables().audit)(rows)

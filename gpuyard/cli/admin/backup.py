@@ -1,4 +1,4 @@
-"""`gpuyard backup`."""
+"""The command `gpuyard backup`, which copies the master's state."""
 
 import click
 
@@ -7,22 +7,19 @@ from gpuyard.driver.host.notices import notify
 from ...model.errors import BadInput
 from ...model.units import plural
 from ...wire import home
+from ..options import switch, text
 
 
 @click.command()
 @click.argument("target", metavar="DIR|postgresql://…")
-@click.option(
-    "--state", metavar="DIR|URL", envvar="GPUYARD_STATE", help="As given to `gpuyard master`."
-)
-@click.option("--move", is_flag=True, help="And retire the original. Stop its master first.")
-@click.option(
-    "--salvage", is_flag=True, help="Copy what is left of a state that has lost its last changes."
-)
+@text("--state", "DIR|URL", "Copy this state, as given to the master.", envvar="GPUYARD_STATE")
+@switch("--move", "Also retire the original, so that it cannot be started. Stop its master first.")
+@switch("--salvage", "Copy what is left of a damaged state that has lost its last changes.")
 def backup(target: str, state: str | None, move: bool, salvage: bool) -> None:
     """Copy the master's state to a folder or a database.
 
     The master may be running. To restore the copy, start a master with it as --state.
-    It holds the cluster's keys, so guard it as you would an admin's token.
+    The copy holds the cluster's keys, so guard it as you would an admin's token.
     """
     from gpuyard.master.storage.backup import copy
 

@@ -1,4 +1,4 @@
-"""`gpuyard master`, `worker` and `local`. Each prints one line on stdout when it is ready."""
+"""The commands `master`, `worker` and `local`. Each says on stdout when it is ready."""
 
 import logging
 import os
@@ -26,19 +26,21 @@ from ...wire import home, machine
 from ...wire.address import DEFAULT_PORT, EVERYWHERE, LOOPBACK, Address
 from ...wire.loop import Loop
 from .. import options, stdio
-from ..options import Checked
+from ..options import CORES, SIZE, Checked, many, text, typed
 
 log = logging.getLogger("gpuyard")
 
 WEB_PORT = 8080
 _PORT = click.IntRange(0, 65535)
+_MEMORY = Checked("SIZE", keys.positive(parse_size))
+_LEVEL = click.Choice(["info", "warning", "error"])
 _daemon_options = options.together(
     options.conf(),
-    click.option("--log-level", type=click.Choice(["info", "warning", "error"]), default="info"),
-    click.option("--lifeline", is_flag=True, hidden=True),  # see driver/client/local_cluster.py
+    typed("--log-level", _LEVEL, "Log only messages of this level and above.", default="info"),
+    click.option("--lifeline", is_flag=True, hidden=True),  # See driver/client/local_cluster.py.
     click.help_option("--help"),
 )
-_AS_IN_SPARK = {"help_option_names": list[str]()}  # where -h is the host
+_NO_SHORT_HELP = {"help_option_names": list[str]()}  # As in Spark, -h means --host and not --help.
 
 
 class _OneLine(logging.Formatter):
@@ -46,7 +48,7 @@ class _OneLine(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def _begin(who: str, level: str, conf: tuple[str, ...], file: str | None) -> tuple[Loop, Settings]:
+def _set_up(who: str, level: str, conf: tuple[str, ...], file: str | None) -> tuple[Loop, Settings]:
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine(f"%(asctime)s {who} %(levelname)s %(message)s", "%F %T"))
     logging.basicConfig(level=level.upper(), handlers=[handler])
@@ -59,7 +61,7 @@ def _begin(who: str, level: str, conf: tuple[str, ...], file: str | None) -> tup
 
 
 def _say_ready(line: str) -> None:
-    """A daemon goes on working even if nobody can be told that it does."""
+    """Prints the line on stdout. If stdout cannot be written, the daemon keeps running."""
     try:
         print(printable(line), flush=True)
     except OSError as error:
@@ -67,33 +69,43 @@ def _say_ready(line: str) -> None:
         stdio.finish()
 
 
-def _hold_lifeline(loop: Loop, on_cut: Callable[[], None]) -> None:
-    def cut() -> None:
+def _on_stdin_closed(loop: Loop, callback: Callable[[], None]) -> None:
+    def closed() -> None:
         loop.unwatch(sys.stdin.fileno())
-        on_cut()
+        callback()
 
-    loop.watch(sys.stdin.fileno(), cut)
+    loop.watch(sys.stdin.fileno(), closed)
 
 
-@click.command(context_settings=_AS_IN_SPARK)
-@click.option("-h", "--host", envvar="SPARK_MASTER_HOST", help="Listen here. Default: everywhere.")
-@click.option(
-    "-p", "--port", envvar="SPARK_MASTER_PORT", type=_PORT, default=DEFAULT_PORT, show_default=True
+@click.command(context_settings=_NO_SHORT_HELP)
+@text(
+    "-h/--host",
+    "HOST",
+    "Listen on this address. Default: every interface.",
+    envvar="SPARK_MASTER_HOST",
 )
-@click.option(
+@typed(
+    "-p/--port",
+    _PORT,
+    f"Listen on this port. Default: {DEFAULT_PORT}.",
+    envvar="SPARK_MASTER_PORT",
+    default=DEFAULT_PORT,
+)
+@typed(
     "--webui-port",
+    _PORT,
+    f"Serve the status page on this port. Default: {WEB_PORT}, or the next that is free.",
     envvar="SPARK_MASTER_WEBUI_PORT",
-    type=_PORT,
     default=WEB_PORT,
-    help=f"Of the status page. Default: {WEB_PORT}, or the next that is free.",
 )
-@click.option("--rest-port", type=_PORT, help="For Spark's REST clients, which expect 6066.")
-@click.option("--webui-host", default=LOOPBACK, metavar="HOST", help="Default: loopback only.")
-@click.option(
+@typed("--rest-port", _PORT, "Serve Spark's REST API on this port. Its clients expect 6066.")
+@text("--webui-host", "HOST", "Serve HTTP on this address. Default: loopback.", default=LOOPBACK)
+@text(
     "--state",
-    metavar="DIR|URL",
+    "DIR|URL",
+    "Keep the cluster's state in this folder, or in a postgresql://… database that standby "
+    "masters can share. Default: a folder in GPUYARD_HOME.",
     envvar="GPUYARD_STATE",
-    help="A folder, or postgresql://… to share with standbys. Default: in GPUYARD_HOME.",
 )
 @_daemon_options
 def master(
@@ -108,10 +120,10 @@ def master(
     log_level: str,
     lifeline: bool,
 ) -> None:
-    """Run the master. Stopping it disturbs no job."""
+    """Run the master. Jobs keep running if it is stopped."""
     from gpuyard.master.server import Master
 
-    loop, _ = _begin("master", log_level, conf, properties_file)
+    loop, _ = _set_up("master", log_level, conf, properties_file)
     read_settings = partial(options.load_settings, conf, properties_file)
     address, web = Address(host or EVERYWHERE, port), Address(webui_host, webui_port)
     where = state or _default_state()
@@ -121,7 +133,7 @@ def master(
         line += f"; status page at {server.web_url}" if server.web_url else ""
         _say_ready(line + (f" and REST at {server.rest_url}" if server.rest_url else ""))
         if lifeline:
-            _hold_lifeline(loop, loop.stop)
+            _on_stdin_closed(loop, loop.stop)
         server.serve()
 
 
@@ -139,15 +151,15 @@ def _default_state() -> Path:
 
 
 def _await_contact(loop: Loop, url: str | None, token_file: str | None) -> home.Contact | None:
-    """A worker that is started a moment before its machine's own master waits for it."""
-    said = False
+    """Waits until a cluster is known, since a worker may start just before its local master."""
+    warned = False
     while loop.running:
         try:
             return home.find_contact(url, token_file, as_worker=True)
         except Unavailable as error:
-            if not said:
+            if not warned:
                 log.warning("%s. Waiting for that", error)
-            said = True
+            warned = True
             loop.later(0.1, lambda: None)
             loop.step()
     return None
@@ -160,29 +172,25 @@ def _announce(offer: Offer, name: str) -> None:
     _say_ready(f"worker {name} registered: {has}{' (GPUs simulated)' * simulated}")
 
 
-@click.command(context_settings=_AS_IN_SPARK)
+@click.command(context_settings=_NO_SHORT_HELP)
 @click.argument("url", required=False)
 @click.option("--master", metavar="URL", hidden=True)
-@click.option("--name", type=options.PLAIN_NAME, help="Default: the host's.")
-@click.option(
-    "-c",
-    "--cores",
-    envvar="SPARK_WORKER_CORES",
-    type=Checked("N", parse_cores),
-    help="Default: all.",
-)
-@click.option(
-    "-m",
-    "--memory",
+@typed("--name", options.PLAIN_NAME, "Give the worker this name. Default: the host name.")
+@typed("-c/--cores", CORES, "Offer this many cores. Default: all.", envvar="SPARK_WORKER_CORES")
+@typed(
+    "-m/--memory",
+    _MEMORY,
+    "Offer this much memory. Default: all but 1 GiB.",
     envvar="SPARK_WORKER_MEMORY",
-    type=Checked("SIZE", keys.positive(parse_size)),
-    help="Default: all but 1 GiB.",
 )
-@click.option(
-    "-d", "--work-dir", envvar="SPARK_WORKER_DIR", metavar="DIR", help="Default: in GPUYARD_HOME."
+@text(
+    "-d/--work-dir",
+    "DIR",
+    "Keep jobs' files and logs in this folder. Default: a folder in GPUYARD_HOME.",
+    envvar="SPARK_WORKER_DIR",
 )
-@click.option("-h", "--host", help="Where other machines reach this one.")
-@click.option("--label", multiple=True, metavar="K=V", help="For `run --on`; repeatable.")
+@text("-h/--host", "HOST", "Tell other machines to reach this one at this address.")
+@many("--label", "K=V", "Give the worker a label, which `gpuyard run --on` can ask for.")
 @options.simulate_gpus
 @options.token_file
 @_daemon_options
@@ -204,13 +212,13 @@ def worker(
 ) -> None:
     """Offer this machine's cores, memory and GPUs to a master.
 
-    Stopping it leaves its jobs running, and starting it again adopts them.
+    Jobs keep running if the worker is stopped, and it takes them over when it is started again.
     """
     if sys.platform != "linux":
         raise GpuyardError("a worker needs Linux; other systems can submit and watch")
     from gpuyard.worker.daemon import Options, WorkerDaemon
 
-    loop, settings = _begin(name or "worker", log_level, conf, properties_file)
+    loop, settings = _set_up(name or "worker", log_level, conf, properties_file)
     if lifeline:
         # Jobs of root's own local cluster can read its token anyway, so they may submit more jobs.
         settings = Settings({keys.ALLOW_ROOT.name: True}, settings.text)
@@ -230,18 +238,22 @@ def worker(
     with closing(WorkerDaemon(loop, contact, chosen, settings)) as daemon:
         daemon.on_registered = _announce
         if lifeline:
-            _hold_lifeline(loop, daemon.end_containers_and_stop)
+            _on_stdin_closed(loop, daemon.end_containers_and_stop)
         loop.run()
 
 
 @click.command()
 @click.option(
-    "--workers", type=int, default=1, metavar="N", help="Real GPUs are divided among them."
+    "--workers",
+    type=int,
+    default=1,
+    metavar="N",
+    help="Start N workers, and divide this machine's real GPUs among them. Default: 1.",
 )
 @options.simulate_gpus
-@click.option("--cores", type=Checked("N", parse_cores), help="For each worker.")
-@click.option("--memory", type=Checked("SIZE", parse_size), help="For each worker.")
-@click.option("--port", type=_PORT, help=f"Default: {DEFAULT_PORT}, or any if that is taken.")
+@typed("--cores", CORES, "Give each worker this many cores.")
+@typed("--memory", SIZE, "Give each worker this much memory.")
+@typed("--port", _PORT, f"Listen on this port. Default: {DEFAULT_PORT}, or any if that is taken.")
 @options.conf()
 def local(
     workers: int,
@@ -252,10 +264,10 @@ def local(
     conf: tuple[str, ...],
     properties_file: str | None,
 ) -> None:
-    """Run a master and workers on this machine alone. Ctrl-C ends them and their jobs."""
+    """Run a master and workers on this machine. Ctrl-C ends them and their jobs."""
     from gpuyard.driver.client.local_cluster import LocalCluster
 
-    options.load_settings(conf, properties_file)  # so that a mistake is reported once, and here
+    options.load_settings(conf, properties_file)  # Report a mistake once, not in each daemon.
     flags = [f"--conf={pair}" for pair in conf]
     flags += [f"--properties-file={properties_file}"] * bool(properties_file)
     loop = Loop()
@@ -263,17 +275,17 @@ def local(
     port = _usual_port_if_free() if port is None else port
     cluster = LocalCluster(flags, workers, cores, memory, simulate_gpus, port, private=False)
     with closing(cluster):
-        for line in (*cluster.announcements, f"ready at {cluster.contact.url}"):
+        url = cluster.contact.url
+        for line in (*cluster.announcements, f"ready at {url}"):
             _say_ready(line)
         if login := home.load(home.home() / home.LOGIN):
-            notify(
-                f"you are logged in to {login.url}, so give commands --master {cluster.contact.url}"
-            )
+            notify(f"you are logged in to {login.url}, so give commands --master {url}")
         else:
             notify("in another terminal, try: gpuyard run -- hostname")
         master_output = cluster.daemons[0].stdout
         assert master_output
-        loop.watch(master_output.fileno(), loop.stop)  # it prints no more, so this is its end
+        # The master prints nothing more, so its stdout becomes readable only when it exits.
+        loop.watch(master_output.fileno(), loop.stop)
         loop.run()
 
 

@@ -1,4 +1,4 @@
-"""`gpuyard doctor`."""
+"""The command `gpuyard doctor`, which checks whether this machine can be a worker."""
 
 import sys
 from functools import partial
@@ -12,10 +12,9 @@ from .. import options
 
 
 @click.command()
-@click.option("--work-dir", envvar="SPARK_WORKER_DIR", metavar="DIR", help="As for the worker.")
+@options.text("--work-dir", "DIR", "Check this work folder.", envvar="SPARK_WORKER_DIR")
 @options.conf()
-@options.as_json
-@options.cluster
+@options.json_and_cluster
 def doctor(
     work_dir: str | None,
     conf: tuple[str, ...],
@@ -24,9 +23,9 @@ def doctor(
     master: str | None,
     token_file: str | None,
 ) -> int:
-    """Check this machine as a worker, and say what to fix.
+    """Check whether this machine can be a worker, and say what to fix.
 
-    Give it the worker's own settings. It exits with 1 if it finds a problem.
+    Give this command the same settings as the worker. It exits with 1 if it finds a problem.
     """
     if sys.platform != "linux":
         raise GpuyardError("a worker needs Linux; other systems can submit and watch")
@@ -38,7 +37,5 @@ def doctor(
     if as_json:
         options.print_json(found)
     else:
-        options.tables().findings(
-            [(each.topic, each.result, each.detail, each.fix) for each in found]
-        )
+        options.tables().findings([(f.topic, f.result, f.detail, f.fix) for f in found])
     return int(any(each.result == "problem" for each in found))

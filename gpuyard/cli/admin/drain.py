@@ -1,33 +1,27 @@
-"""The commands that take workers out of service, and put them back."""
+"""The commands `drain` and `resume`, which take workers out of service and put them back."""
+
+from typing import Any
 
 import click
 
 from gpuyard.driver.host.notices import notify
 
 from ...model.devices import Health
-from ...model.units import parse_duration, plural
+from ...model.units import plural
 from .. import options
-from ..options import Checked
+from ..options import DURATION, many, typed
 
 
 @click.command()
 @click.argument("workers", metavar="WORKER...", nargs=-1, required=True, type=options.WORKER)
-@click.option("--reason", default="", help="Shown wherever the worker is.")
-@click.option(
-    "--deadline", type=Checked("TIME", parse_duration), help="Stop what still runs after this long."
-)
-@options.as_json
-@options.cluster
+@typed("--reason", str, "Show this explanation wherever the worker is listed.", default="")
+@typed("--deadline", DURATION, "Stop the work that is still running after this long.")
+@options.json_and_cluster
 def drain(
-    workers: tuple[str, ...],
-    reason: str,
-    deadline: str | None,
-    as_json: bool,
-    master: str | None,
-    token_file: str | None,
+    workers: tuple[str, ...], reason: str, deadline: str | None, as_json: bool, **cluster: Any
 ) -> None:
-    """Give workers no new work, until `resume`."""
-    client, rows = options.client(master, token_file), []
+    """Stop giving workers new work, until `gpuyard resume`."""
+    client, rows = options.client(**cluster), []
     for name in workers:
         rows.append(worker := client.drain(name, reason, deadline=deadline))
         until = f"for up to {deadline}" if deadline else "until done"
@@ -39,23 +33,16 @@ def drain(
 
 @click.command()
 @click.argument("workers", metavar="WORKER...", nargs=-1, required=True, type=options.WORKER)
-@click.option("--gpu", "gpus", multiple=True, metavar="N", help="Only lift this GPU's fault.")
-@options.as_json
-@options.cluster
-def resume(
-    workers: tuple[str, ...],
-    gpus: tuple[str, ...],
-    as_json: bool,
-    master: str | None,
-    token_file: str | None,
-) -> None:
-    """End a drain, and return GPUs that a fault took out."""
-    client, rows = options.client(master, token_file), []
-    sick = [gpu for gpu in client.gpus() if gpu.health is Health.UNHEALTHY]
+@many("--gpu/gpus", "N", "Only clear this GPU's fault.")
+@options.json_and_cluster
+def resume(workers: tuple[str, ...], gpus: tuple[str, ...], as_json: bool, **cluster: Any) -> None:
+    """End a drain, and put faulty GPUs back into service."""
+    client, rows = options.client(**cluster), []
+    unhealthy = [gpu for gpu in client.gpus() if gpu.health is Health.UNHEALTHY]
     for name in workers:
         rows.append(worker := client.resume(name, gpus))
         notify(f"worker {name} is {worker.condition}")
-        for gpu in sick:
+        for gpu in unhealthy:
             if gpu.worker == name and gpu.address in (gpus or [gpu.address]):
                 notify(f"GPU {gpu.address} returns unless the fault is still there ({gpu.reason})")
     if as_json:

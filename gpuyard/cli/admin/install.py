@@ -1,4 +1,4 @@
-"""The commands that print what belongs in a system's own configuration."""
+"""The commands `systemd` and `completion`, which print text to install on a machine."""
 
 import getpass
 import os
@@ -51,11 +51,16 @@ def _quoted(word: str) -> str:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--user", "own", is_flag=True, help="For `systemctl --user`, which needs no root.")
+@click.option(
+    "--user",
+    "own",
+    is_flag=True,
+    help="Print a unit for `systemctl --user`, which does not need root.",
+)
 @click.argument("daemon", type=click.Choice(["master", "worker"]))
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 def systemd(own: bool, daemon: str, flags: tuple[str, ...]) -> None:
-    """Print a unit that runs a daemon with these FLAGS, as you.
+    """Print a systemd unit that runs a daemon as you, with these FLAGS.
 
     \b
     gpuyard systemd worker --label rack=a | sudo tee /etc/systemd/system/gpuyard-worker.service
@@ -71,7 +76,7 @@ def systemd(own: bool, daemon: str, flags: tuple[str, ...]) -> None:
     folder, variable = os.getcwd(), f"GPUYARD_HOME={home.home()}"
     if (folder + variable).isprintable():
         lines.append(f"Environment={_quoted(variable)}")
-    else:  # systemd takes bytes that are not UTF-8 in a command's arguments, and nowhere else
+    else:  # systemd accepts bytes that are not UTF-8 only in a command's arguments.
         words, folder = ["/usr/bin/env", f"--chdir={folder}", variable, *words], "/"
     lines.append(_WORKER if daemon == "worker" else "ExecReload=/bin/kill -HUP $MAINPID")
     unit = _UNIT.format(
@@ -88,9 +93,9 @@ def systemd(own: bool, daemon: str, flags: tuple[str, ...]) -> None:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(ctx: click.Context, shell: str) -> None:
-    """Print the script that completes commands, ids and names.
+    """Print the shell script that completes commands, ids and names.
 
-    In ~/.bashrc: eval "$(gpuyard completion bash)"
+    For bash, add this line to ~/.bashrc: eval "$(gpuyard completion bash)"
     """
     kind = get_completion_class(shell)
     assert kind

@@ -1,4 +1,4 @@
-"""The commands that start or enter a job, such as `run`, `submit`, `serve` and `exec`.
+"""The commands that start or enter a job, such as `run`, `submit`, `service` and `exec`.
 
 Within `cli`, this package may import `monitoring` and the shared files at the top level.
 """

@@ -1,4 +1,4 @@
-"""Client mode: the driver is a child of `submit`, on the user's own terminal."""
+"""Runs a client-mode driver as a child of `gpuyard submit`, on the user's own terminal."""
 
 import os
 import shutil
@@ -24,23 +24,20 @@ from ...model.settings import Settings
 from ...model.spec import Entry, Program
 from ...model.states import AppState
 from ...model.views import exit_status
-from ..stream import conclusion, killed_on_interrupt
+from ..stream import killed_on_interrupt, report_end
 
-HEAD_START_S = 1.0
-"""For a driver that has had Ctrl-C or an error of its own, and is likely to be leaving anyway."""
+OWN_EXIT_WAIT_S = 1.0
+"""How long a driver that got Ctrl-C or an error has to exit by itself before it is signalled."""
 
 
 def run_client_mode(
-    client: Client, settings: Settings, todo: list[Upload], app: str, args: Sequence[str]
+    client: Client, settings: Settings, uploads: list[Upload], app: str, args: Sequence[str]
 ) -> int:
-    attached = Attached(client, settings, os.path.basename(app), client.ship(todo))
+    attached = Attached(client, settings, os.path.basename(app), client.ship(uploads))
     exit_code, reason = 125, None
     try:
-        with (
-            scratch_folder() as folder,
-            killed_on_interrupt(attached.app) as interrupted,
-        ):
-            program = _program(settings, todo, spark_spec.driver_words(settings, app, app, args))
+        with scratch_folder() as folder, killed_on_interrupt(attached.app) as interrupted:
+            program = _program(settings, uploads, spark_spec.driver_words(settings, app, app, args))
             driver = _start(client, attached, program, folder)
             exit_code = _supervise(driver, attached, interrupted)
     except GpuyardError as error:
@@ -52,18 +49,20 @@ def run_client_mode(
     if not view.state.ended:
         notify(f"application {view.id} is over, but not all of its containers are known to be gone")
         return exit_code
-    conclusion(view)
+    report_end(view)
     return exit_code if exit_code and view.state is AppState.FAILED else exit_status(view)
 
 
-def _program(settings: Settings, todo: list[Upload], argv: list[str]) -> Program:
+def _program(settings: Settings, uploads: list[Upload], argv: list[str]) -> Program:
     env = {os.fsencode(name): os.fsencode(value) for name, value in os.environ.items()}
     env[b"PWD"] = os.fsencode(environment.logical_folder())
-    importable = [p.path.parent if p.path.suffix == ".py" else p.path for p in todo if p.importable]
+    importable = [
+        u.path.parent if u.path.suffix == ".py" else u.path for u in uploads if u.importable
+    ]
     if importable:
         paths = [*map(os.fsencode, importable), *filter(None, [env.get(b"PYTHONPATH")])]
         env[b"PYTHONPATH"] = os.pathsep.encode().join(paths)
-    # One that points into an archive exists on workers only.
+    # An interpreter inside an archive exists only on workers, so it is skipped here.
     python = next(filter(shutil.which, spark_spec.named_driver_pythons(settings)), sys.executable)
     entry = Entry("driver", os.fsencode(python), required=True)
     return Program(tuple(map(os.fsencode, argv)), env, os.getcwdb(), entry=entry)
@@ -89,14 +88,14 @@ def _start(
 def _supervise(
     driver: subprocess.Popen[bytes], attached: Attached, interrupted: threading.Event
 ) -> int:
-    """Returns its exit code once it, and all that it started, is gone."""
+    """Returns the driver's exit code, once the driver and every process it started are gone."""
     watcher, woken = attached.watcher, threading.Event()
 
     def reap() -> None:
         driver.wait()
         woken.set()
 
-    def left() -> set[int]:
+    def remaining() -> set[int]:
         found = processes.tagged(attached.setup.tag) if sys.platform == "linux" else set()
         return found | ({driver.pid} if driver.returncode is None else set())
 
@@ -106,18 +105,18 @@ def _supervise(
         woken.wait()
         woken.clear()
     if interrupted.is_set() or watcher.view.ending is not AppState.KILLED:
-        _until(lambda: driver.returncode is not None, HEAD_START_S)
-    if interrupted.is_set():  # so that the verdict is the kill, and not the exit that it caused
+        _until(lambda: driver.returncode is not None, OWN_EXIT_WAIT_S)
+    if interrupted.is_set():  # Let the kill decide the verdict, not the exit that it caused.
         watcher.wait_for(lambda: watcher.over, timeout_s=5)
     how, running = attached.setup.spec.stopping, driver.returncode is None
     chosen = signal.Signals[f"SIG{how.signal}"] if running else signal.SIGTERM
-    pids = {driver.pid} if running and how.target == "leader" else left()
+    pids = {driver.pid} if running and how.target == "leader" else remaining()
     processes.signal_all(pids, chosen, signal.SIGCONT)
-    _until(lambda: not left(), how.grace_s)
+    _until(lambda: not remaining(), how.grace_s)
 
     def killed() -> bool:
-        processes.signal_all(doomed := left(), signal.SIGKILL)
-        return not doomed
+        processes.signal_all(survivors := remaining(), signal.SIGKILL)
+        return not survivors
 
     _until(killed, processes.UNKILLABLE_AFTER_S)
     code = driver.returncode

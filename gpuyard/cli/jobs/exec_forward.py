@@ -1,4 +1,4 @@
-"""The commands that reach into a live container, through the master."""
+"""The commands `exec` and `forward`, which reach a running container through the master."""
 
 import re
 import signal
@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 from contextlib import closing, nullcontext, suppress
+from typing import Any
 
 import click
 
@@ -21,30 +22,29 @@ from .. import options, terminal
 from . import local_port
 
 _app = click.argument("app_id", metavar="ID", type=options.APP_ID)
-_container = click.option("--container", metavar="ID", help="Or a group. Default: the first.")
+_container = options.text("--container", "ID", "Use this container or group. Default: the first.")
 
 
 @click.command("exec", context_settings={"ignore_unknown_options": True})
 @_app
 @_container
-@click.option("--pty/--no-pty", default=None, help="Default: if stdin and stdout are terminals.")
+@click.option(
+    "--pty/--no-pty",
+    default=None,
+    help="Give the command a terminal. Default: only if stdin and stdout are terminals.",
+)
 @options.cluster
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def exec(
-    app_id: str,
-    container: str | None,
-    pty: bool | None,
-    command: tuple[str, ...],
-    master: str | None,
-    token_file: str | None,
+    app_id: str, container: str | None, pty: bool | None, command: tuple[str, ...], **cluster: Any
 ) -> int:
-    """Run a command inside a live container.
+    """Run a command inside a running container.
 
-    It has the container's GPUs, environment, folder and limits, and ends with it at the latest.
-    Put -- before COMMAND.
+    The command gets the container's GPUs, environment, folder and limits. It is ended when the
+    container ends. Put -- before COMMAND.
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which hangs the command up
-    client = options.client(master, token_file)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # This hangs up the remote command.
+    client = options.client(**cluster)
     pty = sys.stdin.isatty() and sys.stdout.isatty() if pty is None else pty
     with closing(Channel(client, running_container(client.app(app_id), container).id)) as channel:
         channel.run(command, terminal.window() if pty else None, terminal.term() if pty else None)
@@ -62,30 +62,27 @@ def exec(
 @click.argument("ports", metavar="[[LOCAL:]PORT]", default="")
 @_container
 @options.cluster
-def forward(
-    app_id: str, ports: str, container: str | None, master: str | None, token_file: str | None
-) -> int:
-    """Bring a job's port to this machine's loopback, until the job ends.
+def forward(app_id: str, ports: str, container: str | None, **cluster: Any) -> int:
+    """Forward a port on this machine to a job's port, until the job ends.
 
-    PORT is by default the job's own {{port}}. LOCAL is by default the same number, if that is free
-    and the job cannot need it on this machine. The address to use is printed.
+    PORT defaults to the job's own {{port}}. LOCAL defaults to the same number, if that port is free
+    and the job cannot need it on this machine. The loopback address to connect to is printed.
     """
     match = re.fullmatch(r"(?:([0-9]{1,5}):)?([0-9]{1,5})?", ports.strip())
     if not match or max(int(match[1] or 0), int(match[2] or 0)) > 65535:
         raise BadInput(f"{ports!r} is not PORT, LOCAL:PORT or LOCAL:")
-    app = options.client(master, token_file).app(app_id)
+    app = options.client(**cluster).app(app_id)
     found = running_container(app, container, wait=True)
     if not (port := int(match[2] or 0) or found.port):
         raise BadInput(f"application {app.id} has no {{{{port}}}} in its command, so give a PORT")
-    app.client.call(
-        relayed.CloseChannel(found.id, "none"), relayed.Written
-    )  # refused now, to a stranger
+    # This request does nothing, but the master refuses it now if the caller may not use the job.
+    app.client.call(relayed.CloseChannel(found.id, "none"), relayed.Written)
     listener = local_port.listen(app, found, port, int(match[1]) if match[1] else None)
 
     def accept() -> None:
         while True:
             arguments = app, container, int(match[2] or 0), listener.accept()[0]
-            threading.Thread(target=_carry, args=arguments, daemon=True).start()
+            threading.Thread(target=_relay, args=arguments, daemon=True).start()
 
     print(f"{LOOPBACK}:{listener.getsockname()[1]}", flush=True)
     notify(f"that leads to port {port} of {found.id} on {found.worker}; Ctrl-C leaves it running")
@@ -95,7 +92,7 @@ def forward(
     return int(view.state == "FAILED")
 
 
-def _carry(app: App, container: str | None, port: int, connection: socket.socket) -> None:
+def _relay(app: App, container: str | None, port: int, connection: socket.socket) -> None:
     def upload(channel: Channel) -> None:
         with suppress(GpuyardError, OSError):
             while channel.write(connection.recv(PIECE_BYTES)):

@@ -15,7 +15,7 @@ from ...wire.messages import replies, requests
 
 
 def listen(app: App, container: ContainerView, port: int, local: int | None) -> socket.socket:
-    """`port` is the one in the container, and `local` the one that the user asked for, if any."""
+    """Opens the local socket. `port` is the container's, and `local` is the user's choice."""
     needed = {port, container.port}
     if local and local in needed:
         hosts = _hosts(app)
@@ -24,7 +24,7 @@ def listen(app: App, container: ContainerView, port: int, local: int | None) -> 
                 f"cannot listen on port {local}: {container.id} runs on this machine and needs "
                 f"that port. Connect to {LOOPBACK}:{local} directly, or give another LOCAL port"
             )
-        if _may_come_here(app, hosts.values()):
+        if _may_run_here(app, hosts.values()):
             notify(f"warning: if the job later runs on this machine, it will find {local} taken")
     if local:
         try:
@@ -34,17 +34,17 @@ def listen(app: App, container: ContainerView, port: int, local: int | None) -> 
     if local is None:
         hosts = _hosts(app)
         is_here = may_be_this_machine(hosts.get(container.worker or ""))
-        if not (is_here or _may_come_here(app, hosts.values())):
+        if not (is_here or _may_run_here(app, hosts.values())):
             with suppress(OSError):
                 return socket.create_server((LOOPBACK, port))
-    with ExitStack() as rejected:  # kept open meanwhile, so that the next choice is another port
+    with ExitStack() as rejected:  # Rejected ports stay open, so that they are not offered again.
         while (listener := socket.create_server((LOOPBACK, 0))).getsockname()[1] in needed:
             rejected.enter_context(listener)
         return listener
 
 
 def may_be_this_machine(host: str | None) -> bool:
-    """False only if the kernel says of each of the host's addresses that it is not one of ours."""
+    """Returns False only if the kernel says that none of the host's addresses is local."""
     try:
         addresses = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -61,12 +61,12 @@ def may_be_this_machine(host: str | None) -> bool:
 
 
 def _hosts(app: App) -> dict[str, str]:
-    """By worker. One on the master's own machine may know itself only by a loopback address."""
+    """Returns each worker's host. A worker that reports loopback is on the master's machine."""
     master = app.client.contact.addresses[0].host
     return {w.name: master if is_loopback(w.host) else w.host for w in app.client.workers()}
 
 
-def _may_come_here(app: App, hosts: Collection[str]) -> bool:
+def _may_run_here(app: App, hosts: Collection[str]) -> bool:
     """Whether another rank, element, replica or attempt could run on this machine."""
     with suppress(GpuyardError):
         number = int(str(app.id).partition(".")[0])

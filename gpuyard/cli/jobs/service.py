@@ -1,4 +1,4 @@
-"""`gpuyard service`."""
+"""The command `gpuyard service`, which starts, updates, resizes and stops services."""
 
 import re
 from contextlib import suppress
@@ -14,25 +14,40 @@ from ...model.spec import MAX_REPLICAS
 from ...model.units import parse_duration
 from ...model.views import ServiceView
 from .. import job_flags, options
-from ..job_flags import TIME, switch, typed
-from ..options import Checked
+from ..job_flags import TIME
+from ..options import DURATION, switch, text, typed
 
 _name = click.argument("name", type=options.SERVICE)
 _serving = options.together(
-    switch("--ready-tcp", "A replica is ready once its port accepts a connection."),
-    click.option("--ready-path", metavar="/PATH", help="Or once a GET of this succeeds."),
-    typed("--ready-timeout", TIME, "Replace one that is not ready by then. Default: 10m."),
-    typed("--unready-timeout", TIME, "Replace one that stops answering. Default: 15s."),
-    typed("--min-ready", Checked("TIME", parse_duration), "Before an update goes on. Default: 3s."),
-    typed("--port", click.IntRange(1, 65535), "The same for all. Default: a free one each."),
-    switch("--one-per-worker", "Never two replicas on one worker."),
-    switch("--avoid-failing", "Keep off a worker on which replicas keep failing."),
+    switch("--ready-tcp", "Count a replica as ready once its port accepts a connection."),
+    text("--ready-path", "/PATH", "Count a replica as ready once a GET of this path succeeds."),
+    typed(
+        "--ready-timeout",
+        TIME,
+        "Replace a replica that is not ready within this time. Default: 10m.",
+    ),
+    typed(
+        "--unready-timeout",
+        TIME,
+        "Replace a replica that stops answering for this long. Default: 15s.",
+    ),
+    typed(
+        "--min-ready",
+        DURATION,
+        "In an update, stop an old replica once a new one has been ready this long. Default: 3s.",
+    ),
+    typed(
+        "--port",
+        click.IntRange(1, 65535),
+        "Give every replica this port. Default: each gets a free port.",
+    ),
+    switch("--one-per-worker", "Never put two replicas on the same worker."),
+    switch("--avoid-failing", "Avoid a worker on which replicas keep failing."),
 )
 _waiting = options.together(
-    typed("--timeout", TIME, "Wait this long for it. Default: 10m.", "10m"),
+    typed("--timeout", TIME, "Wait this long for the service. Default: 10m.", default="10m"),
     switch("-d/--detach/--no-wait", "Return without waiting."),
-    options.as_json,
-    options.cluster,
+    options.json_and_cluster,
 )
 _WAITING = ("timeout", "detach", "as_json", "master", "token_file")
 
@@ -47,22 +62,22 @@ def _find(name: str, how: dict[str, Any]) -> Service:
 
 
 def _last_lines(found: Service) -> list[str]:
-    with suppress(GpuyardError):  # somebody else's, or its worker is away
+    with suppress(GpuyardError):  # The service is another user's, or its worker is unreachable.
         return found.last_lines()
     return []
 
 
-def _see_through(found: Service, how: dict[str, Any], stopping: bool = False) -> None:
-    said = None
+def _wait_and_report(found: Service, how: dict[str, Any], stopping: bool = False) -> None:
+    last_line = None
 
     def progress(view: ServiceView) -> None:
-        nonlocal said
+        nonlocal last_line
         new = sum(replica.ready and replica.version == view.version for replica in view.replicas)
         words = f"{view.ready} of {view.target} ready" + f", {new} updated" * view.updating
         words = "stopped" if view.state.ended else "stopping" if stopping else words
         line = f"service {view.name}: {words}"
         reason = "" if stopping or not view.reason else f"; {view.reason}"
-        if said != (said := line + re.sub(r"\d+", "", reason.partition(". ")[0])):
+        if last_line != (last_line := line + re.sub(r"\d+", "", reason.partition(". ")[0])):
             notify(line + reason)
 
     try:
@@ -86,17 +101,17 @@ def _see_through(found: Service, how: dict[str, Any], stopping: bool = False) ->
 
 @service.command()
 @_name
-@typed("--replicas", click.IntRange(0, MAX_REPLICAS), "Default: 1.", 1)
+@typed("--replicas", click.IntRange(0, MAX_REPLICAS), "Run N replicas. Default: 1.", default=1)
 @options.together(_serving, job_flags.size, job_flags.program, job_flags.application, _waiting)
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def start(name: str, command: tuple[str, ...], **flags: Any) -> None:
-    """Start a service, and print its endpoints once all are ready.
+    """Start a service, and print its endpoints once all replicas are ready.
 
     Put -- before COMMAND. Each replica finds its port in {{port}} and GPUYARD_PORT.
     """
     how = {flag: flags.pop(flag) for flag in _WAITING}
     client = options.client(how["master"], how["token_file"])
-    _see_through(client.start_service(name, command, **job_flags.given(flags)), how)
+    _wait_and_report(client.start_service(name, command, **job_flags.given(flags)), how)
 
 
 @service.command()
@@ -104,20 +119,20 @@ def start(name: str, command: tuple[str, ...], **flags: Any) -> None:
 @options.together(_serving, job_flags.size, job_flags.program, _waiting)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def update(name: str, command: tuple[str, ...], **flags: Any) -> None:
-    """Replace the replicas, one at a time. What is not given stays as it is."""
+    """Replace the replicas one at a time. Flags that you omit keep their values."""
     found = _find(name, how := {flag: flags.pop(flag) for flag in _WAITING})
     found.update(command or None, **job_flags.given(flags))
-    _see_through(found, how)
+    _wait_and_report(found, how)
 
 
-@service.command(context_settings={"ignore_unknown_options": True})  # so that N may be negative
+@service.command(context_settings={"ignore_unknown_options": True})  # N may be negative.
 @_name
 @click.argument("size", metavar="N|+N|-N")
 @_waiting
 def resize(name: str, size: str, **how: Any) -> None:
     """Change the number of replicas."""
     (found := _find(name, how)).resize(size)
-    _see_through(found, how)
+    _wait_and_report(found, how)
 
 
 @service.command()
@@ -126,13 +141,12 @@ def resize(name: str, size: str, **how: Any) -> None:
 def stop(name: str, **how: Any) -> None:
     """Stop a service, and wait until its GPUs are free."""
     (found := _find(name, how)).stop()
-    _see_through(found, how, stopping=True)
+    _wait_and_report(found, how, stopping=True)
 
 
 @service.command()
 @_name
-@options.as_json
-@options.cluster
+@options.json_and_cluster
 def status(name: str, as_json: bool, **how: Any) -> None:
     """Show a service and its endpoints."""
     view = (found := _find(name, how)).view
@@ -143,8 +157,7 @@ def status(name: str, as_json: bool, **how: Any) -> None:
 
 
 @service.command("list")
-@options.as_json
-@options.cluster
+@options.json_and_cluster
 def list_services(as_json: bool, master: str | None, token_file: str | None) -> None:
     """List the services."""
     rows = options.client(master, token_file).services()

@@ -1,4 +1,4 @@
-"""`gpuyard submit`, with spark-submit's flags and precedence."""
+"""The command `gpuyard submit`, which has spark-submit's flags and order of precedence."""
 
 import os
 from typing import Any
@@ -19,28 +19,49 @@ from ...model.settings import Settings, read_properties
 from ...model.spec import DRIVER
 from .. import options
 from ..monitoring import apps
-from ..stream import attend, conclusion
+from ..options import switch, text
+from ..stream import follow_to_end, report_end
 from .client_mode import run_client_mode
 
 FLAGS: dict[str, tuple[Key[Any], str, str]] = {
-    "master": (keys.MASTER, "URL", "gpuyard://HOST:PORT, or local-cluster[WORKERS,CORES,MiB]."),
+    "master": (keys.MASTER, "URL", "Use gpuyard://HOST:PORT or local-cluster[WORKERS,CORES,MiB]."),
     "deploy-mode": (
         keys.DEPLOY_MODE,
         "MODE",
-        "Run the driver here (client) or on a worker (cluster).",
+        "Run the driver on this machine (client, the default) or on a worker (cluster).",
     ),
-    "engine": (keys.ENGINE, "NAME", "Give it a spark, ray or dask cluster of its own."),
-    "name": (keys.APP_NAME, "NAME", "Default: the file's."),
-    "py-files": (keys.PY_FILES, "A,B", ".py, .zip and .egg files, or folders, to ship and import."),
-    "files": (keys.FILES, "A,B", "Files and folders to ship."),
-    "archives": (keys.ARCHIVES, "A#NAME", "Archives to ship and unpack."),
-    "num-executors": (keys.EXECUTOR_INSTANCES, "N", "Default: as many as the tasks need."),
-    "executor-cores": (keys.EXECUTOR_CORES, "N", "Default: what its task slots need."),
-    "executor-memory": (keys.EXECUTOR_MEMORY, "SIZE", "Default: 1g."),
-    "total-executor-cores": (keys.CORES_MAX, "N", "Over all executors."),
-    "driver-cores": (keys.DRIVER_CORES, "N", "In cluster mode. Default: 1."),
-    "driver-memory": (keys.DRIVER_MEMORY, "SIZE", "In cluster mode. Default: 1g."),
-    "queue": (keys.QUEUE, "NAME", "See `gpuyard queues`."),
+    "engine": (keys.ENGINE, "NAME", "Start a spark, ray or dask cluster for the application."),
+    "name": (keys.APP_NAME, "NAME", "Give the application this name. Default: its file's name."),
+    "py-files": (
+        keys.PY_FILES,
+        "A,B",
+        "Ship these .py, .zip and .egg files or folders, and make them importable.",
+    ),
+    "files": (keys.FILES, "A,B", "Ship these files and folders."),
+    "archives": (keys.ARCHIVES, "A#NAME", "Ship these archives, and unpack each on the worker."),
+    "num-executors": (
+        keys.EXECUTOR_INSTANCES,
+        "N",
+        "Start N executors. Default: as many as the tasks need.",
+    ),
+    "executor-cores": (
+        keys.EXECUTOR_CORES,
+        "N",
+        "Give each executor N cores. Default: as many as its task slots need.",
+    ),
+    "executor-memory": (
+        keys.EXECUTOR_MEMORY,
+        "SIZE",
+        "Give each executor this much memory. Default: 1g.",
+    ),
+    "total-executor-cores": (keys.CORES_MAX, "N", "Use at most N cores over all executors."),
+    "driver-cores": (keys.DRIVER_CORES, "N", "Give a cluster-mode driver N cores. Default: 1."),
+    "driver-memory": (
+        keys.DRIVER_MEMORY,
+        "SIZE",
+        "Give a cluster-mode driver this much memory. Default: 1g.",
+    ),
+    "queue": (keys.QUEUE, "NAME", "Submit to this queue. `gpuyard queues` lists the queues."),
 }
 JVM_FLAGS = {
     "class": keys.MAIN_CLASS.name,
@@ -56,7 +77,7 @@ JVM_FLAGS = {
     "proxy-user": None,
     "remote": None,
 }
-"""These mean something with `--engine spark` only."""
+"""These flags have an effect only with `--engine spark`."""
 FROM_ENVIRONMENT: tuple[tuple[str, Key[Any]], ...] = (
     ("MASTER", keys.MASTER),
     ("GPUYARD_MASTER", keys.MASTER),
@@ -76,10 +97,8 @@ def _defaults_file() -> dict[str, str]:
 
 
 def settings_from(given: dict[str, Any]) -> Settings:
-    """Lowest first: the environment, the defaults file, the properties file, --conf, the flags."""
-    environment = {
-        key.name: os.environ[name] for name, key in FROM_ENVIRONMENT if os.environ.get(name)
-    }
+    """Later sources win: the environment, the defaults file, the properties file, --conf, flags."""
+    environment = {key.name: os.getenv(name) for name, key in FROM_ENVIRONMENT if os.getenv(name)}
     use_defaults = given["load_spark_defaults"] or not given["properties_file"]
     flags = {key.name: given[flag.replace("-", "_")] for flag, (key, _, _) in FLAGS.items()}
     flags |= {key: given[flag.replace("-", "_")] for flag, key in JVM_FLAGS.items() if key}
@@ -91,34 +110,28 @@ def settings_from(given: dict[str, Any]) -> Settings:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@options.together(
-    *(
-        click.option(f"--{flag}", metavar=form, help=text)
-        for flag, (_, form, text) in FLAGS.items()
-    ),
-    *(click.option(f"--{flag}", hidden=True) for flag in JVM_FLAGS),
-)
+@options.together(*(text(f"--{flag}", form, help) for flag, (_, form, help) in FLAGS.items()))
+@options.together(*(click.option(f"--{flag}", hidden=True) for flag in JVM_FLAGS))
 @click.option("--gpus", hidden=True)
-@click.option("--supervise", is_flag=True, help="In cluster mode, run a failed driver again.")
+@switch("--supervise", "In cluster mode, run the driver again if it fails.")
 @options.conf("-c")
-@click.option("--load-spark-defaults", is_flag=True, help="Read spark-defaults.conf as well.")
-@click.option(
-    "--wait-for-workers", is_flag=True, help="Wait, even if no known worker could hold it."
-)
+@switch("--load-spark-defaults", "Read spark-defaults.conf even if --properties-file is given.")
+@switch("--wait-for-workers", "Wait in the queue even if no known worker could run this.")
 @options.simulate_gpus
 @options.token_file
-@click.option("--status", "status_id", metavar="ID", help="Show that application instead.")
-@click.option("--kill", "kill_id", metavar="ID", help="Kill that application instead.")
-@click.option("-v", "--verbose", is_flag=True, help="Show the settings in force.")
+@text("--status/status_id", "ID", "Show this application, and submit nothing.")
+@text("--kill/kill_id", "ID", "Kill this application, and submit nothing.")
+@switch("-v/--verbose", "Show the settings that are in force.")
 @click.version_option(__version__, message="gpuyard %(version)s")
 @click.argument("app", required=False, type=click.UNPROCESSED)
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.pass_context
 def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **given: Any) -> int:
-    """Submit an application with a driver and executors, as spark-submit does.
+    """Submit an application, as spark-submit does.
 
-    Everything after APP belongs to it. GPUs are asked for with Spark's settings, such as
-    --conf spark.executor.resource.gpu.amount=2 --conf spark.task.resource.gpu.amount=1.
+    The application has a driver and executors. Everything after APP is passed to it. Ask for GPUs
+    with Spark's settings, such as --conf spark.executor.resource.gpu.amount=2 --conf
+    spark.task.resource.gpu.amount=1.
     """
     if given["gpus"]:
         raise click.UsageError(
@@ -130,7 +143,7 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
     if sum(each is not None for each in (app, given["status_id"], given["kill_id"])) != 1:
         raise click.UsageError("give one of APP, --status ID and --kill ID")
     if app is None and ctx.info_name != "submit":
-        return _for_sparks_clients(options.client(**where), given["status_id"], given["kill_id"])
+        return _answer_like_spark(options.client(**where), given["status_id"], given["kill_id"])
     if given["status_id"]:
         return int(ctx.invoke(apps.status, app_id=given["status_id"], **where))
     if app is None:
@@ -143,29 +156,27 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
     if given["verbose"]:
         for name, value in sorted(settings.redacted().items()):
             notify(f"{name}={value}")
-    todo = spark_spec.uploads_of(spark_spec.checked(settings), app)
+    uploads = spark_spec.uploads_of(spark_spec.checked(settings), app)
     with open_client(settings[keys.MASTER], given["token_file"], settings) as client:
         if settings[keys.DEPLOY_MODE] == "client":
             if settings[keys.SUPERVISE]:
                 notify("warning: ignoring --supervise, which needs --deploy-mode cluster")
-            return run_client_mode(client, settings, todo, app, args)
+            return run_client_mode(client, settings, uploads, app, args)
         submitted = client.submit_spec(spark_spec.cluster_mode(client, settings, app, args))
         if ctx.info_name == "submit":
             print(submitted.id, flush=True)
         else:
-            print(
-                f"Driver successfully submitted as {spark_formats.spark_id(submitted.view)}",
-                flush=True,
-            )
-        if client.local:  # its logs end with it, so they are shown now
-            return attend(submitted, DRIVER)
+            spark_id = spark_formats.spark_id(submitted.view)
+            print(f"Driver successfully submitted as {spark_id}", flush=True)
+        if client.local:  # A local cluster's logs disappear with it, so show them now.
+            return follow_to_end(submitted, DRIVER)
         if submitted.view.reason:
             notify(f"application {submitted.id}: {submitted.view.reason}")
-        return conclusion(submitted.wait(), unseen=True) if settings[keys.WAIT_COMPLETION] else 0
+        return report_end(submitted.wait(), unseen=True) if settings[keys.WAIT_COMPLETION] else 0
 
 
-def _for_sparks_clients(client: Client, status_id: str | None, kill_id: str | None) -> int:
-    """Started as `spark-submit`, it answers as Spark does."""
+def _answer_like_spark(client: Client, status_id: str | None, kill_id: str | None) -> int:
+    """Answers --status and --kill in Spark's format, when this program runs as `spark-submit`."""
     try:
         before = (app := client.app(status_id or kill_id or "")).view
     except NotFound as error:
@@ -175,9 +186,7 @@ def _for_sparks_clients(client: Client, status_id: str | None, kill_id: str | No
         return 1
     if kill_id:
         app.kill()
-    print(
-        spark_formats.kill_reply(kill_id, before)
-        if kill_id
-        else spark_formats.status_reply(str(status_id), before)
-    )
+        print(spark_formats.kill_reply(kill_id, before))
+    else:
+        print(spark_formats.status_reply(str(status_id), before))
     return 0

@@ -1,8 +1,9 @@
-"""The commands that show, wait for and kill what is on the cluster."""
+"""The commands that list, show, wait for and kill applications, and that list workers and GPUs."""
 
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import click
 
@@ -10,35 +11,28 @@ from gpuyard.driver.host.notices import notify
 
 from ...model.errors import BadInput, GpuyardError
 from ...model.states import AppState
-from ...model.units import parse_duration
 from .. import options
-from ..options import Checked, print_json
-from ..stream import Printer, conclusion
+from ..options import DURATION, print_json, switch, text, typed
+from ..stream import Printer, report_end
 
-KILL_PATIENCE_S = 60
+KILL_WAIT_S = 60
+_STATE = click.Choice(["waiting", *map(str, AppState)], case_sensitive=False)
 
 
 @click.command()
 @click.argument("array", required=False, type=options.APP_ID)
-@click.option("-a", "--all", "ended_too", is_flag=True, help="Those that have ended too.")
-@click.option("--state", type=click.Choice(["waiting", *map(str, AppState)], case_sensitive=False))
-@click.option("--limit", type=click.IntRange(1), default=1000, help="Of elements. Default: 1000.")
-@options.as_json
-@options.cluster
+@switch("-a/--all/ended_too", "Also list the applications that have ended.")
+@typed("--state", _STATE, "List only the applications or elements that are in this state.")
+@typed("--limit", click.IntRange(1), "List at most N array elements. Default: 1000.", default=1000)
+@options.json_and_cluster
 def apps(
-    array: str | None,
-    ended_too: bool,
-    state: str | None,
-    limit: int,
-    as_json: bool,
-    master: str | None,
-    token_file: str | None,
+    array: str | None, ended_too: bool, state: str | None, limit: int, as_json: bool, **cluster: Any
 ) -> None:
-    """List the applications that wait or run.
+    """List the applications that are waiting or running.
 
-    Given an ARRAY's id, list its elements; given 42.500, from that one on.
+    Give an ARRAY's id to list its elements. An id such as 42.500 starts the list at that element.
     """
-    client = options.client(master, token_file)
+    client = options.client(**cluster)
     wanted = AppState(state) if state else None
     ended_too |= bool(wanted and wanted.ended)
     found = client.elements(array, wanted) if array else client.apps(ended_too)
@@ -55,36 +49,26 @@ def apps(
 
 @click.command()
 @click.argument("app_id", metavar="ID", type=options.APP_ID)
-@options.as_json
-@options.cluster
-def status(app_id: str, as_json: bool, master: str | None, token_file: str | None) -> int:
-    """Show an application: its state, why, and its containers."""
-    view = options.client(master, token_file).status(app_id)
+@options.json_and_cluster
+def status(app_id: str, as_json: bool, **cluster: Any) -> int:
+    """Show an application's state, the reason for it, and its containers."""
+    view = options.client(**cluster).status(app_id)
     (print_json if as_json else options.tables().status)(view)
     return 0
 
 
 @click.command()
 @click.argument("app_id", metavar="ID", type=options.APP_ID)
-@click.option("-f", "--follow", is_flag=True, help="Go on until it ends. Ctrl-C leaves it running.")
-@click.option("--container", metavar="ID", help="Only this container, or this group (driver).")
-@options.as_json
-@options.cluster
-def logs(
-    app_id: str,
-    follow: bool,
-    container: str | None,
-    as_json: bool,
-    master: str | None,
-    token_file: str | None,
-) -> int:
+@switch("-f/--follow", "Keep printing until the application ends. Ctrl-C leaves it running.")
+@text("--container", "ID", "Print the output of only this container, or group (such as driver).")
+@options.json_and_cluster
+def logs(app_id: str, follow: bool, container: str | None, as_json: bool, **cluster: Any) -> int:
     """Print an application's stdout and stderr."""
-    app = options.client(master, token_file).app(app_id)
+    app = options.client(**cluster).app(app_id)
     known = [name for c in app.view.containers for name in (c.group, c.id)]
     if container and container not in known and not follow:
-        raise BadInput(
-            f"application {app.id} has no container {container}; see `gpuyard status {app.id}`"
-        )
+        hint = f"see `gpuyard status {app.id}`"
+        raise BadInput(f"application {app.id} has no container {container}; {hint}")
     printer = Printer(app.view, label=container in (None, "executor", "job"), as_json=as_json)
     printer.show([app.view])
     printer.show(app.events(follow, container))
@@ -93,38 +77,27 @@ def logs(
 
 @click.command()
 @click.argument("app_ids", metavar="ID...", type=options.APP_ID, nargs=-1, required=True)
-@options.as_json
-@options.cluster
-def wait(app_ids: Sequence[str], as_json: bool, master: str | None, token_file: str | None) -> int:
-    """Wait for applications, and exit with the first failure's code."""
-    client = options.client(master, token_file)
+@options.json_and_cluster
+def wait(app_ids: Sequence[str], as_json: bool, **cluster: Any) -> int:
+    """Wait for applications to end, and exit with the first failure's code."""
+    client = options.client(**cluster)
     views = [app.wait() for app in [client.app(app_id) for app_id in app_ids]]
     if as_json:
         print_json(views)
-    return next(filter(None, [conclusion(view, unseen=True) for view in views]), 0)
+    return next(filter(None, [report_end(view, unseen=True) for view in views]), 0)
 
 
 @click.command()
 @click.argument("app_ids", metavar="ID...", type=options.APP_ID, nargs=-1, required=True)
-@click.option(
-    "--grace", type=Checked("TIME", parse_duration), help="SIGTERM to SIGKILL, if not its own."
-)
-@click.option(
-    "--no-wait", is_flag=True, help="Return without waiting for the processes to be gone."
-)
-@options.as_json
-@options.cluster
+@typed("--grace", DURATION, "Wait this long before SIGKILL. Default: the application's own grace.")
+@switch("--no-wait", "Return without waiting for the processes to be gone.")
+@options.json_and_cluster
 def kill(
-    app_ids: Sequence[str],
-    grace: str | None,
-    no_wait: bool,
-    as_json: bool,
-    master: str | None,
-    token_file: str | None,
+    app_ids: Sequence[str], grace: str | None, no_wait: bool, as_json: bool, **cluster: Any
 ) -> int:
     """Kill applications, and wait until their GPUs are free."""
-    client = options.client(master, token_file)
-    client.info()  # so that a master that is down is reported once
+    client = options.client(**cluster)
+    client.info()  # If the master is down, this reports it once and not for each application.
     killed, code = [], 0
     for app_id in app_ids:
         try:
@@ -136,9 +109,9 @@ def kill(
             notify(str(error))
             code = error.exit_code
     for app, already in killed:
-        for patience_s in (0,) if no_wait else (2, KILL_PATIENCE_S):
+        for timeout_s in (0,) if no_wait else (2, KILL_WAIT_S):
             with suppress(TimeoutError):
-                state = app.wait(patience_s).state
+                state = app.wait(timeout_s).state
                 notify(f"application {app.id} {'was already' if already else 'is'} {state}")
                 break
             notify(f"application {app.id}: {app.status().reason}")
@@ -148,18 +121,16 @@ def kill(
 
 
 @click.command()
-@options.as_json
-@options.cluster
-def workers(as_json: bool, master: str | None, token_file: str | None) -> None:
-    """List the workers, and what each has free."""
-    rows = options.client(master, token_file).workers()
+@options.json_and_cluster
+def workers(as_json: bool, **cluster: Any) -> None:
+    """List the workers and their free resources."""
+    rows = options.client(**cluster).workers()
     (print_json if as_json else options.tables().workers)(rows)
 
 
 @click.command()
-@options.as_json
-@options.cluster
-def gpus(as_json: bool, master: str | None, token_file: str | None) -> None:
-    """List every GPU: who holds it, and how it is doing."""
-    rows = options.client(master, token_file).gpus()
+@options.json_and_cluster
+def gpus(as_json: bool, **cluster: Any) -> None:
+    """List every GPU, with its health, its load and who holds it."""
+    rows = options.client(**cluster).gpus()
     (print_json if as_json else options.tables().gpus)(rows)

@@ -1,4 +1,4 @@
-"""`gpuyard simulate`."""
+"""The command `gpuyard simulate`, which replays production traces through the scheduler."""
 
 import statistics
 
@@ -8,6 +8,7 @@ from gpuyard.master.replay import packing as packing_replay
 from gpuyard.master.replay import queueing as queueing_replay
 
 from .. import options
+from ..options import text, typed
 
 
 @click.group()
@@ -16,21 +17,26 @@ def simulate() -> None:
 
 
 @simulate.command()
-@click.option("--nodes", required=True, metavar="CSV", help="cpu_milli, memory_mib, gpu, model.")
-@click.option(
-    "--pods",
+@text(
+    "--nodes",
+    "CSV",
+    "Read the machines from this file. Its columns are cpu_milli, memory_mib, gpu and model.",
     required=True,
-    metavar="CSV",
-    help="cpu_milli, memory_mib, num_gpu, gpu_milli, gpu_spec.",
 )
-@click.option("--seeds", type=click.IntRange(1, 1000), default=1, metavar="N", help="To average.")
+@text(
+    "--pods",
+    "CSV",
+    "Read the pods from this file. Its columns are cpu_milli, memory_mib, num_gpu, gpu_milli "
+    "and gpu_spec.",
+    required=True,
+)
+@typed("--seeds", click.IntRange(1, 1000), "Average over N runs with different seeds.", default=1)
 @options.as_json
 def packing(nodes: str, pods: str, seeds: int, as_json: bool) -> None:
-    """How much GPU is allocated as pods arrive and never leave."""
+    """Measure how much GPU gets allocated as pods arrive and never leave."""
     machines, asks = packing_replay.read_machines(nodes), packing_replay.read_pods(pods)
-    runs = [
-        packing_replay.replay(machines, asks, packing_replay.FIRST_SEED + n) for n in range(seeds)
-    ]
+    first = packing_replay.FIRST_SEED
+    runs = [packing_replay.replay(machines, asks, first + n) for n in range(seeds)]
     means = [round(statistics.fmean(column), 2) for column in zip(*runs, strict=True)]
     results = dict(zip(packing_replay.LOADS, means, strict=True))
     if as_json:
@@ -41,13 +47,14 @@ def packing(nodes: str, pods: str, seeds: int, as_json: bool) -> None:
 
 @simulate.command()
 @click.argument("jobs", metavar="JOBS.csv")
-@click.option(
-    "--nodes", required=True, type=click.IntRange(1, 100_000), metavar="N", help="Of 8 GPUs."
-)
-@click.option("--vc", metavar="NAME", help="Only this virtual cluster's jobs.")
+@typed("--nodes", click.IntRange(1, 100_000), "Simulate N machines of 8 GPUs each.", required=True)
+@text("--vc", "NAME", "Replay only the jobs of this virtual cluster.")
 @options.as_json
 def queueing(jobs: str, nodes: int, vc: str | None, as_json: bool) -> None:
-    """How long jobs take to complete, from submit_s, gpus, duration_s and, if there, user."""
+    """Measure how long jobs take to complete.
+
+    JOBS.csv has the columns submit_s, gpus and duration_s. A column named user is optional.
+    """
     result = queueing_replay.replay(queueing_replay.read_jobs(jobs, nodes, vc), nodes)
     if as_json:
         options.print_json(result)

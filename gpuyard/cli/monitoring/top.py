@@ -1,4 +1,4 @@
-"""`gpuyard top`."""
+"""The command `gpuyard top`, which opens the live terminal view."""
 
 import gc
 import os
@@ -10,19 +10,23 @@ from ...model.errors import BadInput
 from .. import options
 
 GC_THRESHOLD = 50_000
-"""By default a large cluster's records are all walked every few frames, which a key waits for."""
+"""By default, Python's garbage collector scans all rows every few frames, which delays keys."""
 
 
 @click.command()
-@click.option("--read-only", is_flag=True, help="Without the keys that kill and drain.")
-@click.option("--light/--dark", default=None, help="Default: as COLORFGBG says, else dark.")
+@options.switch("--read-only", "Turn off the keys that kill applications and drain workers.")
+@click.option(
+    "--light/--dark",
+    default=None,
+    help="Choose the colour theme. Default: the one that COLORFGBG suggests, or else dark.",
+)
 @options.cluster
 def top(read_only: bool, light: bool | None, master: str | None, token_file: str | None) -> int:
-    """Watch the cluster live. Press ? there for the keys."""
+    """Watch the cluster live. Press ? in the view to list the keys."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise BadInput("`gpuyard top` needs a terminal; in a script, use `gpuyard gpus --json`")
     client = options.client(master, token_file)
-    client.queues()  # so that a wrong address or token is said plainly, on the ordinary screen
+    client.queues()  # Report a wrong address or token before the view takes over the screen.
     from gpuyard.tui.top.app import Top
 
     if light is None:

@@ -1,7 +1,7 @@
-"""What a worker and the master say to each other.
+"""The messages that a worker and the master exchange.
 
-Each connection opens with `Register`, which holds all that the worker knows, so a message lost
-with the previous connection needs no retry of its own.
+Each connection opens with `Register`, which holds all that the worker knows. A message that was
+lost with the previous connection therefore needs no retry of its own.
 """
 
 from ...model.devices import Reading
@@ -19,13 +19,13 @@ class Register(Message, frozen=True):
     offer: Offer
     reports: list[Report]
     readings: dict[str, Reading]  # by GPU address
-    sent_at: float  # on the worker's clock; only ever echoed
-    daemon: str | None = None  # chosen by each daemon at its start
+    sent_at: float  # A time on the worker's clock. The master only sends it back.
+    daemon: str | None = None  # An id that each worker daemon chooses when it starts.
 
 
 class Heartbeat(Message, frozen=True):
     sent_at: float
-    readings: dict[str, Reading] | None = None  # None: as before
+    readings: dict[str, Reading] | None = None  # None: the previous readings still stand.
 
 
 class Update(Message, frozen=True):
@@ -38,7 +38,7 @@ class Prepared(Message, frozen=True):
 
 
 class Goodbye(Message, frozen=True):
-    pass
+    """The worker daemon is shutting down."""
 
 
 FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | RelayedReply | Refusal
@@ -55,15 +55,15 @@ class Heard(Message, frozen=True):
     """Renews the leases of the worker's containers, counting from `sent_at`."""
 
     sent_at: float
-    pace_s: float = 0  # routine news is to come no more often than this
+    pace_s: float = 0  # The worker should leave at least this long between routine messages.
 
 
 class Resync(Message, frozen=True):
-    """The master does not count this connection as a live worker: connect and register again."""
+    """The master does not know this connection as a live worker's. The worker must reconnect."""
 
 
 class Prepare(Message, frozen=True):
-    """A rank of a gang is about to be launched here. Answered with a free port."""
+    """A rank of a multi-node job is about to launch here. The worker replies with a free port."""
 
     id: ContainerId
 
@@ -84,7 +84,7 @@ class Launch(Message, frozen=True):
 
 
 class Recover(Message, frozen=True):
-    """The master has this container here, and the worker has no record of it.
+    """The master has placed this container on the worker, but the worker has no record of it.
 
     The worker looks for its processes and for the outcome that its keeper saved, and reports what
     it finds. Only a worker with the feature `recover` is sent this.
@@ -93,7 +93,7 @@ class Recover(Message, frozen=True):
     id: ContainerId
     allocation: Allocation
     tag: int
-    otherwise: Outcome  # what to report if there is no trace of it
+    otherwise: Outcome  # The outcome to report if the worker finds no trace of the container.
 
 
 class Stop(Message, frozen=True):
@@ -102,13 +102,13 @@ class Stop(Message, frozen=True):
 
 
 class Forget(Message, frozen=True):
-    """The container's end is on the master's disk."""
+    """The master has saved the container's end, so the worker may drop its record."""
 
     id: ContainerId
 
 
 class Pardon(Message, frozen=True):
-    """An admin says that these GPUs are fit for work, whatever they have reported so far."""
+    """An admin has cleared the faults that these GPUs have reported so far."""
 
     gpus: tuple[str, ...]
 

@@ -1,25 +1,17 @@
-"""How an error travels in place of a reply, and is raised again at the client."""
+"""The reply that carries an error to a client, which raises the error again."""
 
-from ...model.errors import (
-    BadInput,
-    Denied,
-    DuplicateWorker,
-    Forbidden,
-    GpuyardError,
-    NotFound,
-    NotLeading,
-    Unavailable,
-)
+from ...model import errors
+from ...model.errors import GpuyardError
 from ..codec import Message
 
 _ERRORS = {
-    "input": BadInput,
-    "standby": NotLeading,
-    "unavailable": Unavailable,
-    "denied": Denied,
-    "forbidden": Forbidden,
-    "missing": NotFound,
-    "duplicate": DuplicateWorker,
+    "input": errors.BadInput,
+    "standby": errors.NotLeading,
+    "unavailable": errors.Unavailable,
+    "denied": errors.Denied,
+    "forbidden": errors.Forbidden,
+    "missing": errors.NotFound,
+    "duplicate": errors.DuplicateWorker,
 }
 
 

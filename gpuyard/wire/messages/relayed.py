@@ -4,12 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ...model.spec import (
-    Count,
-    Name,
-    Seconds,
-    Window,
-)
+from ...model.spec import Count, Name, Seconds, Window
 from ...model.states import ContainerId
 from ..codec import Message
 from .limits import CHUNK_BYTES, Wait
@@ -19,8 +14,8 @@ class ReadLog(Message, frozen=True):
     container: ContainerId
     offsets: tuple[Count, Count] = (0, 0)  # stdout, stderr
     wait_s: Wait = 0
-    tail: Count | None = None  # skip to this many bytes before the end
-    live: bool = False  # set by the master, since the worker may not have heard of it yet
+    tail: Count | None = None  # Start reading this many bytes before the end.
+    live: bool = False  # The master says that the container is live. The worker may not know yet.
 
 
 class OpenChannel(Message, frozen=True):
@@ -30,7 +25,7 @@ class OpenChannel(Message, frozen=True):
     channel: Name
     argv: tuple[bytes, ...] = ()
     port: Annotated[int, Meta(gt=0, lt=65536)] | None = None
-    size: Window | None = None  # of its terminal, if it is to have one
+    size: Window | None = None  # The size of the command's terminal. None: it gets no terminal.
     term: Name | None = None
 
     def __post_init__(self) -> None:
@@ -76,18 +71,18 @@ class LogData(Message, frozen=True):
     streams: tuple[bytes, bytes]
     offsets: tuple[int, int]
     caught_up: bool
-    ended: bool  # no more will be written
+    ended: bool  # No more output will be written.
     gone: bool = False
-    exit_code: int | None = None  # of a channel's command
+    exit_code: int | None = None  # The exit code of a channel's command.
 
 
 class Written(Message, frozen=True):
     offset: int
-    closed: bool = False  # it takes no more
+    closed: bool = False  # The channel accepts no more input.
 
 
 class History(Message, frozen=True):
-    series: dict[str, list[tuple[int, int]]]  # utilisation and MiB in use, by address
+    series: dict[str, list[tuple[int, int]]]  # Utilisation and MiB in use, by device address.
     span_s: float
 
 

@@ -1,29 +1,9 @@
 """The master's replies to clients' requests."""
 
+from ...model import views
 from ...model.devices import Devices
-from ...model.spec import (
-    AppSpec,
-)
+from ...model.spec import AppSpec
 from ...model.states import AppState, Role
-from ...model.views import (
-    AppDetails,
-    AppSummary,
-    AppView,
-    AuditEntry,
-    Capacity,
-    ContainerView,
-    Event,
-    GpuView,
-    NewApplication,
-    Outline,
-    QueueView,
-    ServiceView,
-    TokenView,
-    UsageView,
-    UserView,
-    WhyView,
-    WorkerView,
-)
 from ..codec import Message
 from .limits import After
 from .refusal import Refusal
@@ -43,79 +23,79 @@ class ClusterInfo(Message, frozen=True):
 
 
 class AppStatus(Message, frozen=True):
-    app: AppView
-    granted: int = 0  # in answer to a `Demand`: of that group, so far
+    app: views.AppView
+    granted: int = 0  # In reply to `Demand`: how many containers that group has been granted.
 
 
 class DriverSetup(Message, frozen=True):
     spec: AppSpec
-    devices: Devices  # a client-mode driver's
+    devices: Devices  # The devices that a client-mode driver holds.
     tag: int  # see driver/host/processes.py
 
 
 class Apps(Message, frozen=True):
-    rows: list[AppSummary]
+    rows: list[views.AppSummary]
 
 
 class Explanation(Message, frozen=True):
-    why: WhyView
+    why: views.WhyView
 
 
 class Containers(Message, frozen=True):
-    rows: list[ContainerView]
+    rows: list[views.ContainerView]
 
 
 class News(Message, frozen=True):
-    containers: list[ContainerView]
+    containers: list[views.ContainerView]
     seen: int
     over: str | None
 
 
 class Services(Message, frozen=True):
-    rows: list[ServiceView]
+    rows: list[views.ServiceView]
 
 
 class Reserved(Message, frozen=True):
-    new: NewApplication
+    new: views.NewApplication
 
 
 class CapacityReport(Message, frozen=True):
-    capacity: Capacity
+    capacity: views.Capacity
 
 
 class Queues(Message, frozen=True):
-    rows: list[QueueView]
+    rows: list[views.QueueView]
 
 
 class Usages(Message, frozen=True):
-    rows: list[UsageView]
+    rows: list[views.UsageView]
     next: After = None
 
 
 class Workers(Message, frozen=True):
-    rows: list[WorkerView]
+    rows: list[views.WorkerView]
     next: After = None
 
 
 class Gpus(Message, frozen=True):
-    rows: list[GpuView]
+    rows: list[views.GpuView]
     next: After = None
 
 
 class Tokens(Message, frozen=True):
-    rows: list[TokenView]
+    rows: list[views.TokenView]
 
 
 class Audit(Message, frozen=True):
-    rows: list[AuditEntry]
+    rows: list[views.AuditEntry]
 
 
 class Details(Message, frozen=True):
-    details: AppDetails
+    details: views.AppDetails
 
 
 class Outlined(Message, frozen=True):
-    outline: Outline
+    outline: views.Outline
 
 
 class Reasons(Message, frozen=True):
@@ -123,17 +103,17 @@ class Reasons(Message, frozen=True):
 
 
 class Changes(Message, frozen=True):
-    cursor: Cursor  # with another `began` than was sent, this starts a new copy
+    cursor: Cursor  # If `began` differs from the request's, the viewer must start a new copy.
     more: bool
     at: float
-    workers: list[tuple[WorkerView, list[GpuView]]]
+    workers: list[tuple[views.WorkerView, list[views.GpuView]]]
     workers_gone: list[str]
-    apps: list[AppSummary]
-    queues: list[QueueView]
-    users: list[UserView]
-    events: list[Event]
-    services: list[ServiceView]
-    ended_counts: dict[AppState, int]  # since the master started
+    apps: list[views.AppSummary]
+    queues: list[views.QueueView]
+    users: list[views.UserView]
+    events: list[views.Event]
+    services: list[views.ServiceView]
+    ended_counts: dict[AppState, int]  # These count from the master's start.
 
 
 class FileStatus(Message, frozen=True):
@@ -146,33 +126,11 @@ class FileData(Message, frozen=True):
 
 
 class Ping(Message, frozen=True):
-    """Sent unasked, to learn whether a connection is still there."""
+    """The master sends this unasked, to learn whether a connection is still open."""
 
 
-Reply = (
-    ClusterInfo
-    | AppStatus
-    | DriverSetup
-    | Apps
-    | Workers
-    | Gpus
-    | Explanation
-    | Containers
-    | News
-    | Services
-    | Reserved
-    | CapacityReport
-    | Queues
-    | Usages
-    | Tokens
-    | Audit
-    | RelayedReply
-    | Details
-    | Outlined
-    | Reasons
-    | Changes
-    | FileStatus
-    | FileData
-    | Ping
-    | Refusal
-)
+_AboutApp = AppStatus | DriverSetup | Explanation | Containers | News | Details | Outlined
+_AboutWork = Apps | Services | Reasons | Reserved | Changes
+_AboutCluster = ClusterInfo | Workers | Gpus | CapacityReport | Queues | Usages | Tokens | Audit
+_AboutFile = FileStatus | FileData
+Reply = _AboutApp | _AboutWork | _AboutCluster | _AboutFile | RelayedReply | Ping | Refusal

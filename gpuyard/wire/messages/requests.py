@@ -1,50 +1,38 @@
-"""What clients ask of the master.
+"""The requests that clients send to the master.
 
-Every request is safe to repeat: after a lost connection a client sends again all that had no
-answer. A request with `wait_s` is held until there is news or that time has passed, so nobody
-polls, and a client that does not ask is sent nothing.
+Every request is safe to repeat, because after a lost connection a client resends each request that
+had no reply. The master holds a request with `wait_s` until something changes or that time has
+passed. So no client needs to poll, and a client that does not ask is sent nothing.
 """
 
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from ...model.spec import (
-    AppSpec,
-    Count,
-    Digest,
-    GroupSpec,
-    Name,
-    Priority,
-    Program,
-    Seconds,
-    Text,
-)
+from ...model.spec import AppSpec, Count, Digest, GroupSpec, Name, Priority, Program, Seconds, Text
 from ...model.states import AppState, ContainerId, Role
 from ..codec import Message
 from .limits import PAGE_ROWS, After, Reason, Wait
-from .relayed import (
-    Relayed,
-)
+from .relayed import Relayed
 
 
 class Hello(Message, frozen=True):
-    pass
+    """Asks for `ClusterInfo`, which has the caller's role and the master's features."""
 
 
 class Submit(Message, frozen=True):
-    key: Annotated[str, Meta(min_length=1, max_length=200)]  # the same key, the same application
+    key: Annotated[str, Meta(min_length=1, max_length=200)]  # A known key reuses its application.
     spec: AppSpec
-    id: Count | None = None  # one that was reserved
-    brief: bool = False  # the answer need not say why it waits, which can take long to find
+    id: Count | None = None  # An id from `ReserveId`.
+    brief: bool = False  # The reply may omit why the application waits, which is slow to find.
 
 
 class ReserveId(Message, frozen=True):
-    pass
+    """Reserves an application id for a later `Submit`, as YARN's clients do."""
 
 
 class GetCapacity(Message, frozen=True):
-    pass
+    """Asks for the total and free resources of the live workers."""
 
 
 class Retract(Message, frozen=True):
@@ -55,11 +43,11 @@ class Retract(Message, frozen=True):
 
 class GetApp(Message, frozen=True):
     app: Count
-    seen: int = -1  # the version that is no news
+    seen: int = -1  # The version that the client already has.
     wait_s: Wait = 0
-    attach: bool = False  # this connection is the sign of life of its driver or its client
-    index: Count | None = None  # only this element of an array
-    brief: bool = False  # with just the last few of its ended containers
+    attach: bool = False  # This connection shows that the driver or the client is still alive.
+    index: Count | None = None  # Report on only this element of an array.
+    brief: bool = False  # Include only the last few of the ended containers.
 
 
 class Why(Message, frozen=True):
@@ -69,7 +57,7 @@ class Why(Message, frozen=True):
 
 class ListContainers(Message, frozen=True):
     app: Count
-    after: Count = 0  # a serial number
+    after: Count = 0  # List the containers whose serial number is higher than this.
     index: Count | None = None
     limit: Annotated[int, Meta(gt=0, le=PAGE_ROWS)] = PAGE_ROWS
 
@@ -85,7 +73,7 @@ class GetDriverSetup(Message, frozen=True):
 
 
 class ListApps(Message, frozen=True):
-    ended: bool = False  # those too
+    ended: bool = False  # Also list the applications that have ended.
     after: Count = 0
 
 
@@ -133,7 +121,8 @@ class Resize(Message, frozen=True):
 class ResizeService(Message, frozen=True):
     app: Count
     count: Annotated[int, Meta(ge=-(10**9), le=10**9)]
-    key: Text | None = None  # set if `count` is a change, so that it is made once
+    # If set, `count` is a difference, and this key makes it apply only once.
+    key: Text | None = None
 
 
 class StopService(Message, frozen=True):
@@ -141,11 +130,14 @@ class StopService(Message, frozen=True):
 
 
 class ListServices(Message, frozen=True):
-    name: Name | None = None  # only this one, which must exist
+    name: Name | None = None  # List only this service, which must exist.
 
 
 class Announce(Message, frozen=True):
-    """This and the next four come from an application master; see app_masters.py."""
+    """An application master reports its progress and its tracking URL.
+
+    Only application masters send this and the next four requests; see core/events/app_masters.py.
+    """
 
     app: Count
     attempt: Count
@@ -181,7 +173,7 @@ class Conclude(Message, frozen=True):
 
 
 class GetNews(Message, frozen=True):
-    """The granted containers that have changed."""
+    """Asks for an application master's granted containers that have changed since `seen`."""
 
     app: Count
     seen: Count
@@ -193,11 +185,11 @@ class ListWorkers(Message, frozen=True):
 
 
 class ListQueues(Message, frozen=True):
-    pass
+    """Asks for every queue's limits and use."""
 
 
 class ReloadQueues(Message, frozen=True):
-    pass
+    """Makes the master read the queues' settings from its properties file again."""
 
 
 class GetUsage(Message, frozen=True):
@@ -219,13 +211,13 @@ class GetOutline(Message, frozen=True):
 
 
 class GetReasons(Message, frozen=True):
-    """Why these wait. The answer has the first few, or as many as the master has time for."""
+    """Asks why these applications wait. The reply covers as many as the master has time for."""
 
     apps: Annotated[tuple[Count, ...], Meta(max_length=PAGE_ROWS)]
 
 
 class Cursor(Message, frozen=True):
-    """How far a viewer has read; see master/api/change_feed.py."""
+    """A viewer's position in the master's journal of changes; see master/api/change_feed.py."""
 
     epoch: int = 0
     began: Count = 0
@@ -250,7 +242,7 @@ class Resume(Message, frozen=True):
 
 
 class PutFile(Message, frozen=True):
-    """One piece of a file. Without data, it only asks how much the master has."""
+    """Uploads one piece of a file. Without data, it only asks how much the master has."""
 
     digest: Digest
     size: Count
@@ -265,7 +257,7 @@ class GetFile(Message, frozen=True):
 
 
 class CreateToken(Message, frozen=True):
-    """The client makes the key pair, so the secret half never travels."""
+    """Registers a new token. The client makes the key pair, so the secret key is never sent."""
 
     public_key: Annotated[str, Meta(min_length=40, max_length=40)]
     role: Role
@@ -273,7 +265,7 @@ class CreateToken(Message, frozen=True):
 
 
 class ListTokens(Message, frozen=True):
-    pass
+    """Asks for the tokens that the master has issued."""
 
 
 class RevokeToken(Message, frozen=True):
@@ -285,51 +277,15 @@ class ListAudit(Message, frozen=True):
 
 
 FromAppMaster = Announce | Demand | StartContainer | StopContainer | Conclude
-AppChange = (
-    Kill
-    | Finish
-    | Detach
-    | SetGroup
-    | Resize
-    | SetPriority
-    | ResizeService
-    | StopService
-    | FromAppMaster
-)
-Change = (
-    AppChange
-    | Submit
-    | ReserveId
-    | Retract
-    | CreateToken
-    | RevokeToken
-    | ReloadQueues
-    | Drain
-    | Resume
-)
-Query = (
-    Hello
-    | GetApp
-    | GetNews
-    | GetCapacity
-    | ListServices
-    | Why
-    | ListApps
-    | ListElements
-    | ListContainers
-    | GetDriverSetup
-    | ListWorkers
-    | ListGpus
-    | ListQueues
-    | GetUsage
-    | Relayed
-    | GetDetails
-    | GetOutline
-    | GetReasons
-    | GetChanges
-    | PutFile
-    | GetFile
-    | ListTokens
-    | ListAudit
-)
+_GroupChange = SetGroup | Resize | ResizeService | StopService
+AppChange = Kill | Finish | Detach | SetPriority | _GroupChange | FromAppMaster
+_ClusterChange = CreateToken | RevokeToken | ReloadQueues | Drain | Resume
+Change = AppChange | Submit | ReserveId | Retract | _ClusterChange
+
+_AppQuery = GetApp | GetNews | Why | GetDriverSetup | GetDetails | GetOutline
+_WorkQuery = ListApps | ListElements | ListContainers | ListServices | GetReasons | GetChanges
+_ClusterQuery = Hello | GetCapacity | ListWorkers | ListGpus | ListQueues | GetUsage
+_AccessQuery = ListTokens | ListAudit
+Query = _AppQuery | _WorkQuery | _ClusterQuery | _AccessQuery | PutFile | GetFile | Relayed
+
 Request = Change | Query

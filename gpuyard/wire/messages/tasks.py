@@ -1,4 +1,4 @@
-"""What a driver says to its executors and their slots. Pickles travel in frames of their own.
+"""The messages between a driver and its executors and slots. Pickles travel in separate frames.
 
 A driver can outlive an upgrade and then get executors of a later release. So these messages follow
 the rule of the rest of the wire: fields are only added, and each new field has a default.
@@ -39,16 +39,16 @@ ToDriver = ExecutorHello | SlotEnded | SlotHello | Done
 
 
 class Accepted(Message, frozen=True):
-    pass
+    """The driver's reply to `ExecutorHello`."""
 
 
 class StartSlot(Message, frozen=True):
-    ticket: int  # new for each process, so that a dead one's late message is known for what it is
+    ticket: int  # Each process gets a new one, so a late message from a dead slot is recognised.
     addresses: dict[str, list[str]]
 
 
 class Surroundings(Message, frozen=True):
-    """The driver's, for a slot to take on where its worker has them. Sent when they change."""
+    """The driver's import path and folder, sent on each change. A slot uses those that exist."""
 
     import_path: list[bytes]
     folder: bytes | None
@@ -59,7 +59,7 @@ class Setup(Message, frozen=True):
 
 
 class Run(Message, frozen=True):
-    """The arguments follow, and then the function, unless it is the same as last time."""
+    """Runs tasks. A frame of arguments follows, and then the function if it has changed."""
 
     calls: list[tuple[int, int]]  # each task's id and attempt
 
