@@ -140,7 +140,9 @@ class Simulation:
             now = time.monotonic()
             while self._beats[0][0] < now:
                 worker = self._workers[number := self._beats[0][1]]
-                heapq.heapreplace(self._beats, (now + max(control.BEAT_S, worker.pace_s), number))
+                heapq.heapreplace(
+                    self._beats, (now + max(control.HEARTBEAT_S, worker.pace_s), number)
+                )
                 if worker.welcomed:
                     worker.beats += 1
                     self._send(worker, control.Heartbeat(now, _READINGS[worker.beats % 2]))

@@ -29,7 +29,7 @@ class Executor:
     def __init__(self, loop: Loop, driver: Address, millicores: int) -> None:
         self._loop, self._driver = loop, driver
         self._token = Token.parse(os.environ[tasks.TOKEN_VARIABLE], tasks.TOKEN_VARIABLE)
-        self._devices = task.holdings()
+        self._devices = task.assigned_devices()
         self._worker = os.environ["GPUYARD_WORKER"]
         container, held = os.environ["GPUYARD_CONTAINER_ID"], addresses(self._devices)
         self._hello = tasks.ExecutorHello(container, self._worker, millicores, held)
@@ -77,7 +77,7 @@ class Executor:
             module = [sys.executable, "-P", "-m", "gpuyard.driver.slot"]
             self._slots[order.ticket] = subprocess.Popen(
                 [*module, str(order.ticket), str(self._driver)],
-                env=env | visibility(devices) | task.describe_holdings(devices),
+                env=env | visibility(devices) | task.devices_env(devices),
                 process_group=0,
             )
 

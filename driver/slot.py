@@ -81,7 +81,7 @@ def _calls(
 
 
 def main(ticket: int, driver_url: str) -> None:
-    devices = task.holdings()
+    devices = task.assigned_devices()
     task.current = task.TaskContext(
         resources=addresses(devices),
         devices=list(range(len(devices.get(GPU, ())))),

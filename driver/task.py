@@ -47,7 +47,7 @@ def task_context() -> TaskContext:
     return current
 
 
-def describe_holdings(devices: Devices) -> dict[str, str]:
+def devices_env(devices: Devices) -> dict[str, str]:
     """Encodes devices for a child's environment, since the resources file has no vendor or UUID."""
     brief = {
         name: [replace(device, cpus=(), files=(), nvlinks={}, pcie_distance={}) for device in held]
@@ -56,5 +56,5 @@ def describe_holdings(devices: Devices) -> dict[str, str]:
     return {DEVICES_VARIABLE: to_json(brief).decode()}
 
 
-def holdings() -> Devices:
+def assigned_devices() -> Devices:
     return from_json(os.environ.get(DEVICES_VARIABLE, "{}"), Devices)

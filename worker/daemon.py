@@ -236,7 +236,7 @@ class WorkerDaemon:
         error = explain(down, self._address)
         self._dials += 1
         # A master that dies in the handshake also looks like a stranger, so allow a few failures.
-        stranger = down.cause is Cause.STRANGER and not self._ever_welcomed and self._failures > 3
+        stranger = down.cause is Cause.WRONG_KEY and not self._ever_welcomed and self._failures > 3
         if stranger or down.cause is Cause.TOKEN_REFUSED:
             raise error
         self._retry(str(error))
@@ -244,7 +244,7 @@ class WorkerDaemon:
     def _retry(self, why: str) -> None:
         self._disconnect()
         if not self._failures:
-            log.warning("%s. Trying again until it answers; containers run on", why)
+            log.warning("%s. Trying again until it answers; containers keep running", why)
         self._failures += 1
         max_delay_s = MAX_REDIAL_S / len(self._contact.addresses)
         delay_s = min(0.05 * 1.5 ** min(self._failures, 20), max_delay_s)
@@ -253,7 +253,7 @@ class WorkerDaemon:
     def _heartbeat(self) -> None:
         if self._heartbeat_timer:
             self._heartbeat_timer.cancel()
-        interval_s = min(self._timeout_s / 4, max(control.BEAT_S, self._pace_s))
+        interval_s = min(self._timeout_s / 4, max(control.HEARTBEAT_S, self._pace_s))
         self._heartbeat_timer = self._loop.later(interval_s, self._heartbeat)
         self._runner.keepers.tidy()
         self._runner.continue_keepers()

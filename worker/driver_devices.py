@@ -1,8 +1,8 @@
-"""A program that finds a client-mode driver's devices. It reads settings and prints `Found`."""
+"""A program that finds a client-mode driver's devices. It reads settings and prints the devices."""
 
 import sys
 
-from gpuyard.driver.client.client_mode import Found
+from gpuyard.driver.client.client_mode import FoundDevices
 from gpuyard.model import keys
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
@@ -15,7 +15,7 @@ from .devices.probe import NVML_PROGRAM, run_bounded
 from .devices.sample import Sample
 
 
-def find(settings: Settings) -> Found:
+def find(settings: Settings) -> FoundDevices:
     wanted = settings.amounts(keys.DRIVER_AMOUNT)
     unwanted = settings.by_name(keys.DRIVER_SCRIPT).keys() - wanted.keys()
     devices = discovery.declared(settings, discovery.DRIVER, skip=unwanted)
@@ -28,12 +28,12 @@ def find(settings: Settings) -> Found:
             devices[GPU], names = tuple(sample.devices or ()), sample.names
     if GPU in devices:
         devices[GPU] = discovery.visible(devices[GPU], names)
-    return Found(devices, chosen)
+    return FoundDevices(devices, chosen)
 
 
 if __name__ == "__main__":
     try:
         found = find(Settings(unpacked(from_json(sys.stdin.buffer.read(), dict[str, str]))))
     except GpuyardError as error:
-        found = Found(error=str(error))
+        found = FoundDevices(error=str(error))
     sys.stdout.buffer.write(to_json(found))

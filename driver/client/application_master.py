@@ -29,7 +29,7 @@ from ..host.notices import printable
 from ..submission import job_spec, spark_spec
 from ..submission.empty_values import refuse_empty
 from .client import Client, open_client
-from .client_mode import Attached, main_script
+from .client_mode import ClientModeApp, main_script
 
 EventKind = Literal["granted", "started", "preempting", "completed"]
 
@@ -128,7 +128,7 @@ class ApplicationMaster:
     ) -> None:
         refuse_empty(master=master, token_file=token_file)
         settings = Settings(conf or {}, {keys.MASTER.name: master})
-        self._attached: Attached | None = None
+        self._attached: ClientModeApp | None = None
         self._asks: dict[str, GroupSpec] = {}
         self._granted: dict[str, int] = {}
         self._seen, self._finished = 0, False
@@ -143,7 +143,7 @@ class ApplicationMaster:
                 self.client = open_client(settings[keys.MASTER], token_file, settings)
                 cleanup.enter_context(self.client)
                 shipped = self.client.ship(spark_spec.uploads_of(settings))
-                self._attached = Attached(self.client, settings, main_script(), shipped)
+                self._attached = ClientModeApp(self.client, settings, main_script(), shipped)
                 cleanup.callback(self._attached.watcher.stop)
                 self.app_id, self.attempt = self._attached.watcher.app_id, 1
             self.report(tracking_url=tracking_url)
@@ -212,7 +212,7 @@ class ApplicationMaster:
         if not re.fullmatch(r"(?a)\w[\w-]{0,99}", name):
             raise BadInput(f"{name!r} is not a name: use letters, digits, _ and -")
         prefer, avoid = tuple(prefer), frozenset(avoid)
-        wanted = job_spec.sized(name, size, policy=Policy.GRANT, prefer=prefer, avoid=avoid)
+        wanted = job_spec.group_spec(name, size, policy=Policy.GRANT, prefer=prefer, avoid=avoid)
         for number in range(1, len(self._asks) + 2):  # Find an unused or identical group.
             group = replace(wanted, name=name if number == 1 else f"{name}.{number}")
             outstanding = self._outstanding(group.name)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from gpuyard.model.errors import BadInput, GpuyardError, Unavailable
 from gpuyard.model.spec import Window
-from gpuyard.model.states import ContainerState
+from gpuyard.model.states import ContainerState, label
 from gpuyard.model.views import ContainerView
 from gpuyard.wire.messages import relayed
 from gpuyard.wire.session import FOREVER
@@ -112,5 +112,6 @@ def running_container(app: App, wanted: str | None, wait: bool = False) -> Conta
             which = f"container {wanted}" if wanted else "container"
             why = f": {view.reason}" if view.reason and view.state != "RUNNING" else ""
             error_type = BadInput if wanted and view.state == "RUNNING" else GpuyardError
-            raise error_type(f"application {app.id} is {view.state}, with no running {which}{why}")
+            state = label(view.state)
+            raise error_type(f"application {app.id} is {state}, with no running {which}{why}")
         app.await_change()

@@ -31,7 +31,7 @@ from .client import App, Client
 FINISH_PATIENCE_S = 60.0
 
 
-class Found(Struct):
+class FoundDevices(Struct):
     """The devices that a driver discovered on its own host."""
 
     devices: Devices = {}
@@ -39,7 +39,7 @@ class Found(Struct):
     error: str | None = None
 
 
-class Watcher:
+class AppWatcher:
     """Keeps an application's status up to date from a thread, across restarts of the master."""
 
     def __init__(self, client: Client, view: AppView, attach: bool) -> None:
@@ -81,20 +81,20 @@ class Watcher:
                 self.on_change()
 
 
-class Attached:
+class ClientModeApp:
     """A client-mode application. The constructor submits it and waits for the driver's devices."""
 
     def __init__(
         self, client: Client, settings: Settings, name: str, shipped: tuple[Shipped, ...]
     ) -> None:
         amounts = tuple(settings.amounts(keys.DRIVER_AMOUNT).items())
-        found = _discover(settings) if amounts else Found()
+        found = _discover(settings) if amounts else FoundDevices()
         attachment = Attachment(host_id(), socket.gethostname(), found.devices, found.chosen)
         driver = GroupSpec(DRIVER, Ask(resources=amounts)) if amounts else None
         spec = spark_spec.app_spec(client, settings, name, driver, shipped, attachment)
         self._client = client
         self.app: App = client.submit_spec(spec)
-        self.watcher = Watcher(client, self.app.view, attach=True)
+        self.watcher = AppWatcher(client, self.app.view, attach=True)
         try:
             self.setup = self._await_devices()
         except BaseException:
@@ -138,7 +138,7 @@ def main_script() -> str:
     return os.path.basename(getattr(sys.modules["__main__"], "__file__", "interactive"))
 
 
-def _discover(settings: Settings) -> Found:
+def _discover(settings: Settings) -> FoundDevices:
     """Finds the driver's devices in a child process, like all code that uses NVML or scripts."""
     child = subprocess.run(
         [sys.executable, "-P", "-m", "gpuyard.worker.driver_devices"],
@@ -147,7 +147,7 @@ def _discover(settings: Settings) -> Found:
     )
     if child.returncode:
         raise GpuyardError("looking for the driver's own devices failed; see above")
-    found = from_json(child.stdout, Found)
+    found = from_json(child.stdout, FoundDevices)
     if found.error:
         raise GpuyardError(found.error)
     return found

@@ -83,7 +83,9 @@ def service_spec(
     if not 0 <= replicas <= MAX_REPLICAS:
         raise BadInput(f"a service has 0 to {MAX_REPLICAS:,} replicas, not {replicas:,}")
     serving = _serving(Serving(), options)
-    group = job_spec.sized(REPLICA, options, policy=Policy.REPLACE, count=replicas, serving=serving)
+    group = job_spec.group_spec(
+        REPLICA, options, policy=Policy.REPLACE, count=replicas, serving=serving
+    )
     spec, program = job_spec.app_of(name, options), job_spec.program_of(command, options, ship)
     return replace(spec, groups=(replace(group, program=program),))
 
@@ -95,7 +97,7 @@ def _updated_group(
     ship: job_spec.Ship,
 ) -> GroupSpec:
     assert old.program and old.serving
-    new, given = job_spec.sized(REPLICA, options), options.keys()
+    new, given = job_spec.group_spec(REPLICA, options), options.keys()
     changed = [field for option, field in _ASK_FIELDS.items() if option in given]
     ask = replace(old.ask, **{field: getattr(new.ask, field) for field in changed})
     amounts = dict(old.ask.resources) | {r: n for r, n in new.ask.resources if r != GPU}

@@ -23,7 +23,7 @@ def main(engine: str, *program: str) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that scratch folders are removed
     try:
         if not find_spec(PACKAGES[engine]):
-            raise GpuyardError(f"{sys.executable} lacks it: pip install 'gpuyard[{engine}]'")
+            raise GpuyardError(f"{sys.executable} lacks {engine}: pip install 'gpuyard[{engine}]'")
         return int(import_module(f"gpuyard.driver.engines.{engine}").run(list(program)))
     except GpuyardError as error:
         notify(f"--engine {engine}: {error}")

@@ -43,7 +43,7 @@ def use_of(gpu: views.GpuView, worker: views.WorkerView) -> Use:
 
 
 @dataclass
-class Person:
+class UserTotals:
     name: str
     gpus: float = 0
     idle: int = 0  # the number of idle GPUs
@@ -156,13 +156,15 @@ class ClusterCache:
             any(worker.simulated for worker in self.workers.values()),
         )
 
-    def people(self) -> list[Person]:
-        found: dict[str, Person] = {}
+    def user_totals(self) -> list[UserTotals]:
+        found: dict[str, UserTotals] = {}
         for user in self._users:
-            found[user.name] = Person(user.name, user.gpus, recent_gpu_hours=user.recent_gpu_hours)
+            found[user.name] = UserTotals(
+                user.name, user.gpus, recent_gpu_hours=user.recent_gpu_hours
+            )
         for app in self.apps.values():
             if app.user not in found:
-                found[app.user] = Person(app.user)
+                found[app.user] = UserTotals(app.user)
             found[app.user].running += app.state is AppState.RUNNING
             found[app.user].waiting += app.state is AppState.ACCEPTED
         for gpu, use in self.all_cards():

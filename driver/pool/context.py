@@ -24,7 +24,7 @@ from gpuyard.wire.messages import replies, requests
 
 from .. import functions, task
 from ..client.client import Client, open_client
-from ..client.client_mode import Attached, Watcher, main_script
+from ..client.client_mode import AppWatcher, ClientModeApp, main_script
 from ..host import processes
 from ..host.notices import notify, printable
 from ..submission import spark_spec
@@ -105,15 +105,15 @@ class Context(concurrent.futures.Executor):
         spark_spec.checked(settings)
         added = client.ship(spark_spec.uploads_of(stated if spec.shipped else settings))
         shipped = {file.name: file for file in (*spec.shipped, *added)}
-        watcher = Watcher(client, client.status(app_id), attach=False)
+        watcher = AppWatcher(client, client.status(app_id), attach=False)
         cleanup.callback(watcher.stop)
-        return client, watcher, settings, tuple(shipped.values()), task.holdings()
+        return client, watcher, settings, tuple(shipped.values()), task.assigned_devices()
 
     def _attach(self, cleanup: ExitStack, settings: Settings, token_file: Path | None) -> "_Parts":
         uploads = spark_spec.uploads_of(spark_spec.checked(settings))
         client = cleanup.enter_context(open_client(settings[keys.MASTER], token_file, settings))
         shipped = client.ship(uploads)
-        attached = Attached(client, settings, main_script(), shipped)
+        attached = ClientModeApp(client, settings, main_script(), shipped)
         lifecycle = self._lifecycle
         cleanup.callback(lambda: attached.finish(*lifecycle.ending))
         if devices := attached.setup.devices:
@@ -251,7 +251,7 @@ class _Lifecycle:
         self.shut_down(wait=True)
 
 
-_Parts = tuple[Client, Watcher, Settings, tuple[Shipped, ...], Devices]
+_Parts = tuple[Client, AppWatcher, Settings, tuple[Shipped, ...], Devices]
 
 
 class _Packed(NamedTuple):

@@ -25,7 +25,7 @@ from gpuyard.wire.session import FOREVER, Session
 from gpuyard.wire.tokens import KeyPair, Token
 
 from ..client.client import Client
-from ..client.client_mode import Watcher
+from ..client.client_mode import AppWatcher
 from ..host.notices import notify
 from ..submission import environment, spark_spec
 from .dynamic_allocation import DynamicAllocation
@@ -59,7 +59,7 @@ class IoThread:
     def __init__(
         self,
         client: Client,
-        watcher: Watcher,
+        watcher: AppWatcher,
         settings: Settings,
         shipped: tuple[Shipped, ...],
         initializer: bytes,

@@ -101,7 +101,7 @@ def job_spec(
     indices, at_once = (None, None) if array is None else parse_array(str(array))
     if indices and nodes is not None:
         raise BadInput("an array's elements run on one node each; drop --nodes or --array")
-    job = sized(
+    job = group_spec(
         JOB,
         options,
         policy=Policy.EACH if indices else Policy.DECIDE,
@@ -116,7 +116,7 @@ def job_spec(
     return replace(spec, name=name, groups=(replace(job, program=program),), attended=stdin)
 
 
-def sized(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
+def group_spec(name: str, options: SizeOptions, **fields: Any) -> GroupSpec:
     unstated: Any = frozenset(each for each in ("cores", "memory") if options.get(each) is None)
     firm: Any = frozenset({"cores", "memory"} - unstated)
     return GroupSpec(name, _ask(options), unstated=unstated, firm=firm, **fields)
@@ -163,7 +163,7 @@ def _ask(options: SizeOptions) -> Ask:
     min_gpu_mib = parse_size(options.get("min_gpu_memory") or 0)
     models = gpu_models(options.get("gpu_model"))
     if (gpu_mib or min_gpu_mib or models) and not amounts.setdefault(GPU, WHOLE):
-        raise BadInput("--gpus 0 leaves no card for the other GPU options to describe")
+        raise BadInput("--gpus 0 cannot be combined with the other GPU options")
     if gpu_mib and amounts[GPU] < WHOLE:
         raise BadInput("--gpu-memory and a fraction for --gpus each set the share; give one")
     millicores = 0 if (cores := options.get("cores")) is None else parse_cores(cores)

@@ -52,7 +52,7 @@ def uploads(
             path, name = _split(os.fspath(text), flag)
             unpack = flag == "--archives" and path.name.lower().endswith(ARCHIVE_ENDINGS)
             if flag == "--archives" and not (unpack or path.is_dir()):
-                notify(f"warning: {path.name} is no zip or tar by name, so it is just copied")
+                notify(f"warning: {path.name} is not named as a zip or tar, so it is just copied")
             item = Upload(path, name, unpack or path.is_dir(), flag == "--py-files")
             if (other := found.setdefault(name, item))[:3] != item[:3]:
                 raise BadInput(

@@ -21,11 +21,11 @@ from .empty_values import refuse_empty_values
 SECTIONS = {
     "Run work": "run submit service",
     "Watch it": "apps status logs wait kill workers gpus top",
-    "Reach into it": "exec forward",
-    "Share it": "why queues usage priority simulate",
+    "Work inside a job": "exec forward",
+    "Share the cluster": "why queues usage priority simulate",
     "Run a cluster": "local master worker drain resume doctor backup",
     "Set it up": "systemd completion",
-    "Let people in": "token login audit",
+    "Manage access": "token login audit",
 }
 """The headings of `gpuyard --help`, each with its commands."""
 

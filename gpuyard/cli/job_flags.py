@@ -34,7 +34,7 @@ size = options.together(
 program = options.together(
     many("--files", "A,B", "Ship these files and folders, and run in the folder that holds them."),
     many("--archives", "A#NAME", "Ship these archives, and unpack each one on the worker."),
-    switch("--upload", "Ship the current folder, except what git ignores, and run in the copy."),
+    switch("--upload", "Run in a copy of this folder, less what git ignores, with --clean-env."),
     many("--env", "K=V", "Set an environment variable."),
     switch("--clean-env", "Do not pass your own environment variables to the command."),
     text(

@@ -37,10 +37,10 @@ class Cause(Enum):
     NO_ANSWER = "nothing answers there"
     UNKNOWN_NAME = "that name does not resolve"
     TOKEN_REFUSED = "it refused the token"
-    STRANGER = "what answers there does not hold the key that the token names"
+    WRONG_KEY = "the server there is not the master that issued the token"
     CLOSED = "the connection was closed"
     SILENT = "it does not reply"
-    STANDBY = "it does not lead"
+    STANDBY = "it is a standby"
 
 
 class LinkDown(Unavailable):
@@ -90,9 +90,9 @@ def receive_frames(socket: zmq.Socket[bytes]) -> list[zmq.Frame]:
 
 class Link(Generic[T]):
     def __init__(
-        self, address: Address, token: Token, decode: Decoder[T], wary: bool = False
+        self, address: Address, token: Token, decode: Decoder[T], has_standby: bool = False
     ) -> None:
-        """Pass `wary` if there is another peer to try. A frozen peer is then given up quickly."""
+        """Pass `has_standby` if there is another peer to try. A frozen peer is then given up quickly."""
         try:
             self.peer = address.resolved()
         except Unavailable:
@@ -109,7 +109,9 @@ class Link(Generic[T]):
         # A driver answers only when it gets the GIL, so the callers set their own timeouts.
         socket.handshake_ivl = 0
         socket.connect_timeout = CONNECT_TIMEOUT_S * 1000
-        if wary:  # ZeroMQ's own thread answers heartbeats, so a peer that is only busy is kept.
+        if (
+            has_standby
+        ):  # ZeroMQ's own thread answers heartbeats, so a peer that is only busy is kept.
             socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, CONNECT_TIMEOUT_S * 1000
         socket.curve_serverkey = token.server_key
         socket.curve_publickey = token.holder.public
@@ -206,7 +208,7 @@ class Link(Generic[T]):
             case zmq.EVENT_HANDSHAKE_FAILED_AUTH:
                 return Cause.TOKEN_REFUSED
             case zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
-                return Cause.STRANGER
+                return Cause.WRONG_KEY
             case zmq.EVENT_DISCONNECTED:
                 return Cause.CLOSED
             case zmq.EVENT_CONNECT_RETRIED:

@@ -37,7 +37,7 @@ def explain(down: LinkDown, address: Address) -> GpuyardError:
             f"the master at {address} refused the token: it was revoked, or never issued there. "
             "Ask an admin for a new one (`gpuyard token create`), then run `gpuyard login`"
         )
-    if down.cause is Cause.STRANGER:
+    if down.cause is Cause.WRONG_KEY:
         return Denied(
             f"the token is not for the master at {address}: it belongs to another cluster, or "
             "that port is not a gpuyard master. Check the address, or run `gpuyard login`"

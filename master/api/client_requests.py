@@ -332,7 +332,7 @@ class ClientRequests:
         return replies.DriverSetup(app.spec, devices, self.keyring.tag(holder))
 
     def _relay_channel(self, call: Call, request: relayed.ChannelRequest) -> None:
-        app = self._owned_app(call, int(request.container.partition("-")[0]), "reach into it")
+        app = self._owned_app(call, int(request.container.partition("-")[0]), "connect to it")
         container = app.containers.get(request.container) if app else None
         if not (app and container and container.worker):
             raise GpuyardError(f"container {request.container} is not running")

@@ -33,7 +33,7 @@ class Watches:
         """Ties a client-mode application, or an attended job, to the caller's connection."""
         if app and app.needs_client:
             self._drivers[app.id] = call.peer
-            apps.attached(self._cluster, app)
+            apps.client_connected(self._cluster, app)
 
     def after_commit(self, effects: Effects) -> None:
         for app in effects.apps.values():
@@ -50,7 +50,7 @@ class Watches:
             if not self._allowed(peer) or self._wire.send(peer.route, Ping()) is Sent.GONE:
                 del self._drivers[app_id]
                 if app := self._cluster.apps.get(app_id):
-                    apps.detached(self._cluster, app)
+                    apps.client_disconnected(self._cluster, app)
 
     def release(self, due: Callable[[_Watch], bool]) -> None:
         for app_id, watches in list(self._watches.items()):

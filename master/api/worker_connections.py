@@ -76,7 +76,7 @@ class WorkerConnections:
                 if container := worker.containers.get(container_id):
                     launching.prepared(cluster, container, port)
             case control.Goodbye():
-                self._hang_up(worker.name)
+                self._disconnect(worker.name)
                 workers.goodbye(cluster, worker)
             case Refusal(text) if not call.ref:
                 log.warning("worker %s could not read an order: %s", worker.name, text[:500])
@@ -102,7 +102,12 @@ class WorkerConnections:
             return
         known = cluster.names.get(offer.instance)
         same_daemon = daemon and (daemon, boot_id) == (message.daemon, offer.boot_id)
-        if known and not same_daemon and self._peers.get(known) != peer and self._is_there(known):
+        if (
+            known
+            and not same_daemon
+            and self._peers.get(known) != peer
+            and self._is_connected(known)
+        ):
             # A daemon closes one connection before it opens the next. So if the old connection
             # still answers, there are two daemons. Workers of every release answer ReadHistory.
             ref = random.getrandbits(62) + 1
@@ -112,22 +117,22 @@ class WorkerConnections:
         for name in filter(None, [offer.name, worker_identity.predecessor(cluster, offer)]):
             self._send(name, Ping())  # tests whether the last worker of that name is connected
         if peer in self._names:
-            self._hang_up(self._names[peer])
+            self._disconnect(self._names[peer])
         if not cluster.read_only:
             worker = workers.register(cluster, offer, message.reports, message.readings)
         elif known:
-            worker = workers.visit(cluster, cluster.workers[known], message.readings)
+            worker = workers.connect_read_only(cluster, cluster.workers[known], message.readings)
         else:
             self._outbox.reply(peer, 0, control.Resync())
             return
         self._registered[offer.instance] = offer.boot_id, message.sent_at, message.daemon
-        self._hang_up(worker.name)
+        self._disconnect(worker.name)
         self._peers[worker.name], self._names[peer] = peer, worker.name
         timeout_s = cluster.config.worker_timeout_s
         welcome = control.Welcome(worker.name, timeout_s, message.sent_at, self._interval_s())
         self._welcomes.append((worker.name, welcome))
 
-    def _is_there(self, worker_name: str) -> bool:
+    def _is_connected(self, worker_name: str) -> bool:
         worker = self._cluster.workers.get(worker_name)
         alive = worker is not None and worker.state is WorkerState.ALIVE
         return alive and self._send(worker_name, Ping())
@@ -149,7 +154,9 @@ class WorkerConnections:
         for conflict in list(self._conflicts.values()):
             if self._wire.send(conflict.peer.route, Ping()) is Sent.GONE:
                 del self._conflicts[conflict.peer]
-            elif not self._is_there(conflict.worker) and self._keyring.identify(conflict.peer.key):
+            elif not self._is_connected(conflict.worker) and self._keyring.identify(
+                conflict.peer.key
+            ):
                 del self._conflicts[conflict.peer]
                 try:
                     self._register(conflict.peer, conflict.message)
@@ -206,7 +213,7 @@ class WorkerConnections:
         return self._send(order.worker, launch)
 
     def tick(self) -> None:
-        overdue = self._cluster.now - max(control.BEAT_S, self._interval_s()) - 1
+        overdue = self._cluster.now - max(control.HEARTBEAT_S, self._interval_s()) - 1
         for worker in self._cluster.workers.values():
             if worker.heard_at < overdue and worker.state is WorkerState.ALIVE:
                 self._send(worker.name, Ping())  # A failed send marks the worker as disconnected.
@@ -236,10 +243,10 @@ class WorkerConnections:
 
     def _lost(self, worker_name: str) -> None:
         """Drops the connection. The worker is sent the orders it missed when it registers again."""
-        self._hang_up(worker_name)
+        self._disconnect(worker_name)
         if worker := self._cluster.workers.get(worker_name):
             workers.disconnected(self._cluster, worker)
 
-    def _hang_up(self, worker_name: str) -> None:
+    def _disconnect(self, worker_name: str) -> None:
         if peer := self._peers.pop(worker_name, None):
             del self._names[peer]

@@ -30,7 +30,7 @@ def check_may_enter(who: Identity, app: AppRecord) -> None:
         )
     if app.root and not (who.root or who.app == app.id):
         raise Forbidden(
-            f"application {app.id} may run as root, so that takes the master's own token"
+            f"application {app.id} may run as root, so this takes the master's own token"
         )
 
 

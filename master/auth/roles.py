@@ -46,4 +46,4 @@ def check(role: Role, message: Message) -> None:
     if not (allowed := ALLOWED_ROLES.get(type(message))):
         raise Forbidden(f"no role is allowed to send {type(message).__name__}")
     if role not in allowed:
-        raise Forbidden(f"that takes {_TOKEN_FOR[allowed[0]]}, and this token's role is {role}")
+        raise Forbidden(f"that takes {_TOKEN_FOR[allowed[0]]}, but this token's role is {role}")

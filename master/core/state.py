@@ -212,14 +212,14 @@ class Effects:
     accounts: dict[str, Account] = field(default_factory=dict)
     usage: list[Usage] = field(default_factory=list)
     audit: list[AuditEntry] = field(default_factory=list)
-    reserved: dict[int, str] = field(default_factory=dict)  # The user of each reserved app id.
+    reserved_ids: dict[int, str] = field(default_factory=dict)  # The user of each reserved app id.
     orders: list[Order] = field(default_factory=list)
     notes: list[Event] = field(default_factory=list)  # Lines for the master's log and for viewers.
     touched: set[str] = field(default_factory=set)  # The workers that viewers must refresh.
 
     @property
     def must_be_saved(self) -> bool:
-        return bool(self.apps or self.workers or self.audit or self.reserved)
+        return bool(self.apps or self.workers or self.audit or self.reserved_ids)
 
 
 class Cluster:

@@ -19,7 +19,7 @@ import psycopg
 
 from .database import Row
 
-BEAT_S = 0.25
+HEARTBEAT_S = 0.25
 TRUSTED_S = 3.0
 TAKEOVER_S = 4.0
 HUNG_S = 120.0
@@ -73,13 +73,13 @@ class Election:
             except psycopg.Error as error:
                 first_line = str(error).partition("\n")[0]
                 self.standby_reason = f"it cannot use its database: {first_line}"
-                self._leaving.wait(BEAT_S)
+                self._leaving.wait(HEARTBEAT_S)
 
     def _take_part(self, db: Connection) -> None:
         listed_at, leaving = -1e9, False
         while not leaving:
             leaving = self._leaving.is_set()
-            if _now() > listed_at + 10 * BEAT_S:
+            if _now() > listed_at + 10 * HEARTBEAT_S:
                 self._list_masters(db)
                 listed_at = _now()
             if self._term:
@@ -87,7 +87,7 @@ class Election:
             if not (self._term or leaving or _now() > self._asked_at + HUNG_S):
                 self._watch(db)
             self._begun.set()
-            self._leaving.wait(BEAT_S)
+            self._leaving.wait(HEARTBEAT_S)
 
     def _list_masters(self, db: Connection) -> None:
         here = "INSERT INTO masters VALUES (%s, now()) ON CONFLICT (url) DO UPDATE SET seen = now()"

@@ -171,7 +171,7 @@ class Store:
             if worker
         ]
         forgotten = [(name,) for name, worker in effects.workers.items() if worker is None]
-        reserved = [(app_id, user, time.time()) for app_id, user in effects.reserved.items()]
+        reserved = [(app_id, user, time.time()) for app_id, user in effects.reserved_ids.items()]
         audit = [(entry.at, encode(entry)) for entry in effects.audit]
         new, unused = self._environments.take_changes()
         return [

@@ -54,11 +54,11 @@ class _Cluster(Collector):
         shares = [(gpu.worker, gpu.address, 1 - gpu.free) for gpu, _ in cards]
         yield _gauge("gpu_allocated_ratio", "The share that is allocated.", "worker gpu", shares)
         for name, text, field, factor in (
-            ("utilization_ratio", "The part of the time that it computes.", "utilization", 0.01),
-            ("memory_bytes", "Its memory.", "memory_mib", MIB),
-            ("used_memory_bytes", "Its memory in use.", "memory_used_mib", MIB),
-            ("temperature_celsius", "Its temperature.", "temperature_c", 1),
-            ("power_watts", "The power that it draws.", "power_w", 1),
+            ("utilization_ratio", "The share of time that a GPU computes.", "utilization", 0.01),
+            ("memory_bytes", "A GPU's memory.", "memory_mib", MIB),
+            ("used_memory_bytes", "A GPU's memory in use.", "memory_used_mib", MIB),
+            ("temperature_celsius", "A GPU's temperature.", "temperature_c", 1),
+            ("power_watts", "The power that a GPU draws.", "power_w", 1),
         ):
             values = ((gpu, getattr(gpu, field)) for gpu, _ in cards)
             read = [(gpu.worker, gpu.address, value and value * factor) for gpu, value in values]
@@ -66,7 +66,7 @@ class _Cluster(Collector):
 
     def _work(self) -> Iterator[Metric]:
         cache = self._cache
-        queues, people, services = cache.queues, cache.people(), cache.services.values()
+        queues, users, services = cache.queues, cache.user_totals(), cache.services.values()
         waiting = [app for app in cache.apps.values() if app.state is AppState.ACCEPTED]
         longest: Counter[str] = Counter()
         for app in (app for app in waiting if app.started_at is None):
@@ -74,17 +74,17 @@ class _Cluster(Collector):
         counts = [(q.name, s, getattr(q, s)) for q in queues for s in ("running", "waiting")]
         yield _gauge("applications", "Live applications.", "queue state", counts)
         waits = [(queue.name, longest[queue.name]) for queue in queues]
-        yield _gauge("longest_wait_seconds", "Of those yet to start.", "queue", waits)
+        yield _gauge("longest_wait_seconds", "The longest current wait.", "queue", waits)
         for prefix, label, rows, fields in (
             ("queue", "queue", queues, {"gpus": "gpus", "guaranteed_gpus": "guarantee"}),
-            ("user", "user", people, {"gpus": "gpus", "idle_gpus": "idle"}),
+            ("user", "user", users, {"gpus": "gpus", "idle_gpus": "idle"}),
             ("service", "service", services, {"replicas": "target", "ready_replicas": "ready"}),
         ):
             for name, field in fields.items():
                 text = f"A {label}'s {name.replace('_', ' ').replace('gpus', 'GPUs')}."
                 values = [(row.name, getattr(row, field)) for row in rows]
                 yield _gauge(f"{prefix}_{name}", text, label, values)
-        text = "Since the master started."
+        text = "Applications that have ended since the master started."
         ended = CounterMetricFamily("gpuyard_applications_ended", text, labels=["state"])
         for state in (state for state in AppState if state.ended):
             ended.add_metric([state.lower()], cache.ended_counts.get(state, 0))

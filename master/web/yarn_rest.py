@@ -135,7 +135,7 @@ def _submit(web: WebRequest) -> Response:
     size["gpus"], retries = named.get("yarn.io/gpu"), max(0, asked.max_app_attempts - 1)
     whole = AppSpec(
         printable(asked.application_name),
-        (job_spec.sized(DRIVER, size, program=program, retries=retries),),
+        (job_spec.group_spec(DRIVER, size, program=program, retries=retries),),
         asked.queue.removeprefix("root."),
         priority=asked.priority,
         keep_containers=asked.keep_containers_across_application_attempts,

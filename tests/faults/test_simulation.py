@@ -41,7 +41,7 @@ def a_late_registration_is_believed(patch):
         offer, known = message.offer, self._registered.get(message.offer.instance)
         if known and known[0] == offer.boot_id and message.sent_at <= known[1]:
             del self._registered[offer.instance]
-            self._hang_up(self._cluster.names[offer.instance])
+            self._disconnect(self._cluster.names[offer.instance])
         real(self, peer, message)
 
     patch(worker_connections.WorkerConnections, "_register", register)
@@ -59,7 +59,7 @@ def gpus_are_freed_at_the_signal(patch):
 
 def a_clone_is_believed(patch):
     patch(work_folder.WorkFolder, "_copied_from", lambda self: None)
-    patch(worker_connections.WorkerConnections, "_is_there", lambda *_: False)
+    patch(worker_connections.WorkerConnections, "_is_connected", lambda *_: False)
 
 
 def a_wiped_worker_is_taken_for_a_new_one(patch):

@@ -294,7 +294,7 @@ class World:
             work_folder: named | {"log": quiet},
             daemon: on_a_host
             | {
-                "Link": lambda _, token, decode, wary: Connection(
+                "Link": lambda _, token, decode, has_standby: Connection(
                     self, self.current, token, decode
                 ),
                 "KeeperPool": lambda *_: host(),

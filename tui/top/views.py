@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from gpuyard.driver.monitoring.cluster_cache import Card, ClusterCache, Person, Use
+from gpuyard.driver.monitoring.cluster_cache import Card, ClusterCache, Use, UserTotals
 from gpuyard.driver.monitoring.search import app_facts, facts
 from gpuyard.model.devices import GPU, natural
 from gpuyard.model.units import format_duration
@@ -201,14 +201,14 @@ QUEUES = View[QueueView](
 )
 
 
-def _share(cache: ClusterCache, person: Person) -> Cell:
+def _share(cache: ClusterCache, person: UserTotals) -> Cell:
     part = person.gpus / max(1, sum(map(len, cache.cards.values())))
     return f"{bar(part, 12)} {part:.0%}", "busy"
 
 
-USERS = View[Person](
+USERS = View[UserTotals](
     "Users",
-    ClusterCache.people,
+    ClusterCache.user_totals,
     lambda person: person.name,
     lambda _, person: facts(user=person.name),
     lambda person: Target(person.name, query=("Apps", f"user:{person.name}$")),

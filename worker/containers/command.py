@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuyard.driver import boot
-from gpuyard.driver.task import DRIVER_VARIABLE, describe_holdings
+from gpuyard.driver.task import DRIVER_VARIABLE, devices_env
 from gpuyard.model.devices import (
     GPU,
     VISIBILITY_VARIABLES,
@@ -112,7 +112,7 @@ def build(
         flags += ["--cores", str(ratio(millicores, CORE))]
         flags += ["--complaintFile", str(folder / COMPLAINT_FILE), "--"]
         argv = [python, *map(os.fsencode, flags), *argv]
-        ours |= describe_holdings(devices)
+        ours |= devices_env(devices)
         if entry.role == "driver":
             ours[DRIVER_VARIABLE] = identity["GPUYARD_APP_ID"]
     env |= {name.encode(): os.fsencode(value) for name, value in ours.items()}

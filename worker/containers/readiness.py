@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
+from gpuyard.driver.host.threads import in_thread
 from gpuyard.model.spec import Serving
 from gpuyard.wire.loop import Loop
 
@@ -57,5 +58,9 @@ def watch(
         if not done.wait(UNCHECKED_AFTER_S):
             loop.soon(partial(on_change, True))
 
-    threading.Thread(target=run if serving.checked else assume, daemon=True).start()
+    def start() -> None:
+        if not (done.is_set() or in_thread(run if serving.checked else assume)):
+            loop.later(1, start)
+
+    start()
     return done

@@ -1,16 +1,16 @@
 """Runs the site's own health script, which checks whatever NVML does not cover.
 
-A line `ERROR gpu=3: why` takes one device out of use. Any other line that starts with `ERROR`, a
-non-zero exit code or a time-out takes the whole worker out. Only the latest run counts.
+A line `ERROR gpu=3: why` takes one device out of use. Any other `ERROR` line, a time-out, or a
+non-zero exit with no `ERROR` line takes the whole worker out. Only the latest run counts.
 """
 
 import os
 import re
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from gpuyard.driver.host.threads import in_thread
 from gpuyard.model import keys
 from gpuyard.model.errors import BadInput
 from gpuyard.model.settings import Settings
@@ -61,10 +61,8 @@ class HealthScript:
             loop.later(self._interval_s, self._start)
 
     def _start(self) -> None:
-        def run() -> None:
-            self._loop.soon(partial(self._finished, self._check()))
-
-        threading.Thread(target=run, daemon=True).start()
+        if not in_thread(lambda: self._loop.soon(partial(self._finished, self._check()))):
+            self._loop.later(1, self._start)
 
     def _finished(self, findings: Findings) -> None:
         self._loop.later(self._interval_s, self._start)

@@ -162,7 +162,7 @@ class KeptContainer:
         elif self.lease_until is not None and now() >= self.lease_until:
             # The master waits for one grace period from the end of the lease, and no longer.
             grace_s = max(0, self.lease_until + grace_s - now())
-            self.stop(grace_s, "LOST", "was stopped when its lease ran out, the master being away")
+            self.stop(grace_s, "LOST", "was stopped when its lease ran out with the master away")
         elif self._kill_at is None and self._memory and (used := self._memory_used):
             limit_mib = self._memory.limit_bytes >> 20
             usage = f"{used >> 20} MiB, over its memory limit of {limit_mib} MiB"

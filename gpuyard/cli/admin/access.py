@@ -69,7 +69,7 @@ def list_tokens(as_json: bool, **cluster: Any) -> None:
 def revoke(which: str, as_json: bool, **cluster: Any) -> None:
     """Revoke one token, or all of a user's tokens, immediately.
 
-    Running jobs continue, and they keep their own tokens until they end.
+    Running jobs continue, but they can no longer submit other work.
     """
     rows = options.client(**cluster).revoke_token(which)
     (print_json if as_json else options.tables().tokens)(rows)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpuyard.driver.client.client import Client
-from gpuyard.driver.client.client_mode import Attached
+from gpuyard.driver.client.client_mode import ClientModeApp
 from gpuyard.driver.host import processes
 from gpuyard.driver.host.notices import notify
 from gpuyard.driver.host.scratch import scratch_folder
@@ -33,7 +33,7 @@ OWN_EXIT_WAIT_S = 1.0
 def run_client_mode(
     client: Client, settings: Settings, uploads: list[Upload], app: str, args: Sequence[str]
 ) -> int:
-    attached = Attached(client, settings, os.path.basename(app), client.ship(uploads))
+    attached = ClientModeApp(client, settings, os.path.basename(app), client.ship(uploads))
     exit_code, reason = 125, None
     try:
         with scratch_folder() as folder, killed_on_interrupt(attached.app) as interrupted:
@@ -69,7 +69,7 @@ def _program(settings: Settings, uploads: list[Upload], argv: list[str]) -> Prog
 
 
 def _start(
-    client: Client, attached: Attached, program: Program, folder: Path
+    client: Client, attached: ClientModeApp, program: Program, folder: Path
 ) -> subprocess.Popen[bytes]:
     identity = {
         "GPUYARD_APP_ID": str(attached.app.id),
@@ -86,7 +86,7 @@ def _start(
 
 
 def _supervise(
-    driver: subprocess.Popen[bytes], attached: Attached, interrupted: threading.Event
+    driver: subprocess.Popen[bytes], attached: ClientModeApp, interrupted: threading.Event
 ) -> int:
     """Returns the driver's exit code, once the driver and every process it started are gone."""
     watcher, woken = attached.watcher, threading.Event()

@@ -12,7 +12,7 @@ from .refusal import Refusal
 from .relayed import Relayed, RelayedReply
 from .replies import Ping
 
-BEAT_S = 5.0
+HEARTBEAT_S = 5.0
 
 
 class Register(Message, frozen=True):

@@ -108,7 +108,7 @@ def _check_service_name(cluster: Cluster, name: str) -> None:
 
 def reserve_id(cluster: Cluster, user: str) -> int:
     cluster.last_app_id += 1
-    cluster.effects.reserved[cluster.last_app_id] = user
+    cluster.effects.reserved_ids[cluster.last_app_id] = user
     return cluster.last_app_id
 
 
@@ -170,11 +170,11 @@ def finish(cluster: Cluster, app: App, exit_code: int, reason: str | None = None
     completion.conclude(cluster, app, verdict)
 
 
-def attached(cluster: Cluster, app: App) -> None:
+def client_connected(cluster: Cluster, app: App) -> None:
     cluster.timers.cancel(TimerKind.DRIVER_GONE, app.id)
 
 
-def detached(cluster: Cluster, app: App, at_least_s: float = 0) -> None:
+def client_disconnected(cluster: Cluster, app: App, at_least_s: float = 0) -> None:
     """Starts the wait for a disconnected client-mode driver or attending client to return."""
     if app.needs_client and app.record.verdict is None:
         patience_s = REATTACH_S if app.spec.attachment else cluster.config.client_grace_s
@@ -219,7 +219,7 @@ def define_group(cluster: Cluster, app: App, spec: GroupSpec) -> Group:
     """Adds a pool, or gives one a new definition. Its containers and its progress stay."""
     old, driver = app.groups.get(spec.name), app.groups.get(DRIVER)
     if spec.name == DRIVER or (old and old.spec.policy is not spec.policy):
-        raise GpuyardError(f"group {spec.name} is of another kind, which is fixed")
+        raise GpuyardError(f"group {spec.name} exists already, and its kind cannot change")
     if not old and len(app.groups) >= MAX_GROUPS:
         raise GpuyardError(f"an application has at most {MAX_GROUPS} kinds of container at once")
     if not (driver or app.spec.attachment or spec.serving):

@@ -43,7 +43,7 @@ def resume(cluster: Cluster, worker: Worker, by: str, gpus: tuple[str, ...]) -> 
     if unknown := set(gpus) - set(offered):
         raise GpuyardError(f"worker {worker.name} has no GPU {min(unknown)}; see `gpuyard gpus`")
     if gpus and worker.state is not WorkerState.ALIVE:
-        raise GpuyardError(f"worker {worker.name} is not connected, and it keeps its GPUs' faults")
+        raise GpuyardError(f"worker {worker.name} must be connected to clear its GPUs' faults")
     if not gpus:
         set_drain(cluster, worker, None)
         cluster.effects.workers[worker.name] = worker

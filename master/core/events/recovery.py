@@ -45,7 +45,7 @@ def recover(cluster: Cluster, stored: Stored) -> None:
             cluster.index.learn(each.ask)
         for other in record.waits_for:
             cluster.dependants.setdefault(other, []).append(app.id)
-        apps.detached(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
+        apps.client_disconnected(cluster, app, max(MIN_REATTACH_S, cluster.config.worker_timeout_s))
         containers.set_whole_time_limit(cluster, app)
     for container in stored.containers:
         containers.track(cluster, cluster.group_of(container), container)

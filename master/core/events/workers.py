@@ -53,7 +53,7 @@ def register(
     return worker
 
 
-def visit(cluster: Cluster, worker: Worker, readings: dict[str, Reading]) -> Worker:
+def connect_read_only(cluster: Cluster, worker: Worker, readings: dict[str, Reading]) -> Worker:
     """Connects a known worker to a read-only master, which can renew leases and relay logs."""
     set_state(cluster, worker, WorkerState.ALIVE)
     worker.heard_at = cluster.now

@@ -46,16 +46,16 @@ def _malformed(group: GroupSpec) -> str | None:
     if not group.is_client_driver and not group.ask.millicores:
         return "runs a program, so it needs some part of a core"
     if granted and (group.program or group.count is None or group.retries != 0):
-        return "is granted, so it has a count, and neither a program nor retries"
+        return "is an application master's, so it needs a count, and no program or retries"
     if group.serving and (group.name != REPLICA or not replaces or group.grows):
-        return "serves, so it is a pool of replicas"
+        return "belongs to a service, so it must be a pool of replicas"
     if group.serving and not 0 <= (-1 if group.count is None else group.count) <= MAX_REPLICAS:
         return f"has 0 to {MAX_REPLICAS:,} replicas"
     if not (group.program or granted) and (group.gang or group.retries != 0 or not decides):
         return "has no program, so it can only be a driver's reservation"
     runs_each = group.policy is Policy.EACH
     if (group.array is not None) != runs_each or (group.array and group.count == 0):
-        return "is an array without indices, or the reverse"
+        return "must have indices if it is an array, and none otherwise"
     if group.gang and not (decides and 0 < (group.count or 0) <= MAX_NODES):
         return f"runs on several nodes, so it is no array and has 1 to {MAX_NODES:,} of them"
     if group.name == DRIVER and (group.gang or not decides):
@@ -91,7 +91,7 @@ def into_queue(cluster: Cluster, user: str, is_admin: bool, spec: AppSpec) -> Ap
 def check_priority(cluster: Cluster, queue: str, priority: int, is_admin: bool) -> None:
     if priority > (most := cluster.queue(queue).max_priority) and not is_admin:
         raise GpuyardError(
-            f"priority {priority} is above the limit of queue {queue}, {most}, and so takes an "
+            f"priority {priority} is above the limit of queue {queue}, {most}, so it takes an "
             "admin. To order your own work, give the rest a lower one"
         )
 
