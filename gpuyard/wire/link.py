@@ -92,7 +92,7 @@ class Link(Generic[T]):
     def __init__(
         self, address: Address, token: Token, decode: Decoder[T], has_standby: bool = False
     ) -> None:
-        """Pass `has_standby` if there is another peer to try. A frozen peer is then given up quickly."""
+        """With `has_standby`, there is another peer to try, so a frozen one is given up quickly."""
         try:
             self.peer = address.resolved()
         except Unavailable:
@@ -109,9 +109,7 @@ class Link(Generic[T]):
         # A driver answers only when it gets the GIL, so the callers set their own timeouts.
         socket.handshake_ivl = 0
         socket.connect_timeout = CONNECT_TIMEOUT_S * 1000
-        if (
-            has_standby
-        ):  # ZeroMQ's own thread answers heartbeats, so a peer that is only busy is kept.
+        if has_standby:  # ZeroMQ's own thread answers heartbeats, so a busy peer is kept.
             socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, CONNECT_TIMEOUT_S * 1000
         socket.curve_serverkey = token.server_key
         socket.curve_publickey = token.holder.public

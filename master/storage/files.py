@@ -47,9 +47,7 @@ class Files:
             raise
         if total < piece.size:
             self._partial[name] = total, digest
-            if (
-                len(self._partial) > MAX_PARTIAL_UPLOADS
-            ):  # Drop the upload that has been idle longest.
+            if len(self._partial) > MAX_PARTIAL_UPLOADS:  # Drop the one that has idled longest.
                 self.remove(*next(iter(self._partial)))
         return FileStatus(total, total == piece.size)
 
