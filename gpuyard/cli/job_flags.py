@@ -34,7 +34,9 @@ size = options.together(
 program = options.together(
     many("--files", "A,B", "Ship these files and folders, and run in the folder that holds them."),
     many("--archives", "A#NAME", "Ship these archives, and unpack each one on the worker."),
-    switch("--upload", "Run in a copy of this folder, less what git ignores, with --clean-env."),
+    switch(
+        "--upload", "Run in a copy of the files here that git does not ignore. Implies --clean-env."
+    ),
     many("--env", "K=V", "Set an environment variable."),
     switch("--clean-env", "Do not pass your own environment variables to the command."),
     text(

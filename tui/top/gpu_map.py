@@ -25,7 +25,7 @@ class GpuMap(Grid[Tile]):
 
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared)
-        self._label = self._cell = self._shown = self._total = 0
+        self._label_width = self._tile_width = self._shown = self._total = 0
         self._facts: dict[str, tuple[list[Card], list[str]]] = {}
 
     def key_of(self, item: Tile) -> Hashable:
@@ -35,17 +35,19 @@ class GpuMap(Grid[Tile]):
         return "No workers. Start one with: gpuyard worker"
 
     def column_at(self, x: int) -> int:
-        return max(0, x - self._label) // self._cell
+        return max(0, x - self._label_width) // self._tile_width
 
     def reload(self) -> None:
         cache, matches = self.shared.cache, matcher(self.filter)
         longest = max(map(len, cache.workers), default=0)
-        self._label = 2 + min(max(8, longest), 12 if self.width < 120 else 24)
-        available = self.width - self._label
+        self._label_width = 2 + min(max(8, longest), 12 if self.width < 120 else 24)
+        available = self.width - self._label_width
         most_gpus = max(map(len, cache.cards.values()), default=1)
         across = max(1, min(8, available // NARROWEST, most_gpus))
-        self._cell = max(2, min(WIDEST, available // across))
-        self._label += min(available - across * self._cell, max(0, 18 - self._label))
+        self._tile_width = max(2, min(WIDEST, available // across))
+        self._label_width += min(
+            available - across * self._tile_width, max(0, 18 - self._label_width)
+        )
         rows: list[list[Tile]] = []
         self._shown = self._total = 0
         for worker in cache.workers_by_name():
@@ -70,7 +72,9 @@ class GpuMap(Grid[Tile]):
         return f"{self._shown:,} of {self._total:,}" if self.filter else f"{self._total:,}"
 
     def heading(self) -> Text:
-        words = f" {'WORKER':<{self._label - 1}}GPU and owner, above its load and memory in use"
+        words = (
+            f" {'WORKER':<{self._label_width - 1}}GPU and owner, above its load and memory in use"
+        )
         return self.shared.palette.text((words, "faint"))
 
     def _worker(self, tile: Tile) -> WorkerView:
@@ -88,7 +92,7 @@ class GpuMap(Grid[Tile]):
             alive = worker.condition == "ALIVE"
             label = (worker.name, (model, "faint") if alive else state(worker.condition))[line]
         text = palette.text(" ", label)
-        text.truncate(self._label - 1, overflow="ellipsis", pad=True)
+        text.truncate(self._label_width - 1, overflow="ellipsis", pad=True)
         text.stylize(Style(bold=line == 0))
         for tile in tiles:
             selected = row == self.row and tile is self.selected
@@ -97,7 +101,7 @@ class GpuMap(Grid[Tile]):
         return text
 
     def _tile(self, tile: Tile, line: int, selected: bool) -> Text:
-        palette, width = self.shared.palette, self._cell - 1
+        palette, width = self.shared.palette, self._tile_width - 1
         if not isinstance(tile, Card):
             return palette.text(("" if line else "no GPUs", "faint"))
         text = palette.text(*(self._load(tile, width) if line else self._owner(tile)))
@@ -114,7 +118,7 @@ class GpuMap(Grid[Tile]):
         number: Cell = (f"{gpu.address} " if len(gpu.address) <= 3 else "", "faint")
         if owners:
             more = f"+{len(owners) - 1}" if owners[1:] else "!" * (card.use is Use.UNHEALTHY)
-            name = f" {owners[0].name}" if self._cell >= WIDE else ""
+            name = f" {owners[0].name}" if self._tile_width >= WIDE else ""
             return [number, owners[0].user + more, (name, "faint")]
         if card.use is Use.UNHEALTHY:
             return [number, "SICK"]
@@ -124,7 +128,7 @@ class GpuMap(Grid[Tile]):
         return [number, unheld.get(card.use, "")]
 
     def _load(self, card: Card, width: int) -> list[Cell]:
-        gpu, wide = card.gpu, self._cell >= WIDE
+        gpu, wide = card.gpu, self._tile_width >= WIDE
         used = "" if gpu.memory_used_mib is None else f"{gpu.memory_used_mib / 1024:.0f}G"
         memory = gpu.memory_text if wide else used
         if card.use is Use.UNHEALTHY:

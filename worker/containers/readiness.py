@@ -12,8 +12,8 @@ from gpuyard.wire.loop import Loop
 
 START_POLL_S, READY_POLL_S = 0.1, 1.0
 ANSWER_WITHIN_S = 5.0
-MISSES = 2
-UNCHECKED_AFTER_S = 1.0
+MAX_MISSES = 2
+ASSUME_READY_AFTER_S = 1.0
 """A replica that has no readiness check counts as ready once it has run for this long."""
 
 
@@ -51,11 +51,11 @@ def watch(
         while not done.wait(READY_POLL_S if ready else START_POLL_S * min(10, 1 + misses / 50)):
             answered = any(_answers(serving, each, port) for each in hosts)
             misses = 0 if answered else misses + 1
-            if ready is not answered and (answered or misses >= MISSES):
+            if ready is not answered and (answered or misses >= MAX_MISSES):
                 loop.soon(partial(on_change, ready := answered))
 
     def assume() -> None:
-        if not done.wait(UNCHECKED_AFTER_S):
+        if not done.wait(ASSUME_READY_AFTER_S):
             loop.soon(partial(on_change, True))
 
     def start() -> None:

@@ -35,9 +35,9 @@ FATAL_XIDS = dict.fromkeys((46, 62, 110, 136, 140, 143, 155, 156, 158), "it need
 }
 """These come from NVIDIA's catalogue. Other XIDs are an application's fault, or need no action."""
 
-OUTSIDER_MIB = 256  # This is less than a CUDA context, and more than an MPS server.
+FOREIGN_MIB = 256  # A CUDA context uses more than this, and an MPS server uses less.
 DISPLAY_MIB = 2048
-HIDDEN_PART = 0.1
+MAX_UNEXPLAINED_FRACTION = 0.1
 MAX_PROCESSES = 32
 
 
@@ -137,7 +137,7 @@ class HealthChecker:
 
 
 def _foreign_use(outside: list[GpuProcess]) -> str | None:
-    for graphics, least_mib in ((False, OUTSIDER_MIB), (True, DISPLAY_MIB)):
+    for graphics, least_mib in ((False, FOREIGN_MIB), (True, DISPLAY_MIB)):
         alike = [process for process in outside if process.graphics == graphics]
         unknown_mib = 0 if graphics else least_mib
         sizes = (unknown_mib if p.memory_mib is None else p.memory_mib for p in alike)
@@ -151,6 +151,6 @@ def _foreign_use(outside: list[GpuProcess]) -> str | None:
 def _hidden_use(device: Device, vitals: Vitals) -> str | None:
     listed_mib = sum(process.memory_mib or 0 for process in vitals.processes)
     rest_mib = (vitals.reading.memory_used_mib or 0) - listed_mib
-    if rest_mib > max(1024, HIDDEN_PART * (device.memory_mib or 0)):
+    if rest_mib > max(1024, MAX_UNEXPLAINED_FRACTION * (device.memory_mib or 0)):
         return f"{format_size(rest_mib)} is in use by processes that this worker cannot see"
     return None

@@ -19,7 +19,7 @@ from .protocol import LaunchOrder
 
 _RELEASES_THE_GIL = sys.version_info >= (3, 11, 5)
 _LEAST_TO_BORROW = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: 256}
-"""The soft limits that the keeper can take on for a moment, so that its child inherits them."""
+"""The keeper briefly sets these soft limits on itself, so that its child inherits them."""
 
 
 def _can_borrow(which: int, limits: tuple[int, int]) -> bool:

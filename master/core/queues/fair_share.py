@@ -1,4 +1,4 @@
-"""Orders waiting work by fair share, and checks the queues' limits. The order idles no GPU."""
+"""Orders waiting work by fair share, and checks the queues' limits."""
 
 import heapq
 import math
@@ -13,7 +13,9 @@ from ..records import Account, Container
 from ..resources.fit import Obstacle
 from ..state import App, Cluster, GpusInUse, Group, PendingList, Usage
 
-ADVANCE_S = 600.0  # A GPU in use is charged this much ahead, so users alternate as GPUs come free.
+ADVANCE_S = (
+    600.0  # Each GPU in use counts as this much extra use, so users alternate as GPUs come free.
+)
 _Place = tuple[int, float, int, str]  # The negated priority, recent use, app id and group name.
 
 
@@ -38,8 +40,10 @@ def decayed_use_s(cluster: Cluster, user: str) -> float:
     if (account := cluster.accounts.get(user)) is None:
         return 0.0
     mean_life_s = cluster.config.half_life_s / math.log(2)
-    gone = -math.expm1(-max(0, cluster.wall - account.at) / mean_life_s)
-    return account.used_s * (1 - gone) + cluster.held.by_user[user] / WHOLE * mean_life_s * gone
+    decayed = -math.expm1(-max(0, cluster.wall - account.at) / mean_life_s)
+    return (
+        account.used_s * (1 - decayed) + cluster.held.by_user[user] / WHOLE * mean_life_s * decayed
+    )
 
 
 def guarantee(cluster: Cluster, queue: str) -> int:
@@ -151,7 +155,7 @@ def over_limit(
 
 
 def least_gpus(cluster: Cluster, group: Group) -> int:
-    """Returns the fewest GPU shares that one start takes. An ask by memory varies by card."""
+    """Returns the fewest GPU shares that one start takes. That varies by card for --gpu-memory."""
     ask = group.spec.ask
     if not ask.gpu_memory_mib:
         return group.width * ask.gpus

@@ -1,6 +1,6 @@
 """Reserves resources for a wide job, so that it gets its turn while small jobs fill the gaps.
 
-Whatever fits may start, until a blocked group is starving or time limits say when it could start.
+Work that fits may start. A blocked group gets a reservation if it starves, or its start is known.
 A group is starving once enough later work has overtaken it, and only that later work is in its way.
 While older work is in its way, idling GPUs would gain nothing. The group then gets a reservation on
 the workers that are nearest to holding it. There, only what the group needs is held back as it

@@ -23,8 +23,8 @@ def locate_driver(
     workers = [w for w in cluster.workers_on(attachment.host_id) if w.state is not WorkerState.DEAD]
     offered = {(r, d.address) for w in workers for r, found in w.devices.items() for d in found}
     found = {(r, d.address) for r, listed in attachment.found.items() for d in listed}
-    anywhere = Shape(ask, host_id=attachment.host_id)
-    narrowed = replace(anywhere, among=frozenset(k for k in found if k[0] in attachment.chosen))
+    on_host = Shape(ask, host_id=attachment.host_id)
+    narrowed = replace(on_host, among=frozenset(k for k in found if k[0] in attachment.chosen))
     if any(worker.pick(worker.hardware.empty, narrowed) is not None for worker in workers):
         return narrowed, None, []
 
@@ -36,13 +36,13 @@ def locate_driver(
         mine = sorted((a for r, a in own if r == resource), key=natural)
         if len(mine) < amount // WHOLE:
             if narrowed.among:
-                return anywhere, None, [_SCRIPT_IGNORED]
+                return on_host, None, [_SCRIPT_IGNORED]
             if mine and not workers:
                 raise GpuyardError(
                     f"the driver asks for {describe_amount(resource, amount)}, but its host has "
                     f"{len(mine)}. Ask for fewer, or use --deploy-mode cluster"
                 )
-            return anywhere, None, []
+            return on_host, None, []
         free = [address for address in mine if (resource, address) not in taken]
         if len(free) < amount // WHOLE:
             raise GpuyardError(
@@ -50,10 +50,10 @@ def locate_driver(
                 f"{attachment.host} leave {len(free)} of its {len(mine)}. Wait for them to end"
             )
         holds += [Hold(resource, address, WHOLE) for address in free[: amount // WHOLE]]
-    return anywhere, Allocation(holds=tuple(holds)), []
+    return on_host, Allocation(holds=tuple(holds)), []
 
 
 _SCRIPT_IGNORED = (
-    "the driver's own list of devices overlaps a worker's in part, so it was set aside: "
+    "the driver's list of devices is ignored, as a worker offers only some of them: "
     "the devices are reserved from the worker"
 )

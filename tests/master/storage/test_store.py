@@ -128,7 +128,7 @@ def test_a_master_that_was_deposed_writes_nothing_whatever_it_believes(postgres)
     until(lambda: store.db.lead("gpuyard://a:1"))
     (other := Store(url)).db.write([("UPDATE leader SET term = ?", [("another",)])])
     with pytest.raises(NotLeading, match="taken over"):
-        store.save(Effects(reserved={1: "ana"}))
+        store.save(Effects(reserved_ids={1: "ana"}))
     assert other.last_id() == 0
     store.close()
     other.close()

@@ -65,12 +65,12 @@ def test_the_end_of_a_driver_ends_its_executors(sim):
 def test_a_client_mode_driver_may_reconnect_but_not_stay_away(sim):
     sim.join("a", gpus=4, host="laptop")
     app = sim.attach(executors(1, gpu=2), gpu=2)
-    sim.do(apps.detached, app)
+    sim.do(apps.client_disconnected, app)
     sim.advance(2)
-    sim.do(apps.attached, app)
+    sim.do(apps.client_connected, app)
     sim.advance(100)
     assert sim.status(app).state == "RUNNING"
-    sim.do(apps.detached, app)
+    sim.do(apps.client_disconnected, app)
     sim.advance(4)
     assert sim.status(app).state == "FAILED"
     assert "driver on laptop died" in sim.status(app).reason
