@@ -30,7 +30,7 @@ HEARTBEATS_PER_SECOND = 200  # the target for the whole cluster
 
 @dataclass
 class _Conflict:
-    """A registration under the identity of a worker that still seems to be connected."""
+    """A registration with the identity or folder of a worker that still seems to be connected."""
 
     peer: Peer
     message: control.Register
@@ -85,7 +85,7 @@ class WorkerConnections:
                     if self._keyring.identify(caller.peer.key):
                         self._wire.send(caller.peer.route, message, caller.ref)
                 else:
-                    self._refuse_duplicate(worker, call.ref)
+                    self._resolve_conflicts(worker, call.ref)
             case _:
                 assert_never(message)
 
@@ -94,7 +94,7 @@ class WorkerConnections:
         longest_s = self._cluster.config.worker_timeout_s / 4
         return min(len(self._cluster.workers) / HEARTBEATS_PER_SECOND, longest_s)
 
-    def _register(self, peer: Peer, message: control.Register) -> None:
+    def _register(self, peer: Peer, message: control.Register, checked: bool = False) -> None:
         cluster, offer = self._cluster, message.offer
         # A registration from a connection that the worker has closed can arrive after a newer one.
         boot_id, sent_at, daemon = self._registered.get(offer.instance, ("", 0, None))
@@ -102,20 +102,17 @@ class WorkerConnections:
             return
         known = cluster.names.get(offer.instance)
         same_daemon = daemon and (daemon, boot_id) == (message.daemon, offer.boot_id)
-        if (
-            known
-            and not same_daemon
-            and self._peers.get(known) != peer
-            and self._is_connected(known)
-        ):
+        other = (
+            None if same_daemon or checked else known or worker_identity.predecessor(cluster, offer)
+        )
+        if other and self._peers.get(other) != peer and self._is_connected(other):
             # A daemon closes one connection before it opens the next. So if the old connection
             # still answers, there are two daemons. Workers of every release answer ReadHistory.
             ref = random.getrandbits(62) + 1
-            self._conflicts[peer] = _Conflict(peer, message, known, ref)
-            self._send(known, ReadHistory(known, (), 0, 1), ref)
+            self._conflicts[peer] = _Conflict(peer, message, other, ref)
+            self._send(other, ReadHistory(other, (), 0, 1), ref)
             return
-        for name in filter(None, [offer.name, worker_identity.predecessor(cluster, offer)]):
-            self._send(name, Ping())  # tests whether the last worker of that name is connected
+        self._send(offer.name, Ping())  # tests whether the last worker of that name is connected
         if peer in self._names:
             self._disconnect(self._names[peer])
         if not cluster.read_only:
@@ -137,9 +134,12 @@ class WorkerConnections:
         alive = worker is not None and worker.state is WorkerState.ALIVE
         return alive and self._send(worker_name, Ping())
 
-    def _refuse_duplicate(self, worker: Worker, ref: int) -> None:
+    def _resolve_conflicts(self, worker: Worker, ref: int) -> None:
         answered = [c for c in self._conflicts.values() if (c.worker, c.ref) == (worker.name, ref)]
         for conflict in answered:
+            if conflict.message.offer.instance != worker.offer.instance:
+                self._accept(conflict, checked=True)  # It is another worker with a like folder.
+                continue
             del self._conflicts[conflict.peer]
             why = (
                 f"worker {worker.name} is running at {worker.offer.host}, and the daemon at "
@@ -157,11 +157,14 @@ class WorkerConnections:
             elif not self._is_connected(conflict.worker) and self._keyring.identify(
                 conflict.peer.key
             ):
-                del self._conflicts[conflict.peer]
-                try:
-                    self._register(conflict.peer, conflict.message)
-                except GpuyardError as error:
-                    self._outbox.reply(conflict.peer, 0, Refusal.of(error))
+                self._accept(conflict)
+
+    def _accept(self, conflict: _Conflict, checked: bool = False) -> None:
+        del self._conflicts[conflict.peer]
+        try:
+            self._register(conflict.peer, conflict.message, checked)
+        except GpuyardError as error:
+            self._outbox.reply(conflict.peer, 0, Refusal.of(error))
 
     def dispatch(self, effects: Effects) -> None:
         """Sends welcomes, orders and relayed requests. The effects must already be on disk."""
