@@ -41,12 +41,14 @@ def a_repeated_launch_is_obeyed(patch):
 
 
 def a_late_registration_is_believed(patch):
-    def register(self, peer, message, real=worker_connections.WorkerConnections._register):
+    def register(
+        self, peer, message, checked=False, real=worker_connections.WorkerConnections._register
+    ):
         offer, known = message.offer, self._registered.get(message.offer.instance)
         if known and known[0] == offer.boot_id and message.sent_at <= known[1]:
             del self._registered[offer.instance]
             self._disconnect(self._cluster.names[offer.instance])
-        real(self, peer, message)
+        real(self, peer, message, checked)
 
     patch(worker_connections.WorkerConnections, "_register", register)
     patch(workers, "features", SimpleNamespace(RECOVER="none"))  # Asking again would save it.
