@@ -13,14 +13,17 @@ from contextlib import suppress
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError, NotLeading, Unavailable
 from gpuyard.model.settings import Settings
+from gpuyard.wire.background import Background
 from gpuyard.wire.codec import Decoder, Malformed
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.messages import control, replies, requests
+from gpuyard.wire.messages.outputs import OutputRequest
 from gpuyard.wire.messages.refusal import Refusal
 
 from .api.change_feed import ChangeFeed
 from .api.client_requests import ClientRequests
 from .api.outbox import REVOKED, Call, Outbox
+from .api.output_requests import OutputRequests
 from .api.relays import Relays
 from .api.watches import Watches
 from .api.worker_connections import WorkerConnections
@@ -58,6 +61,7 @@ class Leader:
         settings: Settings,
         read_settings: Callable[[], Settings],
         info: Callable[[], replies.ClusterInfo],
+        background: Background,
     ) -> None:
         self._store, self._keyring, self._wire, self._info = store, keyring, wire, info
         self._settings, self._read_settings = settings, read_settings
@@ -65,6 +69,14 @@ class Leader:
         self._rate = SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
         self._outbox = Outbox()
         self._relays = Relays(self._outbox)
+        self._outputs = OutputRequests(
+            cluster=lambda: self.cluster,
+            store=store,
+            keyring=keyring,
+            outbox=self._outbox,
+            background=background,
+            settings=settings,
+        )
         self._clock = SteadyClock(store.clock())
         self._bugs, self._has_garbage = 0, False
         self._saved_at = self._tried_at = self._retry_at = self._clock.now
@@ -107,6 +119,7 @@ class Leader:
             info=self._info,
             read_queues=lambda: queues_of(self._read_settings()),
             rate=self._rate,
+            output_root=self._settings[keys.OUTPUT_ROOT],
         )
         self._sweep: Iterator[None] = iter(())
         self._sweep_at = 0.0
@@ -140,7 +153,8 @@ class Leader:
             if next(self._sweep, "done") and cluster.now >= self._sweep_at:
                 self._sweep_at = cluster.now + settings[keys.SWEEP_INTERVAL]
                 self._sweep = retention.sweep(cluster, self._store, self._files, settings, today)
-        except (StoreError, OSError) as error:
+                self._outputs.expire(today)
+        except (GpuyardError, OSError) as error:
             log.error("cannot clean up: %s", error)
 
     def receive(self, peer: Peer, frames: list[memoryview]) -> None:
@@ -156,6 +170,8 @@ class Leader:
                 self._try_writing()  # The sender may have just freed space, so skip the back-off.
             if isinstance(message, control.FromWorker):
                 self._workers.handle(Call(peer, ref, who), message)
+            elif isinstance(message, OutputRequest):
+                self._outputs.handle(Call(peer, ref, who), message)
             else:
                 self._clients.handle(Call(peer, ref, who), message)
         except GpuyardError as error:

@@ -19,6 +19,7 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
 from gpuyard.wire import home
 from gpuyard.wire.address import EVERYWHERE, Address, format_url, is_loopback, parse_url
+from gpuyard.wire.background import Background
 from gpuyard.wire.codec import MAX_MESSAGE_BYTES
 from gpuyard.wire.listener import Listener, Peer
 from gpuyard.wire.loop import Loop
@@ -26,6 +27,7 @@ from gpuyard.wire.machine import this_machine
 from gpuyard.wire.messages import replies
 from gpuyard.wire.messages.refusal import Refusal
 
+from .api.output_requests import home_of
 from .auth.keyring import Keyring
 from .core.config import Config, queues_of
 from .core.state import Effects
@@ -67,6 +69,9 @@ class Master:
         settings = self._settings
         self.state_name = self._store.db.name
         self._keyring = Keyring(self._store.secret(), settings[keys.WEB_STOCK_USER])
+        # This raises now if the driver for the outputs' URL is not installed.
+        self._store.outputs.home(home_of(settings, self._keyring.cluster_id))
+        self._background = Background(self._loop)
         self._leader: Leader | None = None
         self._out_of_descriptors = False
         self._wire = self._listen(address)
@@ -129,7 +134,9 @@ class Master:
             with suppress(NotLeading):
                 store, keyring, wire = self._store, self._keyring, self._wire
                 settings, read_settings = self._settings, self._read_settings
-                self._leader = Leader(store, keyring, wire, settings, read_settings, self._info)
+                self._leader = Leader(
+                    store, keyring, wire, settings, read_settings, self._info, self._background
+                )
                 if self._store.db.masters():
                     log.info("this master leads")
                 self._warn_if_restored(self._leader)

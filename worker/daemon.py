@@ -20,13 +20,14 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.spec import DEFAULT_GRACE_S
 from gpuyard.model.states import Offer, Report
 from gpuyard.wire.address import Address, boot_id, host_id, route_to
+from gpuyard.wire.background import Background
 from gpuyard.wire.codec import Decoder, Malformed, Message
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import CONNECT_TIMEOUT_S, Cause, Link, LinkDown, Packet
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages import control
 from gpuyard.wire.messages.refusal import Refusal
-from gpuyard.wire.messages.relayed import ChannelRequest, ReadHistory, ReadLog
+from gpuyard.wire.messages.relayed import ChannelRequest, ReadHistory, ReadLog, SyncOutput
 from gpuyard.wire.messages.replies import Ping
 from gpuyard.wire.session import explain
 
@@ -37,12 +38,12 @@ from .containers.launch_order import LaunchOrderBuilder
 from .containers.log_service import LogService
 from .containers.runner import Runner
 from .devices.inventory import Inventory
-from .files.background import Background
 from .files.cache import Cache
 from .files.cleanup import Cleaner
 from .files.work_folder import WorkFolder
 from .keeper import device_locks
 from .keeper.protocol import now
+from .outputs.uploader import Uploader
 
 log = logging.getLogger(__name__)
 
@@ -102,16 +103,20 @@ class WorkerDaemon:
             on_reply=self._send,
             register_again=self._register_again,
         )
-        cleaner = Cleaner(loop, folder, settings, self._runner.known)
+        self._uploader = uploader = Uploader(
+            loop, background, folder, contact, settings, self._send
+        )
+        cleaner = Cleaner(loop, folder, settings, lambda: self._runner.known() | uploader.unsent())
         availability.on_change = self._register_again
         availability.on_shortage = lambda: cleaner.sweep(short_of_space=True)
         self._logs = LogService(loop, background, self._runner, self._send)
         self._unaccounted: str | None = None
+        uploader.resume()
         self._runner.adopt()
         recent = self._runner.recent
         self._inventory = Inventory(loop, settings, options.simulate_gpus, folder, recent)
         self._inventory.on_offer = self._dial
-        self._inventory.on_readings = self._send_new_readings
+        self._inventory.on_readings = self._sampled
         self._dial()
         self._heartbeat()
 
@@ -146,6 +151,9 @@ class WorkerDaemon:
 
     def _report(self, report: Report) -> None:
         self._send(control.Update(report))
+        output, is_intact = self._runner.output_of(report.id)
+        if output:
+            self._uploader.follow(output, report, is_intact)
         self._logs.wake(report.id)
         self._stop_if_idle()
 
@@ -265,6 +273,10 @@ class WorkerDaemon:
         elif self._welcomed and not self._send_new_readings(due=True):
             self._send(control.Heartbeat(now()))
 
+    def _sampled(self) -> None:
+        self._runner.note_readings(self._inventory.readings())
+        self._send_new_readings()
+
     def _send_new_readings(self, due: bool = False) -> bool:
         """Sends a change of health at once, and a change of load at the master's pace."""
         readings, before = self._inventory.readings(), self._readings_sent
@@ -298,6 +310,8 @@ class WorkerDaemon:
                 self._logs.read(message, packet.ref)
             case _ if isinstance(message, ChannelRequest):
                 runner.relay(message, packet.ref)
+            case SyncOutput():
+                self._uploader.sync(message, packet.ref)
             case ReadHistory():
                 self._send(self._inventory.history.read(message), packet.ref)
             case control.Pardon(gpus):

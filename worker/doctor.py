@@ -24,7 +24,7 @@ from gpuyard.model.units import format_size, plural
 from gpuyard.wire import home
 from gpuyard.wire.machine import network_file_system
 
-from .containers.accounts import entry_named
+from .accounts import entry_named
 from .devices import discovery, health_script, isolation
 from .devices.health import HealthChecker
 from .devices.probe import NVML_PROGRAM, run_bounded

@@ -4,7 +4,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -28,6 +28,7 @@ from ..submission.job_spec import Argument, JobOptions, Path, job_spec, optional
 from .follow import Event, Missing, Output, events
 
 if TYPE_CHECKING:
+    from ..outputs.get import Fetched
     from ..submission.upload import Upload
     from .local_cluster import LocalCluster
     from .service import Service, ServiceOptions
@@ -132,6 +133,56 @@ class Client:
         settings = spark_spec.checked(Settings(conf or {}))
         spec = spark_spec.cluster_mode(self, settings, os.fspath(app), args)
         return self.submit_spec(spec, key, id)
+
+    def rerun(
+        self,
+        app_id: int | str,
+        *,
+        failed: bool = False,
+        key: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> "App":
+        """Submits an earlier job again, with the same files and any of `run`'s options changed.
+
+        With `failed`, only the elements of an array that failed or were killed run again. The new
+        job gets the caller's environment.
+        """
+        from .rerun import rerun
+
+        return rerun(self, app_id, failed, key, options)
+
+    def get(
+        self,
+        app_id: int | str,
+        paths: Sequence[Path] = (),
+        *,
+        to: Path | None = None,
+        workdir: bool = False,
+        on_progress: Callable[[int, int | None], object] = lambda done, total: None,
+    ) -> "Fetched":
+        """Copies a job's output folder, or only `paths` in it, into `to` (by default gpuyard-ID).
+
+        With `workdir` it copies the job's own working folder instead. Check the result's
+        `problems`, which lists whatever could not be copied.
+        """
+        from ..outputs.get import get
+
+        refuse_empty(paths=paths, to=to)
+        if isinstance(paths, str | bytes | os.PathLike):
+            raise BadInput('paths is a list, as in ["model.pt"]')
+        view = self.status(app_id)
+        folder = f"gpuyard-{view.id}" if to is None else os.fspath(to)
+        with self.session(SUBMIT_PATIENCE_S) as session:
+            return get(session, view, [os.fspath(p) for p in paths], folder, workdir, on_progress)
+
+    def discard(self, app_id: int | str) -> int:
+        """Deletes an ended job's output from the master. Returns how many bytes its files had."""
+        from ..outputs.get import discard
+
+        if folder := self.status(app_id).output_folder:
+            raise GpuyardError(f"that output is on the shared file system; delete {folder} there")
+        with self.session() as session:
+            return discard(session, app_id)
 
     def new_application(self) -> views.NewApplication:
         """Reserves an id for `submit` or `run` for a day, and reports the cluster's capacity."""

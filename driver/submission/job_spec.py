@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec.structs import replace
 
 from gpuyard.model import keys
-from gpuyard.model.arrays import parse_array
 from gpuyard.model.devices import GPU, VISIBILITY_VARIABLES
 from gpuyard.model.errors import BadInput, GpuyardError
+from gpuyard.model.settings import Settings
 from gpuyard.model.spec import (
     DEFAULT_GRACE_S,
     JOB,
@@ -27,7 +27,7 @@ from gpuyard.model.text import escaped
 from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration, parse_size
 
 from ..host.notices import notify, printable
-from . import environment
+from . import environment, git_state, sweeps
 from .empty_values import refuse_empty
 
 if TYPE_CHECKING:
@@ -59,6 +59,8 @@ class ProgramOptions(TypedDict, total=False):
     archives: Sequence[Path]
     upload: bool
     raw: bool
+    stdout: Path | None
+    stderr: Path | None
 
 
 class AppOptions(TypedDict, total=False):
@@ -71,6 +73,8 @@ class AppOptions(TypedDict, total=False):
     signal: str
     signal_target: str
     wait_for_workers: bool
+    tags: Mapping[str, object] | None
+    conf: Mapping[str, object] | None
 
 
 class JobOptions(SizeOptions, ProgramOptions, AppOptions, total=False):
@@ -78,6 +82,7 @@ class JobOptions(SizeOptions, ProgramOptions, AppOptions, total=False):
 
     nodes: int | None
     array: str | None
+    grid: sweeps.GridOption | None
     retries: int
     name: str | None
 
@@ -97,10 +102,12 @@ def job_spec(
 ) -> AppSpec:
     """Builds a job's spec. The options are checked before any file is uploaded."""
     check_options("run", options, JobOptions)
-    nodes, array = options.get("nodes"), options.get("array")
-    indices, at_once = (None, None) if array is None else parse_array(str(array))
+    nodes, grid = options.get("nodes"), sweeps.parse_grid(options.get("grid") or {})
+    indices, at_once = sweeps.indices_of(options.get("array"), grid)
     if indices and nodes is not None:
-        raise BadInput("an array's elements run on one node each; drop --nodes or --array")
+        raise BadInput(
+            "an array's elements run on one node each; drop --nodes, or --array and --grid"
+        )
     job = group_spec(
         JOB,
         options,
@@ -111,7 +118,8 @@ def job_spec(
         array=indices,
     )
     spec, program = app_of("", options), program_of(command, options, ship)
-    program = replace(program, stdin=stdin, terminal=terminal)
+    program = replace(program, stdin=stdin, terminal=terminal, grid=grid)
+    sweeps.warn_of_unused_names(program)
     name = printable(options.get("name") or _name_of(program.argv))
     return replace(spec, name=name, groups=(replace(job, program=program),), attended=stdin)
 
@@ -136,7 +144,23 @@ def app_of(name: str, options: AppOptions) -> AppSpec:
         preemptible=options.get("preemptible", False),
         time_limit_s=None if limit is None else keys.TIME_LIMIT.parse(str(limit)),
         after=tuple(map(parse_app_id, [before] if isinstance(before, int | str) else before)),
+        tags=tags_of(options.get("tags") or {}),
+        git=git_state.current(),
+        output_sync_s=_output_sync_s(options.get("conf") or {}),
     )
+
+
+def tags_of(given: Mapping[str, object]) -> tuple[str, ...]:
+    tags = tuple(printable(f"{name}={value}") for name, value in given.items())
+    if len(tags) > 100 or any(len(tag) > 200 for tag in tags) or "=" in "".join(given):
+        raise BadInput("there may be 100 tags, each KEY=VALUE in at most 200 characters")
+    return tags
+
+
+def _output_sync_s(conf: Mapping[str, object]) -> float | None:
+    if others := [name for name in conf if name.lower() != keys.OUTPUT_SYNC.name.lower()]:
+        raise BadInput(f"--conf {others[0]}: a job's only setting is {keys.OUTPUT_SYNC.name}")
+    return Settings(conf)[keys.OUTPUT_SYNC] if conf else None
 
 
 def optional_duration(given: float | str | None) -> float | None:
@@ -181,13 +205,13 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
     command = list(command)
     refuse_empty(command=command[0] if command else None)
     shipped = tuple[Shipped, ...]()
-    upload, stated = options.get("upload", False), options.get("env") or {}
+    upload, stated = options.get("upload", False), stated_variables(options)
     if overridden := stated.keys() & VISIBILITY_VARIABLES:
         notify(f"warning: ignoring --env {min(overridden)}, which is set to the devices assigned")
     if upload or options.get("files") or options.get("archives"):
         from .upload import uploads
 
-        files, archives = options.get("files", ()), options.get("archives", ())
+        files, archives = options.get("files") or (), options.get("archives") or ()
         shipped = ship(uploads(files, archives, upload=_here() if upload else None))
     folder, cwd = None, options.get("cwd")
     if cwd is not None:  # If files are shipped, a relative path starts from their folder.
@@ -195,16 +219,33 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
     elif not shipped and environment.LIKE_WORKERS:
         folder = os.fsencode(_here())
     argv = tuple(os.fsencode(str(arg) if isinstance(arg, int | float) else arg) for arg in command)
-    env = environment.for_job(stated, upload or options.get("clean_env", False))
+    clean = upload or options.get("clean_env", False)
+    env = environment.for_job(stated, clean)
     if folder and not shipped:
         named = os.fsencode(os.path.normpath(os.path.join(environment.logical_folder(), cwd or "")))
         env |= {b"PWD": named} if named != folder else {}
-    raw, optional = options.get("raw", False), options.get("cwd_optional", False)
+    stdout, stderr = options.get("stdout"), options.get("stderr")
     try:
-        limits = environment.inherited()
-        return Program(argv, env, folder, shipped, raw=raw, cwd_optional=optional, inherited=limits)
+        return Program(
+            argv,
+            env,
+            folder,
+            shipped,
+            raw=options.get("raw", False),
+            cwd_optional=options.get("cwd_optional", False),
+            inherited=environment.inherited(),
+            stdout_file=None if stdout is None else os.fsencode(stdout),
+            stderr_file=None if stderr is None else os.fsencode(stderr),
+            stated_env=tuple(map(os.fsencode, stated)),
+            clean_env=clean,
+        )
     except ValueError as error:
         raise BadInput(str(error)) from None
+
+
+def stated_variables(options: ProgramOptions) -> dict[str, object]:
+    """The variables that the user named for the job, as opposed to those that it inherits."""
+    return dict(options.get("env") or {})
 
 
 def _here() -> str:

@@ -28,7 +28,7 @@ from gpuyard.model.units import CORE, WHOLE, ratio
 from gpuyard.wire.messages.replies import ClusterInfo
 
 from ..host.notices import notify, printable
-from . import environment
+from . import environment, git_state
 from .engine_choice import LAUNCHER, needs_spark
 from .job_spec import gpu_models, stopping
 from .upload import Upload, uploads
@@ -188,6 +188,9 @@ def app_spec(
         shipped=shipped,
         keep_containers=settings[keys.KEEP_CONTAINERS],
         shown_conf=settings.redacted(),
+        tags=tuple(settings[keys.TAGS]),
+        git=git_state.current(),
+        output_sync_s=settings.stated(keys.OUTPUT_SYNC),
     )
 
 

@@ -2,12 +2,11 @@
 
 import hashlib
 import os
-import sys
 import tarfile
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -20,7 +19,8 @@ from gpuyard.wire.messages.requests import PutFile
 from gpuyard.wire.session import Session, expect
 
 from ..host import tree
-from ..host.notices import notify, printable
+from ..host.notices import notify
+from ..host.progress import progress_bar
 from .empty_values import ADVICE, is_blank
 
 ARCHIVE_ENDINGS = (".zip", ".jar", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
@@ -156,7 +156,9 @@ def _upload(session: Session, file: IO[bytes], shipped: Shipped, name: str) -> N
     status = session.call(PutFile(shipped.digest, shipped.size), FileStatus)
     if status.complete:
         return
-    with _progress(name, shipped.size) as show:
+    if shipped.size >= LARGE_BYTES:
+        notify(f"uploading {name} ({format_size(shipped.size >> 20)})")
+    with progress_bar(f"uploading {name}") as show:
         while not status.complete:  # more than once only if the master restarts meanwhile
             sent, in_flight = file.seek(status.received), 0
             while not status.complete and (in_flight or sent < shipped.size):
@@ -168,29 +170,7 @@ def _upload(session: Session, file: IO[bytes], shipped: Shipped, name: str) -> N
                 elif answer := session.take():
                     before, status = status, expect(answer[1], FileStatus)
                     in_flight -= 1
-                    show(status.received)
+                    show(status.received, shipped.size)
                     if status.received < before.received or not status.received:
                         break
             session.abandon()
-
-
-@contextmanager
-def _progress(name: str, size: int) -> Iterator[Callable[[int], None]]:
-    if size < LARGE_BYTES or not sys.stderr.isatty():
-        if size >= LARGE_BYTES:
-            notify(f"uploading {name} ({format_size(size >> 20)})")
-        yield lambda _: None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    with progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.DownloadColumn(binary_units=True),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=Console(stderr=True),
-    ) as bar:
-        task = bar.add_task(f"uploading {printable(name)}", total=size)
-        yield lambda done: bar.update(task, completed=done)

@@ -19,8 +19,9 @@ from . import stdio
 from .empty_values import refuse_empty_values
 
 SECTIONS = {
-    "Run work": "run submit service",
+    "Run work": "run rerun submit service",
     "Watch it": "apps status logs wait kill workers gpus top",
+    "Get its results": "get discard",
     "Work inside a job": "exec forward",
     "Share the cluster": "why queues usage priority simulate",
     "Run a cluster": "local master worker drain resume doctor backup",
@@ -30,11 +31,12 @@ SECTIONS = {
 """The headings of `gpuyard --help`, each with its commands."""
 
 _COMMANDS_IN = {
-    "jobs.run": "run",
+    "jobs.run": "run rerun",
     "jobs.submit": "submit",
     "jobs.service": "service",
     "jobs.exec_forward": "exec forward",
     "monitoring.apps": "apps status logs wait kill workers gpus",
+    "monitoring.outputs": "get discard",
     "monitoring.top": "top",
     "monitoring.queues": "why queues usage priority",
     "monitoring.simulate": "simulate",

@@ -1,10 +1,12 @@
 """The flags that `gpuyard run` and `gpuyard service` share."""
 
+import re
 from typing import Any
 
 import click
 
 from ..model import keys
+from ..model.arrays import parse_array
 from ..model.errors import BadInput
 from ..model.settings import parse_pairs
 from ..model.units import parse_amount, parse_size
@@ -15,6 +17,8 @@ _GPU_SIZE = Checked("SIZE", keys.positive(parse_size))
 _SIGNAL = Checked("NAME", keys.signal_name)
 _TARGET = click.Choice(["all", "leader"])
 TIME = Checked("TIME", keys.TIME_LIMIT.parse)
+
+_KEYWORDS = {"resource": "resources", "tag": "tags"}
 
 size = options.together(
     typed(
@@ -45,6 +49,13 @@ program = options.together(
         "Run in this folder. Default: the current folder, or the one that holds the shipped files.",
     ),
     switch("--raw", "Do not fill in placeholders such as {{gpus}}."),
+    text(
+        "--stdout",
+        "FILE",
+        "Also write stdout to this file on the worker. "
+        "{{id}}, {{name}}, {{index}} and {{rank}} are filled in.",
+    ),
+    text("--stderr", "FILE", "Also write stderr to this file on the worker."),
 )
 application = options.together(
     many(
@@ -58,18 +69,44 @@ application = options.together(
     typed("--signal-target", _TARGET, "Signal every process (the default), or only the main one."),
     typed("--grace", DURATION, "Wait this long between that signal and SIGKILL. Default: 10s."),
     switch("--wait-for-workers", "Wait in the queue even if no known worker could run this."),
+    many("--tag", "KEY=VALUE", "Label the application. Every user can see its tags."),
+    many(
+        "--conf",
+        "K=V",
+        f"Set {keys.OUTPUT_SYNC.name}, the time between copies of the output folder.",
+    ),
     typed("--key", str, "If this key was submitted before, reuse that application."),
+)
+
+
+job = options.together(
+    size,
+    typed(
+        "--nodes", click.IntRange(1), "Run on this many workers. All start together, or none does."
+    ),
+    typed(
+        "--array",
+        Checked("0-99[%8]", lambda text: parse_array(re.sub("^%", "0%", text))),
+        "Run the command once for each index. With %8, at most 8 run at a time.",
+    ),
+    many("--grid", "NAME=A,B,C", "Run once for each combination of values, and fill in {{NAME}}."),
+    typed(
+        "--retries", click.IntRange(0, 10**9), "Run the job again after a failure, up to N times."
+    ),
+    typed("--name", str, "Give the job this name. Default: the name of the script or program."),
+    program,
+    application,
 )
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns only the flags that were given, as keyword arguments for the Python API."""
     found = {k: v for k, v in flags.items() if v is not None and v is not False and v != ()}
-    for name in found.keys() & {"on", "resource", "env"}:
+    for name in found.keys() & {"on", "resource", "env", "tag", "conf", "grid"}:
         pairs = parse_pairs(found[name], f"--{name}")
         if name != "env" and len(pairs) < len(set(found[name])):
             raise BadInput(f"--{name} gives one name two values")
         found[name] = pairs
     for name in found.keys() & {"files", "archives", "after"}:
         found[name] = keys.paths(",".join(found[name]))
-    return {"resources" if name == "resource" else name: value for name, value in found.items()}
+    return {_KEYWORDS.get(name, name): value for name, value in found.items()}

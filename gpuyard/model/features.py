@@ -11,21 +11,46 @@ does not know, so every new field that changes a result belongs to one of these 
 
 from collections.abc import Iterable
 
+from .spec import Program
+
 INHERIT = "inherit"
 """A job gets `Program.inherited`."""
 ATTENDED = "attended"
 """The master acts on `AppSpec.attended` and on the request `Detach`."""
 RECOVER = "recover"
 """A worker obeys the order `Recover`."""
+OUTPUT = "output"
+"""A job has an output folder, and the master keeps what is in it."""
+GRID = "grid"
+"""A worker fills in the values of `Program.grid`."""
+LOG_FILES = "log-files"
+"""A worker also writes the log to `Program.stdout_file` and `Program.stderr_file`."""
+RECORD = "record"
+"""The master answers `GetSpec`."""
 
 _DESCRIPTIONS = {
     INHERIT: "the submitter's umask and limits",
     ATTENDED: "ending a job when its client is killed",
     RECOVER: "finding a job whose record is lost",
+    OUTPUT: "output folders",
+    GRID: "--grid",
+    LOG_FILES: "--stdout and --stderr",
+    RECORD: "`gpuyard rerun`",
 }
 
 OF_MASTER = frozenset(_DESCRIPTIONS)
-OF_WORKER = frozenset({INHERIT, RECOVER})
+OF_WORKER = frozenset({INHERIT, RECOVER, OUTPUT, GRID, LOG_FILES})
+
+
+def needed_by(program: Program) -> frozenset[str]:
+    """The features without which this program would give another result."""
+    words = b"\0".join([*program.argv, program.stdout_file or b"", program.stderr_file or b""])
+    uses = {
+        OUTPUT: b"GPUYARD_OUTPUT" in words or (b"{{output}}" in words and not program.raw),
+        GRID: program.grid,
+        LOG_FILES: program.stdout_file or program.stderr_file,
+    }
+    return frozenset(name for name, used in uses.items() if used)
 
 
 def describe(features: Iterable[str]) -> str:

@@ -71,6 +71,12 @@ def paths(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+def path_or_url(text: str) -> str:
+    if not (text.startswith("/") or "://" in text) or "\0" in text:
+        raise BadInput(f"{text!r} is neither an absolute path nor a URL such as s3://BUCKET")
+    return text
+
+
 def whole_amount(text: str) -> int:
     if (amount := parse_amount(text)) % WHOLE:
         raise BadInput(f"{text!r} is not a whole number; only tasks can share a device")
@@ -156,6 +162,9 @@ KEEP_HISTORY = Key("gpuyard.master.keepHistory", _time, 90 * 86400.0)
 KEEP_APPS = Key("spark.deploy.retainedApplications", _number, 1_000_000)
 KEEP_ACCOUNTING = Key("gpuyard.master.keepAccounting", _time, 400 * 86400.0)
 KEEP_FILES = Key("gpuyard.master.keepFiles", _time, 7 * 86400.0)
+OUTPUT_ROOT = Key("gpuyard.master.outputRoot", path_or_url, None)
+OUTPUT_QUOTA = Key("gpuyard.master.outputQuota", _size, 200 * 1024)
+KEEP_OUTPUTS = Key("gpuyard.master.keepOutputs", _time, 30 * 86400.0)
 SWEEP_INTERVAL = Key("gpuyard.master.cleanupInterval", _time, 600.0)
 GRANT_TIMEOUT = Key("gpuyard.master.grantTimeout", _time, 120.0)
 CLIENT_GRACE = Key("gpuyard.master.clientGrace", _time, 30.0)
@@ -204,6 +213,7 @@ APP_NAME = Key("spark.app.name", str, None)
 DEPLOY_MODE = Key("spark.submit.deployMode", choice("client", "cluster"), "client")
 WAIT_COMPLETION = Key("spark.standalone.submit.waitAppCompletion", boolean, False)
 QUEUE = Key("spark.yarn.queue", str, "default")
+TAGS = Key("spark.yarn.tags", paths, list[str]())
 PY_FILES = Key("spark.submit.pyFiles", paths, list[str]())
 FILES = Key("spark.files", paths, list[str]())
 ARCHIVES = Key("spark.archives", paths, list[str]())
@@ -225,6 +235,7 @@ MAIN_CLASS = Key("gpuyard.app.mainClass", str, None)
 JARS = Key("spark.jars", paths, list[str]())
 MAX_ATTEMPTS = Key("spark.yarn.maxAppAttempts", _number, None)
 KEEP_CONTAINERS = Key("gpuyard.app.keepContainers", boolean, False)
+OUTPUT_SYNC = Key("gpuyard.app.outputSync", _time, 300.0)
 SIMULATE_GPUS = Key("gpuyard.app.simulateGpus", count, None)
 
 DRIVER_CORES = Key("spark.driver.cores", parse_cores, parse_cores(1))

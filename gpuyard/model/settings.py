@@ -39,6 +39,10 @@ class Settings:
     def __contains__(self, key: Key[Any]) -> bool:
         return key.name in self.text
 
+    def stated(self, key: Key[T]) -> T | None:
+        """Returns None, and not the default, if the key was not given."""
+        return self[key] if key.name in self.text else None
+
     def by_name(self, key: Key[T]) -> dict[str, T]:
         """Returns the values of a key that has a `*`, by the resource or queue in that place."""
         names = (name for name in sorted(self.text) if _lookup(name) is key)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from .arrays import Indices
 from .devices import GPU, NAME, Devices
+from .grids import Grid
 from .units import CORE, WHOLE, format_size, plural, ratio
 
 Name = Annotated[str, Meta(pattern=NAME)]
@@ -25,6 +26,7 @@ Amounts = frozenset[Literal["cores", "memory"]]
 _Side = Annotated[int, Meta(gt=0, lt=1 << 16)]
 _Limit = Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)]
 Window = tuple[_Side, _Side]  # rows, columns
+Path = Annotated[bytes, Meta(max_length=4096)]
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 JOB, DRIVER, EXECUTOR, REPLICA = "job", "driver", "executor", "replica"
@@ -124,7 +126,7 @@ class Inherited(Struct, frozen=True, cache_hash=True):
 class Program(Struct, frozen=True, omit_defaults=True):
     argv: tuple[bytes, ...]
     env: dict[bytes, bytes] = {}
-    cwd: Annotated[bytes, Meta(max_length=4096)] | None = None  # None: the container's folder.
+    cwd: Path | None = None  # None: the container's folder.
     files: tuple[Shipped, ...] = ()
     entry: Entry | None = None
     raw: bool = False  # Placeholders such as {{gpus}} are not filled in.
@@ -132,11 +134,22 @@ class Program(Struct, frozen=True, omit_defaults=True):
     terminal: Window | None = None
     cwd_optional: bool = False  # If `cwd` cannot be entered, the container's folder is used.
     inherited: Inherited | None = None  # None: the program inherits these from the worker.
+    grid: Grid = ()
+    # The log is also written to these files. Their names may hold placeholders.
+    stdout_file: Path | None = None
+    stderr_file: Path | None = None
+    # `env` is erased when the job ends. These two fields let `rerun` build it again.
+    stated_env: tuple[bytes, ...] = ()  # The names of the variables that were given with --env.
+    clean_env: bool = False
 
     def __post_init__(self) -> None:
         if not self.argv and self.entry is None:
             raise ValueError("the command is empty")
         texts = (*self.argv, *self.env, *self.env.values(), self.cwd or b"")
+        texts += (self.stdout_file or b"", self.stderr_file or b"")
+        texts += tuple(value for _, values in self.grid for value in values)
+        if not all(values for _, values in self.grid):
+            raise ValueError("a name in the grid has no value")
         if b"\0" in b"".join(texts):
             raise ValueError("a NUL byte cannot be part of a command or its environment")
         if b"" in self.env or b"=" in b"".join(self.env):
@@ -215,6 +228,13 @@ class Attachment(Struct, frozen=True, omit_defaults=True):
     chosen: frozenset[str] = frozenset()
 
 
+class Git(Struct, frozen=True):
+    """The state of the repository from which an application was submitted."""
+
+    commit: Text
+    dirty: bool  # A tracked file differed from that commit.
+
+
 class AppSpec(Struct, frozen=True, omit_defaults=True):
     name: Annotated[str, Meta(max_length=1000)]
     groups: Annotated[tuple[GroupSpec, ...], Meta(max_length=MAX_GROUPS)]
@@ -237,10 +257,17 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     shown_conf: dict[str, str] = {}
     # Its client feeds it input, so it ends if the client stays away for long.
     attended: bool = False
+    git: Git | None = None
+    output_sync_s: Seconds | None = None
 
     def __post_init__(self) -> None:
         if len({group.name for group in self.groups}) < len(self.groups):
             raise ValueError("two groups have one name")
+
+    @property
+    def main(self) -> GroupSpec | None:
+        """The group that runs the user's command. A client-mode application has none."""
+        return next((g for g in self.groups if g.program and (g.serving or not g.pool)), None)
 
     def files(self) -> list[Shipped]:
         groups = (*self.groups, self.fallback)

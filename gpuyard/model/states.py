@@ -140,6 +140,31 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.state} is not an outcome")
 
 
+class MeasuredUse(Struct, frozen=True, omit_defaults=True):
+    """What one container, or several together, really used."""
+
+    cpu_s: Annotated[float, Meta(ge=0, le=1e18)] | None = None
+    memory_peak_mib: Count | None = None
+    gpu_memory_peak_mib: Count | None = None  # The most that it used on any one GPU.
+    gpu_samples: Count = 0
+    gpu_utilization_sum: Count = 0
+
+    def __add__(self, other: "MeasuredUse") -> "MeasuredUse":
+        """Times add up, and a peak is the highest of any one container."""
+        times = [each.cpu_s for each in (self, other) if each.cpu_s is not None]
+        return MeasuredUse(
+            sum(times) if times else None,
+            highest(self.memory_peak_mib, other.memory_peak_mib),
+            highest(self.gpu_memory_peak_mib, other.gpu_memory_peak_mib),
+            self.gpu_samples + other.gpu_samples,
+            self.gpu_utilization_sum + other.gpu_utilization_sum,
+        )
+
+
+def highest(*values: int | None) -> int | None:
+    return max((value for value in values if value is not None), default=None)
+
+
 class Report(Struct, frozen=True, omit_defaults=True):
     """All that a worker knows of a container. A later report replaces an earlier one."""
 
@@ -152,6 +177,8 @@ class Report(Struct, frozen=True, omit_defaults=True):
     folder: str | None = None  # The working folder, if the container has one of its own.
     port: int | None = None
     ready: bool | None = None  # Whether a replica is ready. None: not known yet.
+    used: MeasuredUse | None = None
+    no_output: bool = False  # The container has ended, and never wrote to its output folder.
 
     @property
     def holding(self) -> bool:

@@ -93,6 +93,12 @@ def format_size(mib: float) -> str:
     return f"{round(value, 1):g} {unit}"
 
 
+def format_bytes(count: int) -> str:
+    if count < 1 << 20:
+        return plural(count, "byte") if count < 1024 else f"{count / 1024:.0f} KiB"
+    return format_size(round(count / (1 << 20)))
+
+
 def format_duration(seconds: float) -> str:
     minutes, second = divmod(max(0, int(seconds)), 60)
     hours, minute = divmod(minutes, 60)

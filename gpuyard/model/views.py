@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from .devices import GpuProcess, Health
-from .spec import Ask
+from .spec import Ask, Git
 from .states import AppState, Cause, ContainerState, Role, Transition, WorkerState
 
 
@@ -31,6 +31,7 @@ class ContainerView(Struct, frozen=True, kw_only=True):
     cause: Cause | None = None  # Why the container ended, or is being stopped.
     host: str | None = None  # The worker's address, for a grant or a replica.
     port: int | None = None
+    has_output: bool = False  # It has written to its output folder, or may have.
 
     @property
     def serial(self) -> int:
@@ -66,10 +67,29 @@ class AppSummary(Struct, frozen=True, kw_only=True):
     submitted_at: float
     started_at: float | None
     ended_at: float | None
+    grid: dict[str, str] | None = None  # An element's values. Only its owner or an admin sees them.
 
     def elapsed_s(self, now: float) -> float:
         """How long the application has run or, if it has not started, how long it has waited."""
         return (self.ended_at or now) - (self.started_at or self.submitted_at)
+
+
+class RequestView(Struct, frozen=True):
+    """What each node or element of an application asked for."""
+
+    gpus: int | float
+    cores: int | float
+    memory_mib: int
+    nodes: int
+
+
+class MeasuredView(Struct, frozen=True):
+    """What an application really used. A figure that was not measured is None."""
+
+    cpu_s: float | None
+    memory_peak_mib: int | None
+    gpu_utilization_mean: float | None  # In percent.
+    gpu_memory_peak_mib: int | None
 
 
 class AppView(AppSummary, frozen=True, kw_only=True):
@@ -82,6 +102,15 @@ class AppView(AppSummary, frozen=True, kw_only=True):
     attempt: int = 1
     tracking_url: str | None = None  # The URL that its application master registered.
     service: "ServiceView | None" = None
+    time_limit_s: float | None = None
+    request: RequestView | None = None
+    usage: MeasuredView | None = None
+    tags: dict[str, str] = {}
+    # Only the application's owner or an admin sees the remaining fields.
+    command: list[str] | None = None
+    cwd: str | None = None
+    git: Git | None = None
+    output_folder: str | None = None  # This is set if the folder is on a shared file system.
 
     @property
     def over(self) -> str | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..model import features
 from ..model.spec import GroupSpec, Program
-from .messages import requests
+from .messages import outputs, requests
 from .messages.refusal import Refusal
 
 
@@ -30,11 +30,17 @@ def uses(request: requests.Request) -> Uses | None:
             programs = [program]
         case requests.Detach():
             return Uses(frozenset({features.ATTENDED}))
+        case requests.GetSpec():
+            return Uses(frozenset({features.RECORD}))
+        case outputs.ListOutputs() | outputs.DiscardOutputs():
+            return Uses(frozenset({features.OUTPUT}))
         case _:
             return None
-    if any(each and each.inherited for each in programs + [group.program for group in groups]):
+    programs += [group.program for group in groups]
+    if any(each and each.inherited for each in programs):
         helpful.add(features.INHERIT)
     needed = frozenset(name for group in groups for name in group.ask.features)
+    needed = needed.union(*(features.needed_by(each) for each in programs if each))
     return Uses(needed, frozenset(helpful)) if needed or helpful else None
 
 

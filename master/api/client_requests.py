@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from gpuyard.model import features
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import BadInput, GpuyardError, NotFound, Unavailable
+from gpuyard.model.errors import BadInput, Forbidden, GpuyardError, NotFound, Unavailable
 from gpuyard.model.spec import DRIVER, AppSpec
-from gpuyard.model.states import AppState, Role
+from gpuyard.model.states import AppState, Role, WorkerState
 from gpuyard.model.views import NewApplication
 from gpuyard.wire.messages import relayed, replies, requests
 from gpuyard.wire.messages.limits import PAGE_ROWS
 
 from ..auth import ownership
-from ..auth.keyring import Keyring
+from ..auth.keyring import Identity, Keyring
 from ..auth.submit_rate import SubmitRate
 from ..core.config import Queue
 from ..core.events import app_masters, apps, drain, services
-from ..core.records import AppRecord
+from ..core.records import AppRecord, shared_folder
 from ..core.state import App, Cluster
 from ..storage.files import Files
 from ..storage.store import Store
@@ -46,10 +46,11 @@ class ClientRequests:
     info: Callable[[], replies.ClusterInfo]
     read_queues: Callable[[], dict[str, Queue]]
     rate: SubmitRate
+    output_root: str | None
     unsaved_keys: dict[tuple[str, str], int] = field(default_factory=dict)
     """The ids of the applications submitted in this batch, by user and submission key."""
 
-    def handle(self, call: Call, request: requests.Request) -> None:
+    def handle(self, call: Call, request: requests.Change | requests.Query) -> None:
         if isinstance(request, requests.Change):
             self.outbox.reply(call.peer, call.ref, self._change(call, request), is_change=True)
         elif (answer := self._query(call, request)) is not None:
@@ -134,7 +135,7 @@ class ClientRequests:
                 return lambda: replies.Apps(list(map(self._views().summary, rows())))
             case requests.ListElements(app_id, start, state):
                 return lambda: replies.Apps(
-                    self._views().elements(self._record(app_id), start, PAGE_ROWS, state)
+                    self._views(call.who).elements(self._record(app_id), start, PAGE_ROWS, state)
                 )
             case requests.ListContainers(app_id, after, index, limit):
                 self._owned_app(call, app_id, "read its logs")
@@ -158,6 +159,10 @@ class ClientRequests:
             case requests.GetDetails(app_id):
                 self._owned_app(call, app_id, "see its command and settings")
                 return lambda: replies.Details(self._views().details(app_id))
+            case requests.GetSpec(app_id):
+                return self._spec_to_rerun(call, app_id)
+            case relayed.SyncOutput():
+                return self._sync_output(call, request)
             case requests.GetOutline(app_id):
                 return lambda: replies.Outlined(self._views().outline(self._record(app_id)))
             case requests.GetReasons(app_ids):
@@ -197,6 +202,10 @@ class ClientRequests:
         admin = who.role is Role.ADMIN
         app = apps.submit(self.cluster, *key, spec, admin, who.app, after, request.id)
         app.record.root, app.record.token = who.root, who.token
+        if self.output_root and "://" not in self.output_root:
+            # The cluster's id keeps a new cluster's job 1 from finding an old one's checkpoints.
+            name = f"{who.user}/{app.id}-{self.keyring.cluster_id}"
+            app.record.output_folder = f"{self.output_root.rstrip('/')}/{name}"
         self.unsaved_keys[key] = app.id
         self.watches.attach(call, app)
         return app.id
@@ -282,20 +291,27 @@ class ClientRequests:
         worker = drain.find(self.cluster, name)
         return replies.Workers([cluster_views.worker_view(self.cluster, worker)])
 
-    def _views(self) -> AppViews:
-        return AppViews(self.cluster, self.store)
+    def _views(self, who: Identity | None = None) -> AppViews:
+        """The views show private fields only if `who` is given, and may see them."""
+        may_see = partial(ownership.is_owner, self.keyring, who) if who else None
+        return AppViews(self.cluster, self.store, may_see)
 
     def _status(
-        self, app_id: int, index: int | None = None, brief: bool = True, explained: bool = True
+        self,
+        app_id: int,
+        index: int | None = None,
+        brief: bool = True,
+        explained: bool = True,
+        who: Identity | None = None,
     ) -> replies.AppStatus:
-        view = self._views().status(self._record(app_id), index, brief, explained)
+        view = self._views(who).status(self._record(app_id), index, brief, explained)
         return replies.AppStatus(view)
 
     def _watch(self, call: Call, request: requests.GetApp) -> Answer | None:
         record = self._record(request.app)
         if request.attach:
             self.watches.attach(call, self._owned_app(call, request.app, "be its driver"))
-        answer = partial(self._status, request.app, request.index, request.brief)
+        answer = partial(self._status, request.app, request.index, request.brief, who=call.who)
         if request.wait_s and record.version == request.seen and not record.state.ended:
             self.watches.hold(call, request.app, request.wait_s, answer)
             return None
@@ -351,6 +367,41 @@ class ClientRequests:
             self.cluster.audit(user, "forward", app.id, f"port {request.port}")
             app.forwarded |= {(user, request.port)}
 
+    def _spec_to_rerun(self, call: Call, app_id: int) -> Answer:
+        self._owned_app(call, app_id, "run it again")
+        if (owner := self._record(app_id).user) != call.who.user:
+            raise Forbidden(
+                f"only {owner} can run application {app_id} again, as it uses their files"
+            )
+        return lambda: replies.StoredSpec(self.store.spec(app_id).without_secrets())
+
+    def _sync_output(self, call: Call, request: relayed.SyncOutput) -> Answer | None:
+        app_id, serial = map(int, request.container.split("-"))
+        self._owned_app(call, app_id, "get its files")
+        record, container = self._record(app_id), self.store.container(app_id, serial)
+        if request.folder != "output" and record.root:  # The worker would read the files as root.
+            ownership.check_may_enter(call.who, record)
+        if container is None or (request.folder == "shared" and not record.output_folder):
+            raise NotFound(f"container {request.container} has no such folder")
+        candidates = [self.cluster.workers.get(container.worker or "")]
+        if request.folder == "shared":
+            candidates += self.cluster.workers.values()
+        able = [w for w in candidates if w and features.OUTPUT in w.offer.features]
+        worker = min(able, key=lambda w: list(WorkerState).index(w.state), default=None)
+        if worker is None or worker.state is WorkerState.DEAD:
+            how = "is too old to send files" if candidates[0] and not able else "is gone"
+            return relayed.Synced(True, f"worker {container.worker} {how}")
+        request = replace(
+            request,
+            container=container.id,
+            tag=self.keyring.tag(container.id),
+            owner=record.user,
+            may_be_root=record.root,
+            shared=shared_folder(record, container),
+        )
+        self._relay(call, request, f"the folder of {container.id}", worker.name)
+        return None
+
     def _read_log(self, call: Call, request: relayed.ReadLog) -> Answer | None:
         app_id, serial = map(int, request.container.split("-"))
         self._owned_app(call, app_id, "read its logs")
@@ -366,7 +417,15 @@ class ClientRequests:
 def _work_of(spec: AppSpec) -> list[object]:
     """The parts of a spec that make two submissions the same work. Executors are left out."""
     return [
-        (program.argv, program.cwd, program.files, group.array, group.count, group.ask.resources)
+        (
+            program.argv,
+            program.cwd,
+            program.files,
+            program.grid,
+            group.array,
+            group.count,
+            group.ask.resources,
+        )
         for group in spec.groups
         if (program := group.program) and (group.serving or not group.pool)
     ]

@@ -11,13 +11,14 @@ from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer, Sent
 from gpuyard.wire.messages import control
 from gpuyard.wire.messages.refusal import Refusal
-from gpuyard.wire.messages.relayed import History, LogData, ReadHistory, Written
+from gpuyard.wire.messages.relayed import History, LogData, ReadHistory, Synced, Written
 from gpuyard.wire.messages.replies import Ping
 
 from ..auth.keyring import Keyring
 from ..core import state
 from ..core.events import worker_identity, workers
 from ..core.lifecycle import launching
+from ..core.records import Container, shared_folder
 from ..core.resources.worker import Worker
 from ..core.state import Cluster, Effects
 from .outbox import Call, Outbox
@@ -80,7 +81,7 @@ class WorkerConnections:
                 workers.goodbye(cluster, worker)
             case Refusal(text) if not call.ref:
                 log.warning("worker %s could not read an order: %s", worker.name, text[:500])
-            case LogData() | History() | Written() | Refusal():
+            case LogData() | History() | Written() | Synced() | Refusal():
                 if caller := self.relays.answered(call.ref, worker.name):
                     if self._keyring.identify(caller.peer.key):
                         self._wire.send(caller.peer.route, message, caller.ref)
@@ -212,8 +213,18 @@ class WorkerConnections:
             app.record.user,
             app.record.root,
             group.spec.firm,
+            self._output_plan(container, group) if container.has_output else None,
+            app.record.name,
         )
         return self._send(order.worker, launch)
+
+    def _output_plan(self, container: Container, group: state.Group) -> control.OutputPlan:
+        app = group.app
+        if app.record.output_folder:
+            return control.OutputPlan(shared_folder(app.record, container))
+        restore = container.attempt > 1 and group.progress.has_output and not group.spec.pool
+        sync_s = app.spec.output_sync_s or self._cluster.config.output_sync_s
+        return control.OutputPlan(None, sync_s, restore)
 
     def tick(self) -> None:
         overdue = self._cluster.now - max(control.HEARTBEAT_S, self._interval_s()) - 1

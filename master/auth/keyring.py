@@ -27,6 +27,7 @@ class Keyring:
     def __init__(self, secret: bytes, stock_user: str | None = None) -> None:
         self._secret = secret
         self.server = KeyPair(self._derive("server"))
+        self.cluster_id = Token(self.server.public, self.server).cluster_id
         self._stock: dict[str, Identity] = {}
         self.stock_token: Token | None = None  # for HTTP clients that cannot send one
         if stock_user:

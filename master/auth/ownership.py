@@ -11,6 +11,14 @@ def _is_own_work(who: Identity, app: AppRecord) -> bool:
     return who.app is not None and who.app in (app.id, app.parent)
 
 
+def is_owner(keyring: Keyring, who: Identity, app: AppRecord) -> bool:
+    try:
+        check_owner(keyring, who, app, "see that")
+    except Forbidden:
+        return False
+    return True
+
+
 def check_owner(keyring: Keyring, who: Identity, app: AppRecord, verb: str) -> None:
     if who.role is not Role.ADMIN and who.user != app.user:
         raise Forbidden(

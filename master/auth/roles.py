@@ -5,7 +5,7 @@ from typing import get_args
 from gpuyard.model.errors import Forbidden
 from gpuyard.model.states import Role
 from gpuyard.wire.codec import Message
-from gpuyard.wire.messages import control, relayed, requests
+from gpuyard.wire.messages import control, outputs, relayed, requests
 
 _ADMINS = (Role.ADMIN,)
 _WORKERS = (Role.WORKER, Role.ADMIN)
@@ -15,6 +15,7 @@ _USERS = (Role.USER, Role.CONTAINER, Role.ADMIN)  # A container acts for the use
 ALLOWED_ROLES: dict[type[Message], tuple[Role, ...]] = {
     requests.Hello: tuple(Role),
     **dict.fromkeys([requests.GetFile, *get_args(control.FromWorker)], _WORKERS),
+    **dict.fromkeys([outputs.BeginUpload, outputs.PutBlock, outputs.CommitUpload], _WORKERS),
     **dict.fromkeys([
         requests.CreateToken, requests.ListTokens, requests.RevokeToken, requests.ListAudit,
         requests.ReloadQueues, requests.Drain, requests.Resume,
@@ -31,6 +32,8 @@ ALLOWED_ROLES: dict[type[Message], tuple[Role, ...]] = {
         requests.ListServices, requests.ListWorkers, requests.ListGpus,
         relayed.ReadLog, relayed.ReadHistory, relayed.OpenChannel,
         relayed.WriteChannel, relayed.ReadChannel, relayed.CloseChannel,
+        requests.GetSpec, relayed.SyncOutput, outputs.ListOutputs,
+        outputs.GetIndex, outputs.GetBlock, outputs.DiscardOutputs,
     ], _USERS),
 }
 # fmt: on

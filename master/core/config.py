@@ -69,6 +69,7 @@ class Config(Struct, frozen=True, kw_only=True):
     idle_after_s: float
     grant_timeout_s: float
     client_grace_s: float
+    output_sync_s: float | None
 
     @classmethod
     def of(cls, settings: Settings) -> "Config":
@@ -103,6 +104,7 @@ class Config(Struct, frozen=True, kw_only=True):
             half_life_s=settings[keys.USAGE_HALF_LIFE],
             grant_timeout_s=settings[keys.GRANT_TIMEOUT],
             client_grace_s=settings[keys.CLIENT_GRACE],
+            output_sync_s=settings.stated(keys.OUTPUT_SYNC),
             idle_after_s=settings[keys.IDLE_AFTER],
             max_grace_s=settings[keys.MAX_PREEMPTION_GRACE],
         )

@@ -10,6 +10,7 @@ from gpuyard.model.states import (
     AppState,
     Cause,
     ContainerState,
+    MeasuredUse,
     Offer,
     Outcome,
     Transition,
@@ -65,6 +66,8 @@ class Container(Struct, omit_defaults=True):
     started_steady: float | None = None
     ready_steady: float | None = None
     doubt: str | None = None  # Why to distrust a worker that says this container never started.
+    used: MeasuredUse | None = None
+    has_output: bool = False  # It has written to its output folder, or may have.
 
     @property
     def id(self) -> str:
@@ -144,6 +147,7 @@ class Progress(Struct, omit_defaults=True):
     last_failure: str | None = None
     unfit: frozenset[str] = frozenset()  # The workers on which its program could not start.
     among: frozenset[tuple[str, str]] = frozenset()  # See `Shape.among`.
+    has_output: bool = False  # A container that has ended had output.
 
 
 class AppRecord(Struct, omit_defaults=True):
@@ -167,6 +171,8 @@ class AppRecord(Struct, omit_defaults=True):
     running_steady: float | None = None  # The start of an application-wide limit, on `Cluster.now`.
     token: str | None = None  # The id of the user's token that submitted it or its ancestor.
     detached: bool = False  # The job was attended, and has received all of its input.
+    used: MeasuredUse | None = None  # The total of its containers that have ended.
+    output_folder: str | None = None  # This is set if the folder is on a shared file system.
 
     @property
     def state(self) -> AppState:
@@ -175,6 +181,13 @@ class AppRecord(Struct, omit_defaults=True):
     @property
     def service(self) -> bool:
         return REPLICA in self.groups and self.groups[REPLICA].rollout is not None
+
+
+def shared_folder(app: AppRecord, container: Container) -> str | None:
+    """The container's output folder, if that is on a shared file system."""
+    if app.output_folder and container.index is not None:
+        return f"{app.output_folder}/{container.index}"
+    return app.output_folder
 
 
 class Drain(Struct, frozen=True):

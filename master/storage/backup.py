@@ -1,9 +1,11 @@
 """Copies a snapshot of a store into an empty store. Each may be SQLite or PostgreSQL."""
 
+import math
 import time
 from contextlib import closing
 
 from gpuyard.model.errors import GpuyardError
+from gpuyard.model.outputs import PartId
 from gpuyard.wire.messages.limits import CHUNK_BYTES
 
 from .store import Store
@@ -24,6 +26,7 @@ _KEYS = {
     "tokens": "public_key",
     "audit": "id",
     "meta": "name",
+    "outputs": "app, element, number",
 }
 
 
@@ -46,12 +49,14 @@ def copy(source: str, target: str, move: bool = False, salvage: bool = False) ->
         running = old.db.in_use
         with old.db.snapshot():
             for table, key in _KEYS.items():
-                _copy_table(old, new, table, key)
+                if old.db.has_table(table):
+                    _copy_table(old, new, table, key)
             count, last_id = old.db.rows("SELECT count(*) FROM apps")[0][0], old.last_id()
             for user, digest, size, _ in list(old.db.blobs.listing()):
                 for at in () if size is None else range(0, max(1, size), CHUNK_BYTES):
                     data = old.db.blobs.read(user, digest, at)
                     new.db.blobs.write(user, digest, at, data, at + len(data) == size)
+        _copy_outputs(old, new)
         if not move:
             new.mark_as_copy(time.time())
         gap = [(last_id + SKIPPED_IDS, "", time.time())]
@@ -61,6 +66,16 @@ def copy(source: str, target: str, move: bool = False, salvage: bool = False) ->
             name = new.db.name.encode(errors="replace")
             old.db.write([("INSERT INTO meta VALUES ('moved', ?)", [(name,)])])
     return int(count), running
+
+
+def _copy_outputs(old: Store, new: Store) -> None:
+    """Copies the outputs that are in the store itself. Those in a bucket stay where they are."""
+    after = PartId(0, -1, 0)
+    while page := new.outputs.older_than(math.inf, after, PAGE_ROWS):
+        for part, _ in page:
+            if not part.home:
+                old.outputs.objects(part).copy_to(new.outputs.objects(part))
+        after = page[-1][0].id
 
 
 def _copy_table(old: Store, new: Store, table: str, key: str) -> None:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from gpuyard.model.errors import BadInput, GpuyardError
 
+from .objects import ObjectStore
+
 Row = Sequence[Any]
 Batch = Sequence[tuple[str, Sequence[Row]]]
 """A list of SQL statements, each with the rows of values to execute it with."""
@@ -37,6 +39,7 @@ class BlobStore(Protocol):
 class Database(Protocol):
     name: str  # contains no password, so messages may show it
     blobs: BlobStore
+    objects: ObjectStore
 
     @property
     def in_use(self) -> bool:
@@ -50,6 +53,11 @@ class Database(Protocol):
     def version(self) -> int: ...
 
     def migrate(self, script: str, version: int) -> None: ...
+
+    def add_tables(self, script: str) -> None:
+        """Creates tables that an older master may safely ignore, without raising the format."""
+
+    def has_table(self, name: str) -> bool: ...
 
     def snapshot(self) -> AbstractContextManager[object]:
         """Returns a context in which all reads see the database as of one moment."""

@@ -1,22 +1,24 @@
 """Keeps the store in PostgreSQL, shared by several masters. `election` picks the one to write."""
 
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from gpuyard.model.errors import BadInput, NotLeading
+from gpuyard.model.errors import BadInput, NotFound, NotLeading, Unavailable
 
 from . import election
 from .database import Batch, BlobStore, Row, StoreError, upsert
+from .objects import MISSING, ObjectStore
 
 _TYPES = {"INTEGER": "BIGINT", "REAL": "DOUBLE PRECISION", "BLOB": "BYTEA", "WITHOUT ROWID": ""}
-_OWN_TABLES = """
-    SELECT pg_advisory_xact_lock(hashtext('gpuyard'));
+_LOCK = "SELECT pg_advisory_xact_lock(hashtext('gpuyard'));"
+_OWN_TABLES = f"""{_LOCK}
     CREATE TABLE IF NOT EXISTS format (version BIGINT NOT NULL);
     INSERT INTO format SELECT 0 WHERE NOT EXISTS (SELECT FROM format);
     CREATE TABLE IF NOT EXISTS leader (
@@ -27,6 +29,11 @@ _OWN_TABLES = """
         owner TEXT, digest TEXT, size BIGINT, used DOUBLE PRECISION, PRIMARY KEY (owner, digest));
     CREATE TABLE IF NOT EXISTS chunks (
         owner TEXT, digest TEXT, start BIGINT, data BYTEA, PRIMARY KEY (owner, digest, start));
+"""
+_OBJECTS = """
+    CREATE TABLE IF NOT EXISTS objects (
+        folder TEXT, name TEXT, data BYTEA NOT NULL, PRIMARY KEY (folder, name));
+    ALTER TABLE objects ALTER data SET STORAGE EXTERNAL;
 """
 _CONNECTION: dict[str, Any] = {
     "connect_timeout": 3,
@@ -40,6 +47,10 @@ class _LostLeadership(StoreError, NotLeading):
     """The master cannot tell whether its commit succeeded, so the client must ask again."""
 
 
+def _translated(script: str) -> str:
+    return re.sub("|".join(_TYPES), lambda found: _TYPES[found[0]], script)
+
+
 class Postgres:
     def __init__(self, url: str) -> None:
         try:
@@ -51,6 +62,9 @@ class Postgres:
         self._election: election.Election | None = None
         self._term: str | None = None
         self.blobs: BlobStore = _TableBlobs(self)
+        self.objects: ObjectStore = _TableObjects(
+            self.name, lambda: self._connect("gpuyard outputs")
+        )
         with self._failures():
             self._db = self._connect("gpuyard")
             with self._db.transaction():
@@ -89,12 +103,20 @@ class Postgres:
         return int(self.rows("SELECT version FROM format")[0][0])
 
     def migrate(self, script: str, version: int) -> None:
-        script = re.sub("|".join(_TYPES), lambda found: _TYPES[found[0]], script)
         raise_format = "UPDATE format SET version = %s WHERE version < %s"
         with self._failures(), self._db.transaction():
             # If no row is updated, another master has already run this migration.
             if self._db.execute(raise_format, (version, version)).rowcount:
-                self._db.execute(script)
+                self._db.execute(_translated(script))
+
+    def add_tables(self, script: str) -> None:
+        names = re.findall(r"TABLE IF NOT EXISTS (\w+)", script + _OBJECTS)
+        if not all(map(self.has_table, names)):  # Even a statement with no effect would take locks.
+            with self._failures(), self._db.transaction():
+                self._db.execute(_LOCK + _translated(script) + _OBJECTS)
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.rows("SELECT to_regclass(?)", name)[0][0])
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -173,3 +195,49 @@ class _TableBlobs:
 
     def free_bytes(self) -> None:
         return None
+
+
+class _TableObjects:
+    """Uses connections of its own, so that a large object never delays the master's commits."""
+
+    def __init__(self, name: str, connect: Callable[[], psycopg.Connection[Row]]) -> None:
+        self._name, self._connect = name, connect
+        self._idle: list[psycopg.Connection[Row]] = []
+        self._slots = threading.Semaphore(4)
+
+    def _run(self, query: str, *values: object) -> list[Row]:
+        try:
+            with self._slots:
+                try:
+                    db = self._idle.pop()
+                except IndexError:
+                    db = self._connect()
+                cursor = db.execute(query, values, binary=True)
+                rows = cursor.fetchall() if cursor.description else []
+                self._idle.append(db)
+                return rows
+        except psycopg.Error as error:
+            why = str(error).partition("\n")[0]
+            raise Unavailable(f"the master cannot use {self._name}: {why}") from None
+
+    def put(self, folder: str, name: str, data: bytes) -> None:
+        self._run(
+            "INSERT INTO objects VALUES (%s, %s, %b) ON CONFLICT DO NOTHING", folder, name, data
+        )
+
+    def flush(self, folder: str) -> None:
+        pass  # Each `put` is a commit.
+
+    def get(self, folder: str, name: str) -> bytes:
+        for (data,) in self._run(
+            "SELECT data FROM objects WHERE folder = %s AND name = %s", folder, name
+        ):
+            return bytes(data)
+        raise NotFound(MISSING)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        rows = self._run("SELECT name, octet_length(data) FROM objects WHERE folder = %s", folder)
+        return {row[0]: row[1] for row in rows}
+
+    def delete(self, folder: str, names: Iterable[str]) -> None:
+        self._run("DELETE FROM objects WHERE folder = %s AND name = ANY(%s)", folder, list(names))

@@ -22,6 +22,7 @@ from gpuyard.wire.machine import network_file_system
 from gpuyard.wire.messages.limits import CHUNK_BYTES
 
 from .database import Batch, BlobStore, Row, StoreError
+from .objects import FolderObjects, ObjectStore, flush_folder
 
 CHECKED_BYTES = 256 << 20
 """A database larger than this is not checked at start-up, because the cluster would wait."""
@@ -60,6 +61,7 @@ class SQLite:
                 raise self._damaged(error) from None
             self._opened = opened.pop_all()
         self.blobs: BlobStore = _FileBlobs(private_folder(folder / "files"))
+        self.objects: ObjectStore = FolderObjects(folder / "outputs")
 
     def _connect(self, opened: ExitStack, read_only: bool, salvage: bool) -> None:
         path = self._path
@@ -143,6 +145,15 @@ class SQLite:
             raise self._damaged(error) from None
         self.scrub()  # so that the file is not empty
         os.pwrite(self._lock, b"This folder holds a cluster's state.\n", 0)
+
+    def add_tables(self, script: str) -> None:
+        try:
+            self._db.executescript(f"BEGIN; {script}; COMMIT;")
+        except sqlite3.Error as error:
+            raise self._damaged(error) from None
+
+    def has_table(self, name: str) -> bool:
+        return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", name))
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -232,8 +243,8 @@ class _FileBlobs:
                     os.fdatasync(file.fileno())
             if last:
                 part.rename(part.with_name(digest))
-                _flush_folder(part.parent)
-                _flush_folder(self._folder)
+                flush_folder(part.parent)
+                flush_folder(self._folder)
         except OSError as error:
             raise StoreError(f"the master could not keep it: {error}") from None
 
@@ -259,11 +270,3 @@ class _FileBlobs:
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free
-
-
-def _flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

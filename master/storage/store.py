@@ -26,6 +26,7 @@ from gpuyard.model.views import AuditEntry, TokenView
 from ..core.events.recovery import Stored
 from ..core.records import Account, AppRecord, ClockReading, Container, WorkerRecord
 from ..core.state import Effects
+from . import outputs
 from .database import Batch, StoreError, open_database, upsert
 from .environments import Env, Environments
 
@@ -61,6 +62,8 @@ MIGRATIONS = [
     # In format 2, `meta` has a row "feature NAME" for each feature that stored work needs.
     "SELECT 1",
 ]
+ADDED_TABLES = outputs.TABLE
+"""Tables that release 0.1.0 lacks. They are created at each start, if they are missing."""
 FIRST_FORMAT, WITH_FEATURES = 1, 2
 TRIAL_BYTES = 256 << 10
 
@@ -93,6 +96,9 @@ class Store:
             if read_only and version < FIRST_FORMAT:
                 raise GpuyardError(f"start a master of this release on {db.name} first")
             self.raise_format(FIRST_FORMAT)
+            if not read_only:
+                db.add_tables(ADDED_TABLES)
+            self.outputs = outputs.OutputTable(db)
             self._features = self._needed_features()
         except BaseException:
             db.close()
@@ -128,6 +134,13 @@ class Store:
         meta += [("clock", encode(clock))] if clock else []
         self.db.write([s for s in (*self._batch(effects, tokens or {}), (_META, meta)) if s[1]])
         self._features |= needed
+
+    def require_feature(self, name: str) -> None:
+        """Makes masters that lack this feature refuse the store from now on."""
+        if name not in self._features:
+            self.raise_format(WITH_FEATURES)
+            self.db.write([(_META, [(f"feature {name}", b"")])])
+            self._features.add(name)
 
     def try_writing(self) -> None:
         """Tests the store by writing about as much as a busy batch does, and deleting it again."""

@@ -3,15 +3,14 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpuyard.model import keys, views
 from gpuyard.model.arrays import Indices
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError, NotFound
-from gpuyard.model.settings import redact_arguments
-from gpuyard.model.spec import DRIVER, EXECUTOR, REPLICA, AppSpec
+from gpuyard.model.spec import DRIVER, REPLICA, AppSpec
 from gpuyard.model.states import AppState, Transition, WorkerState
 from gpuyard.model.units import CORE, WHOLE, plural, ratio
 
@@ -20,13 +19,12 @@ from ..core.records import AppRecord, Container, Elements, Verdict
 from ..core.scheduling.explain import Explainer
 from ..core.state import App, Cluster
 from ..storage.store import Store
-from . import cluster_views
+from . import cluster_views, job_record
 
 ENDED_SHOWN, ENDED_SHOWN_BRIEFLY = 1000, 16
 AHEAD_SHOWN = 10
 WORKERS_SHOWN = 64
 REASONS_BUDGET_S = 0.005
-ARGUMENTS_SHOWN, ARGUMENT_BYTES = 100, 1000
 
 
 def container_view(container: Container) -> views.ContainerView:
@@ -55,6 +53,7 @@ def container_view(container: Container) -> views.ContainerView:
         cause=container.cause,
         host=container.host,
         port=container.port,
+        has_output=container.has_output,
     )
 
 
@@ -65,8 +64,12 @@ def _elements_of(record: AppRecord) -> Elements | None:
 class AppViews:
     """An instance serves one query, and must be created after the batch has been saved."""
 
-    def __init__(self, cluster: Cluster, store: Store) -> None:
+    def __init__(
+        self, cluster: Cluster, store: Store, may_see: Callable[[AppRecord], bool] | None = None
+    ) -> None:
+        """`may_see` says whether the caller may see an application's private fields."""
         self._cluster, self._store = cluster, store
+        self._may_see = may_see or (lambda _: False)
         self._explain = Explainer(cluster)
         self._reasons: dict[int, str | None] = {}
 
@@ -85,12 +88,7 @@ class AppViews:
 
     def details(self, app_id: int) -> views.AppDetails:
         spec = self._store.spec(app_id)
-        programs = (g.program for g in spec.groups if g.program and g.name != EXECUTOR)
-        argv = next((program.argv for program in programs), ())
-        shown = (arg[:ARGUMENT_BYTES] for arg in argv[:ARGUMENTS_SHOWN])
-        words = [arg.decode(errors="backslashreplace") for arg in shown]
-        ellipsis = ["…"] if len(argv) > len(words) else []
-        return views.AppDetails(redact_arguments(words) + ellipsis, spec.shown_conf)
+        return views.AppDetails(job_record.command_of(spec), spec.shown_conf)
 
     def outline(self, record: AppRecord) -> views.Outline:
         spec = self._spec(record)
@@ -129,12 +127,23 @@ class AppViews:
             ending = ending or (shown[-1].verdict if shown else None)
             launched = max((container.serial for container in shown), default=0)
         fields["simulated"] = any(container.simulated for container in shown)
+        warnings = [*record.warnings, *self._overuse(app)]
+        if not brief or fields["state"].ended:  # Those who wait for a live job do without these.
+            spec, live = self._spec(record), app.containers.values() if app else ()
+            used = (
+                [record.used, *(c.used for c in live)] if index is None else [c.used for c in shown]
+            )
+            fields |= job_record.public_fields(spec, used)
+            if self._may_see(record):
+                fields |= job_record.private_fields(record, spec, index)
+                if any(progress.has_output for progress in record.groups.values()) or live:
+                    warnings += self._store.outputs.problems(record.id, index)
         return views.AppView(
             **fields,
             history=history,
             containers=list(map(container_view, shown)),
             ending=ending.state if ending and not fields["state"].ended else None,
-            warnings=[*record.warnings, *self._overuse(app)],
+            warnings=warnings,
             version=record.version,
             attempt=max((progress.attempt for progress in record.groups.values()), default=1),
             tracking_url=record.tracking_url,
@@ -189,8 +198,10 @@ class AppViews:
     ) -> list[views.AppSummary]:
         def row(index: int) -> views.AppSummary:
             runs = self._store.runs_of(record.id, index)
-            return views.AppSummary(**self._element_fields(record, index, runs)[0])
+            grid = job_record.grid_values(spec, index) if spec else None
+            return views.AppSummary(**self._element_fields(record, index, runs)[0], grid=grid)
 
+        spec = self._spec(record) if self._may_see(record) else None
         indices, elements = self._indices(record), _elements_of(record)
         assert elements
         if state is None:

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import msgspec
 
+from gpuyard.wire.background import Background
 from gpuyard.wire.machine import Machine
 from gpuyard.worker import daemon
 from gpuyard.worker.containers.keeper_pool import KeeperMessage
-from gpuyard.worker.files.background import Background
 from gpuyard.worker.files.work_folder import Record
 from gpuyard.worker.keeper.container import RECORD_WITHIN_S
 from tests.faults.world import Life

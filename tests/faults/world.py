@@ -24,6 +24,7 @@ from gpuyard.model.settings import Settings
 from gpuyard.model.states import Role
 from gpuyard.wire import machine
 from gpuyard.wire.address import Address
+from gpuyard.wire.background import Background
 from gpuyard.wire.codec import encode
 from gpuyard.wire.home import Contact
 from gpuyard.wire.link import Cause, LinkDown, Packet
@@ -33,6 +34,7 @@ from gpuyard.wire.messages import control, replies
 from gpuyard.worker import daemon
 from gpuyard.worker.containers import availability, command, orphans, runner
 from gpuyard.worker.files import work_folder
+from gpuyard.worker.outputs import transfer
 
 SETTINGS = {
     "spark.worker.timeout": "6s",
@@ -143,6 +145,11 @@ class Connection:
         self.cut()
 
 
+class NoThreads(Background):
+    def execute(self, step):
+        self._loop.soon(step)
+
+
 class World:
     def __init__(self, seed, folder):
         self.rng, self.folder, self.now = random.Random(seed), folder, 0.0
@@ -208,7 +215,13 @@ class World:
         info = replies.ClusterInfo("", Role.ADMIN, None, True, False)
         keyring, self._settling = Keyring(self.store.secret()), False
         self.leader = leader.Leader(
-            self.store, keyring, self, self.settings, lambda: self.settings, lambda: info
+            self.store,
+            keyring,
+            self,
+            self.settings,
+            lambda: self.settings,
+            lambda: info,
+            NoThreads(life),
         )
         life.soon(tick)
 
@@ -289,6 +302,7 @@ class World:
                 "_uptime_s": lambda: self.now,
             },
             runner: on_a_host,
+            transfer: {"run": lambda *_: transfer.Result()},
             orphans: {"time": clock, "processes": processes, "keeper_pool": keepers},
             machine: named,
             work_folder: named | {"log": quiet},

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from gpuyard.model import keys
 from gpuyard.model.settings import Settings
+from gpuyard.wire.background import Background, Result
 from gpuyard.wire.loop import Loop
 
-from ..files.background import Background, Result
 from ..files.work_folder import WorkFolder
 
 log = logging.getLogger(__name__)

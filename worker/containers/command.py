@@ -21,6 +21,7 @@ from gpuyard.model.devices import (
     resources_file,
     visibility,
 )
+from gpuyard.model.grids import values_at
 from gpuyard.model.spec import Program
 from gpuyard.model.states import Place
 from gpuyard.model.units import CORE, ratio
@@ -31,7 +32,7 @@ COMPLAINT_FILE = "cannot-start.txt"
 _BASICS = re.compile(
     rb"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|TMPDIR|XDG_RUNTIME_DIR|LD_LIBRARY_PATH"
 )
-_PLACEHOLDER = re.compile(rb"\{\{(gpus|local_gpus|resources_file|rank|index|port)\}\}")
+_PLACEHOLDER = re.compile(rb"\{\{(\w+)\}\}")
 
 
 _NO_PYTHON = (
@@ -46,6 +47,7 @@ class Command(NamedTuple):
     cwd: bytes
     fallback: tuple[bytes, bytes] | None  # A Python to use if argv[0] is missing, and a warning.
     port: int | None
+    log_files: tuple[bytes | None, ...]  # The absolute paths for --stdout and --stderr.
 
 
 def needs_own_folder(program: Program) -> bool:
@@ -59,6 +61,7 @@ def build(
     folder: Path,
     identity: dict[str, str],
     login: dict[bytes, bytes] | None = None,
+    app_name: str = "",
 ) -> Command:
     """`login` holds the variables of the container's account, if it is not the worker's."""
     work = bytes(folder / "work")
@@ -91,6 +94,8 @@ def build(
     def fill(match: re.Match[bytes]) -> bytes:
         gpus = addresses(devices).get(GPU, [])
         match match[1]:
+            case name if name.decode() in values:  # A value may itself say {{output}}.
+                return _PLACEHOLDER.sub(fill_standard, values[name.decode()])
             case b"gpus":
                 text = ",".join(gpus)
             case b"local_gpus":
@@ -99,10 +104,24 @@ def build(
                 text = write_resources(program.entry.role if program.entry else "executor")
             case b"port":
                 text = ours.setdefault("GPUYARD_PORT", str(free_port()))
-            case name:
+            case b"rank" | b"index" as name:
                 text = ours.get(f"GPUYARD_{name.decode().upper()}", "0")
+            case b"output" if "GPUYARD_OUTPUT" in ours:
+                text = ours["GPUYARD_OUTPUT"]
+            case _:
+                return match[0]
         return os.fsencode(text)
 
+    def fill_standard(match: re.Match[bytes]) -> bytes:
+        return match[0] if match[1].decode() in values else fill(match)
+
+    def fill_in_path(match: re.Match[bytes]) -> bytes:
+        own = {b"id": identity["GPUYARD_APP_ID"], b"name": app_name.replace("/", "_")}
+        return os.fsencode(own[match[1]]) if match[1] in own else fill(match)
+
+    values = values_at(program.grid, int(ours.get("GPUYARD_INDEX", 0)))
+    named = program.stdout_file, program.stderr_file
+    log_files = tuple(p and os.path.join(cwd, _PLACEHOLDER.sub(fill_in_path, p)) for p in named)
     argv = [arg if program.raw else _PLACEHOLDER.sub(fill, arg) for arg in program.argv]
     fallback = None
     if entry := program.entry:
@@ -115,9 +134,10 @@ def build(
         ours |= devices_env(devices)
         if entry.role == "driver":
             ours[DRIVER_VARIABLE] = identity["GPUYARD_APP_ID"]
+    env |= {f"GPUYARD_GRID_{name.upper()}".encode(): value for name, value in values.items()}
     env |= {name.encode(): os.fsencode(value) for name, value in ours.items()}
     port = ours.get("GPUYARD_PORT")
-    return Command(argv, env, cwd, fallback, int(port) if port else None)
+    return Command(argv, env, cwd, fallback, int(port) if port else None, log_files)
 
 
 def place_variables(place: Place, devices: Devices, master_ip: str) -> dict[str, str]:

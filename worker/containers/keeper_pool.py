@@ -16,10 +16,9 @@ from msgspec import Raw, Struct, to_builtins
 from msgspec.json import decode
 
 from gpuyard.driver.host import processes
-from gpuyard.model.states import Outcome
+from gpuyard.model.states import MeasuredUse, Outcome
+from gpuyard.wire.background import Background, Callback, Result, outcome_of
 from gpuyard.wire.loop import Loop
-
-from ..files.background import Background, Callback, Result, outcome_of
 
 MODULE = "gpuyard.worker.keeper"
 ANSWER_TIMEOUT_S = 5
@@ -40,6 +39,8 @@ class KeeperMessage(Struct):
     at: float | None = None  # The time of the outcome, by `protocol.now`.
     shortage: str | None = None
     unwritten: bool = False  # The last of the output has not reached the disk yet.
+    no_output: bool = False
+    used: MeasuredUse | None = None
     ref: int = 0
     body: Raw = Raw()
 

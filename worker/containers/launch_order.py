@@ -17,11 +17,12 @@ from gpuyard.model.spec import Program
 from gpuyard.model.units import CORE
 from gpuyard.wire.messages.control import Launch
 
+from ..accounts import Account
 from ..devices import isolation
 from ..files.work_folder import Record, WorkFolder
 from ..keeper.protocol import LaunchOrder
+from ..outputs import setup
 from . import command
-from .accounts import Account
 
 
 class Prepared(NamedTuple):
@@ -44,6 +45,10 @@ class LaunchOrderBuilder:
     master_ip: str = ""
     host: str = "localhost"
 
+    @property
+    def master_url(self) -> str:
+        return self.shared_env["GPUYARD_MASTER"]
+
     def cpus(self, launch: Launch, devices: Devices, taken: Iterable[int]) -> tuple[int, ...]:
         """Picks the CPUs to pin to: the least used, and among those the nearest to the GPUs."""
         if not (self.settings[keys.PIN_CORES] and "cores" in launch.firm):
@@ -59,6 +64,8 @@ class LaunchOrderBuilder:
         logs, devices = self.folder.container(launch.id), launch.allocation.among(offered)
         for folder in {logs, own / "work" if command.needs_own_folder(program) else own}:
             folder.mkdir(parents=True, exist_ok=True)
+        if (output := setup.path_of(launch, own)) and output.parent == own:
+            output.mkdir(exist_ok=True)
         forbidden = None
         if self.settings[keys.ISOLATION]:
             forbidden = isolation.forbidden(offered, devices)
@@ -70,10 +77,14 @@ class LaunchOrderBuilder:
             "GPUYARD_WORKER": self.name,
             "GPUYARD_TOKEN": launch.token,
         }
+        if output:
+            identity["GPUYARD_OUTPUT"] = str(output)
         if launch.serving:
             identity["GPUYARD_PORT"] = str(launch.serving.port or command.free_port())
         login = account.variables if account else None
-        built = command.build(program, devices, launch.allocation.millicores, own, identity, login)
+        built = command.build(
+            program, devices, launch.allocation.millicores, own, identity, login, launch.name
+        )
         if account:
             account.take_ownership(own)
         return Prepared(launch, program, built, devices, forbidden, account, own)
@@ -95,13 +106,15 @@ class LaunchOrderBuilder:
             "instance": self.folder.instance,
             "uuids": [device.uuid for held in devices.values() for device in held if device.uuid],
             "tag": launch.tag,
-            "account": account and (account.entry.pw_uid, account.entry.pw_gid, account.groups),
+            "account": account and account.ids,
             "forbidden": forbidden,
             "memory_limit": launch.allocation.memory_mib << 20 if "memory" in launch.firm else 0,
             "log_limit": self.settings[keys.LOG_LIMIT] << 20,
             "grace_s": launch.stopping.grace_s,
             "signal": launch.stopping.signal,
             "target": launch.stopping.target,
+            "output": os.fsdecode(record.output.path) if record.output else None,
+            "log_files": [path.decode("latin-1") if path else None for path in built.log_files],
             "cpus": record.cpus,
             "lease_until": lease_until,
             "record": to_builtins(record),

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -16,15 +17,16 @@ from gpuyard.model.devices import Devices
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.spec import Program
 from gpuyard.model.states import Cause, ContainerState, Outcome
+from gpuyard.wire.background import Background, Result
 from gpuyard.wire.messages.control import Launch
 from gpuyard.wire.messages.limits import MAX_REASON
 
-from ..files.background import Background, Result
+from ..accounts import Account, account_for
 from ..files.cache import Cache
 from ..files.work_folder import Record, WorkFolder
 from ..keeper.protocol import SHORTAGES
+from ..outputs import setup
 from . import readiness
-from .accounts import Account, account_for
 from .availability import DISK_TIMEOUT_S, HUNG
 from .keeper_pool import KeeperConnection, KeeperPool
 from .launch_order import LaunchOrderBuilder, Prepared
@@ -64,8 +66,14 @@ class Launcher:
     cancelled: threading.Event = field(default_factory=threading.Event)
     _account: Account | None = None
 
+    @property
+    def _is_slow(self) -> bool:
+        """Whether the launch has steps that may take any time, and so has no time limit."""
+        output = self.launch.output
+        return bool(self.program.files or (output and (output.restore or output.shared)))
+
     def begin(self) -> None:
-        if self.program.files:
+        if self._is_slow:
             self.background.run(self.launch.id, self._stage, self._then(self._find_keeper))
         else:
             self._find_keeper()
@@ -99,13 +107,27 @@ class Launcher:
 
     def _make_folder(self) -> None:
         self.folder.make_way_for(self.launch.id)
-        self._account = account_for(self.launch, self.order_builder.settings)
+        self._account = account_for(
+            self.launch.owner, self.launch.may_be_root, self.order_builder.settings
+        )
         if self._account:
             self.folder.lend(self.launch.id)
 
     def _stage(self) -> None:
         self._make_folder()
         own = self.folder.container(self.launch.id, lent=bool(self._account))
+        if self.program.files:
+            self._provide_files(own)
+        plan, settings = self.launch.output, self.order_builder.settings
+        if plan and plan.shared:
+            setup.make_shared(self.launch, self._account)
+        elif plan and plan.restore:
+            output = setup.describe(self.launch, own, self._account, settings)
+            assert output
+            logs, url = self.folder.container(self.launch.id), self.order_builder.master_url
+            setup.restore(self.launch, output, logs, url, self.cancelled.is_set)
+
+    def _provide_files(self, own: Path) -> None:
         self.folder.set_aside(own / "work")
         for file in sorted(self.program.files, key=lambda file: not file.spread):
             try:
@@ -133,14 +155,15 @@ class Launcher:
         self.background.run(self.launch.id, lambda: self._write(keeper), done, DISK_TIMEOUT_S)
 
     def _write(self, keeper: KeeperConnection) -> Ready:
-        if not self.program.files:
+        if not self._is_slow:
             self._make_folder()
         account, launch = self._account, self.launch
         own = self.folder.container(launch.id, lent=bool(account))
         prepared = self.order_builder.prepare(launch, self.program, self.offered, account, own)
         built, uid = prepared.command, account.entry.pw_uid if account else None
         record = replace(self.record, keeper=keeper.name, uid=uid)
-        record = replace(record, serving=launch.serving, port=built.port)
+        output = setup.describe(launch, own, account, self.order_builder.settings)
+        record = replace(record, serving=launch.serving, port=built.port, output=output)
         try:
             self.folder.write(record)
         except OSError as error:

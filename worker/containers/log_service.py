@@ -9,13 +9,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gpuyard.model.errors import Unavailable
+from gpuyard.wire.background import Background, Result
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages.limits import CHUNK_BYTES
 from gpuyard.wire.messages.refusal import Refusal
 from gpuyard.wire.messages.relayed import LogData, ReadLog
 
 from ..files import logs
-from ..files.background import Background, Result
 from ..files.logs import EXIT_FILE
 from .runner import Runner
 

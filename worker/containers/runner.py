@@ -16,23 +16,24 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from gpuyard.model.devices import GPU, Devices
+from gpuyard.model.devices import GPU, Devices, Reading
 from gpuyard.model.errors import Forbidden, Unavailable
-from gpuyard.model.states import ContainerState, Outcome, Report
+from gpuyard.model.states import ContainerState, MeasuredUse, Outcome, Report
 from gpuyard.model.units import WHOLE
 from gpuyard.wire.address import boot_id
+from gpuyard.wire.background import Background, Result
 from gpuyard.wire.loop import Loop, Timer
 from gpuyard.wire.messages.control import Launch, Recover
 from gpuyard.wire.messages.limits import MAX_REASON
 from gpuyard.wire.messages.refusal import Refusal
 from gpuyard.wire.messages.relayed import ChannelRequest, OpenChannel, RelayedReply
 
+from ..devices import gpu_use
 from ..devices.health import RecentContainer
 from ..files import logs
-from ..files.background import Background, Result
 from ..files.cache import Cache, is_alone
 from ..files.logs import EXIT_FILE
-from ..files.work_folder import FORMAT, Record, WorkFolder
+from ..files.work_folder import FORMAT, OutputFolder, Record, WorkFolder
 from ..keeper.protocol import now
 from . import command, ports, readiness
 from .availability import DISK_TIMEOUT_S, Availability, fault_from
@@ -66,6 +67,7 @@ class _Run:
     kill_timers: list[Timer] = field(default_factory=list)  # Each `Stop` adds one.
     checking: threading.Event | None = None  # Setting this ends a replica's readiness checks.
     relayed: set[int] = field(default_factory=set)  # The keeper has yet to answer these requests.
+    gpu_use: MeasuredUse = field(default_factory=MeasuredUse)
 
 
 @dataclass
@@ -103,6 +105,17 @@ class Runner:
         if run := self._runs.get(container_id):
             return run.report.outcome is not None
         return any(run.record.id == container_id for _, run in self._gone) or None
+
+    def output_of(self, container_id: str) -> tuple[OutputFolder | None, bool]:
+        """Returns the container's output folder, and False if the machine crashed under it."""
+        run = self._runs[container_id]
+        crashed = run.record.boot_id != self._boot_id and run.ended_at is None
+        return run.record.output, not crashed
+
+    def note_readings(self, readings: dict[str, Reading]) -> None:
+        for run in self._runs.values() if readings else ():
+            if run.report.started and run.report.outcome is None:
+                run.gpu_use += gpu_use.sample(run.record.id, run.record.allocation, readings)
 
     def output_was_unwritten(self, container_id: str) -> bool:
         """Whether the container's end was reported before its output had reached the disk."""
@@ -465,6 +478,8 @@ class Runner:
             outcome=message.outcome,
             lingering=message.lingering,
             port=run.record.port,
+            used=message.used + run.gpu_use if message.used else run.report.used,
+            no_output=message.no_output or _never_ran(message),
         )
         if run.checking and message.outcome:
             run.checking.set()
@@ -483,3 +498,8 @@ class Runner:
 
 def _ended(outcome: Outcome) -> KeeperMessage:
     return KeeperMessage("state", outcome=outcome)
+
+
+def _never_ran(message: KeeperMessage) -> bool:
+    outcome = message.outcome
+    return bool(outcome and not message.started and outcome.state is not ContainerState.LOST)

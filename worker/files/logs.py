@@ -13,6 +13,8 @@ STREAMS = ("stdout", "stderr")
 SEGMENTS = 8
 EXIT_FILE = "exit.json"
 """The keeper writes the outcome of a container to this file, beside its logs."""
+OUTPUT_STATE_FILE = "output.state"
+"""This file is beside the logs once the master has any of the container's output folder."""
 
 
 def _segment(folder: str, stream: str, start: int) -> str:

@@ -5,13 +5,14 @@
         machine.json        the machine that the folder belongs to
         origin.json         where the identity was last used, which reveals a copied folder
         records/42-3        a container whose end the master has not acknowledged
+        unsent/42-3         an ended container whose output the master does not have yet
         keepers/            the keepers' sockets
         cache/              shipped files, by hash
         apps/42/files/      those files, copied or unpacked for one application
-        apps/42/3/          stdout, stderr, exit.json, resources.json and work/
+        apps/42/3/          stdout, stderr, exit.json, resources.json, output/ and work/
 
 A container that runs as another account is *lent* a folder that it can reach, for resources.json,
-work/ and files/. That is NAME@HOST.jobs/CLUSTER/, or a folder in /var/tmp if need be.
+output/, work/ and files/. That is NAME@HOST.jobs/CLUSTER/, or a folder in /var/tmp if need be.
 
 If the host name changes, the folder is found by its machine.json; see `gpuyard/wire/machine.py`.
 
@@ -52,6 +53,17 @@ FORMAT = 1
 LEAST_FREE_BYTES = 256 << 20  # A small volume needs only a twentieth of its size.
 
 
+class OutputFolder(Struct, frozen=True):
+    """A folder that the worker sends to the master."""
+
+    container: ContainerId
+    tag: int
+    path: bytes
+    account: tuple[int, int, list[int]] | None  # The user id, group id and further groups.
+    attempt: int
+    sync_s: float
+
+
 class Record(Struct, frozen=True):
     """What a new daemon needs to find a container. It never holds the command or environment."""
 
@@ -66,6 +78,7 @@ class Record(Struct, frozen=True):
     port: int | None = None
     uid: int | None = None  # None means the worker's own account.
     cpus: tuple[int, ...] = ()
+    output: OutputFolder | None = None
 
 
 def open_to_all(path: Path) -> bool:
@@ -135,7 +148,7 @@ class WorkFolder:
         self.key = _key_of(self.top, name)
         self._writing = threading.Lock()
         self.cleaning = threading.Lock()  # A launch waits while the cleaner moves folders away.
-        self._apps = self.path / "apps"
+        self._apps, self.unsent = self.path / "apps", self.path / "unsent"
         self.instance = os.read(self._identity, 32).decode(errors="replace")
         if self.instance and (original := self._copied_from()):
             log.warning("%s is a copy of %s, so this is a new worker", self.path, original)

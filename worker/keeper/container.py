@@ -15,6 +15,7 @@ from .memory import MemoryLimit
 from .protocol import FORMAT, SHORTAGES, LaunchOrder, now
 from .recorder import OutputRecorder
 from .spawn import CannotStart
+from .usage import Usage
 
 RECORD_WITHIN_S = 3.0
 """An end is reported after this long, even if the last output has not reached the disk."""
@@ -33,7 +34,9 @@ class KeptContainer:
         self._memory_used: int | None = None  # This is set once the limit is exceeded.
         self._shared_memory = shared_memory.SharedMemory((order["account"] or [os.geteuid()])[0])
         self._attribute_at = now() + shared_memory.EVERY_S
-        self._inspect_at = self._memory.due if self._memory else self._attribute_at
+        self._usage = Usage()
+        self._final_use: dict[str, Any] | None = None
+        self._inspect_at = self._next_inspection()
         self._cause: str | None = None
         self._shortage: str | None = None  # What the worker lacked, if that prevented the start.
         self._locks = [device_locks.mark_used(uuid, order["instance"]) for uuid in order["uuids"]]
@@ -186,18 +189,23 @@ class KeptContainer:
         if used or now() >= self._attribute_at:
             self._shared_memory.attribute()
             self._attribute_at = now() + shared_memory.EVERY_S
-        self._memory_used = used
-        self._inspect_at = self._memory.due if self._memory else self._attribute_at
+        if used or now() >= self._usage.due:
+            self._usage.sample()
+        self._memory_used, self._inspect_at = used, self._next_inspection()
         self._wake()
+
+    def _next_inspection(self) -> float:
+        return min(self._memory.due if self._memory else self._attribute_at, self._usage.due)
 
     def _reap(self) -> bool:
         while True:
             try:
-                pid, status = os.waitpid(-1, os.WNOHANG)
+                pid, status, used = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 return True
             if pid == 0:
                 return False
+            self._usage.reaped(used)
             code = os.waitstatus_to_exitcode(status)
             self.channels.exited(pid, shown := processes.exit_code(code))
             if pid == self._pid:
@@ -223,14 +231,15 @@ class KeptContainer:
         if self.outcome is None:
             self.outcome = {"state": self._state, "exit_code": self._exit_code}
             self.outcome |= {"reason": self._reason, "cause": self._cause}
-            self._ended_at = now()
+            self._ended_at, self._final_use = now(), self._usage.totals() if self.started else None
         self.recorder.save(self._message())
 
     def state(self) -> dict[str, Any] | None:
         """Returns the state to send to the daemon, or None while the last output is written."""
         if self._emptied_at is None:
             return self._message()
-        return self._message() | {"unwritten": not self.recorder.done} if self.over else None
+        last = {"unwritten": not self.recorder.done, "no_output": self.recorder.no_output}
+        return self._message() | last if self.over else None
 
     def _message(self) -> dict[str, Any]:
         return {
@@ -242,4 +251,5 @@ class KeptContainer:
             "pid": self._pid if self.started else None,
             "lingering": self.lingering,
             "shortage": self._shortage,
+            "used": self._final_use if self.outcome else self._usage.report,
         }

@@ -30,6 +30,12 @@ def _proportional(pid: int) -> int:
     return _resident(pid)  # A process that cannot be traced shows only its resident size.
 
 
+def in_use(pids: set[int], above: int) -> int:
+    """Returns the bytes in use. The slow, exact count is made only if they may exceed `above`."""
+    resident = sum(map(_resident, pids))
+    return sum(map(_proportional, pids)) if resident > above else resident
+
+
 class MemoryLimit:
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes, self.due = limit_bytes, now() + EVERY_S
@@ -38,9 +44,7 @@ class MemoryLimit:
     def exceeded(self) -> int | None:
         """Returns the usage after two readings over the limit, as a fork can inflate one."""
         began, pids = time.thread_time(), processes.descendants()
-        used = sum(map(_resident, pids))
-        if used > self.limit_bytes:  # Only then is the slow, exact count needed.
-            used = sum(map(_proportional, pids))
+        used = in_use(pids, above=self.limit_bytes)
         twice = self._was_over and used > self.limit_bytes
         self._was_over = used > self.limit_bytes
         rest_s = min(10, max(EVERY_S, (time.thread_time() - began) / CPU_SHARE))

@@ -32,6 +32,8 @@ class LaunchOrder(TypedDict):
     stdin: bool
     terminal: tuple[int, int] | None  # The size of the terminal, if the container has one.
     folder: str  # The logs and the exit file go here.
+    log_files: list[str | None]  # Where else to write stdout and stderr, as Latin-1 text.
+    output: str | None  # The output folder, if the worker is to send it to the master.
     inherited: dict[str, Any]  # The submitter's umask, nice value and resource limits.
     worker: str
     instance: str

@@ -34,7 +34,7 @@ class OutputRecorder:
         """The thread calls `first` before anything else."""
         self._first = first
         self.unread = False  # New output sets this, and the keeper's loop clears it.
-        self.done = self.saved = False
+        self.done = self.saved = self.no_output = False
         self._order, self._readers, self._wake = order, readers, wake
         self._state: dict[str, Any] = {}
         self._state_lock = threading.Lock()
@@ -65,7 +65,8 @@ class OutputRecorder:
             os.close(reader)
         for writer in writers:
             writer.close()
-        self.saved = self._write(self._state)
+        self.no_output = self._remove_unused_output()
+        self.saved = self._write(self._state | {"no_output": self.no_output})
         self.done = True
         self._wake()
 
@@ -89,6 +90,15 @@ class OutputRecorder:
                         self._wake()
                 elif data is not None:
                     poll.unregister(source)
+
+    def _remove_unused_output(self) -> bool:
+        """Returns True if the container never had any output, so the daemon has nothing to send."""
+        output = self._order.get("output")
+        if output and not os.path.exists(f"{self._order['folder']}/{logs.OUTPUT_STATE_FILE}"):
+            with suppress(OSError):
+                os.rmdir(output)
+                return True
+        return False
 
     def _write(self, state: dict[str, Any]) -> bool:
         path = f"{self._order['folder']}/{EXIT_FILE}"

@@ -1,35 +1,24 @@
-"""The command `gpuyard run`, which submits a job and streams its output."""
+"""The commands `gpuyard run` and `gpuyard rerun`, which submit a job."""
 
 import signal
 from typing import Any, cast
 
 import click
 
-from gpuyard.driver.client.client import is_private, open_client
+from gpuyard.driver.client.client import App, is_private, open_client
 from gpuyard.driver.host.notices import notify
 from gpuyard.driver.submission.job_spec import JobOptions, job_spec
 
 from ...model import keys
-from ...model.arrays import parse_array
 from ...model.errors import BadInput
 from ...model.settings import Settings
 from .. import job_flags, options, terminal
-from ..options import Checked, switch, typed
+from ..options import switch
 from ..stream import follow_to_end
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@job_flags.size
-@typed("--nodes", click.IntRange(1), "Run on this many workers. All start together, or none does.")
-@typed(
-    "--array",
-    Checked("0-99[%8]", parse_array),
-    "Run the command once for each index. With %8, at most 8 run at a time.",
-)
-@typed("--retries", click.IntRange(0, 10**9), "Run the job again after a failure, up to N times.")
-@typed("--name", str, "Give the job this name. Default: the name of the script or program.")
-@job_flags.program
-@job_flags.application
+@job_flags.job
 @switch("--pty", "Give the job a terminal that is connected to yours.")
 @switch("-n/--no-stdin", "Do not send piped input to the job.")
 @switch("-d/--detach", "Print the job's id and return without waiting.")
@@ -49,15 +38,17 @@ def run(
     """Run a command on the cluster, and stream its output.
 
     No shell is used, so the arguments arrive unchanged. Only the placeholders {{gpus}},
-    {{local_gpus}}, {{resources_file}}, {{rank}}, {{index}} and {{port}} are filled in. Ctrl-C kills
-    the job.
+    {{local_gpus}}, {{resources_file}}, {{rank}}, {{index}}, {{port}}, {{output}} and the names of
+    --grid are filled in. Ctrl-C kills the job.
     """
     if detach and is_private(master):
         raise BadInput("a local-cluster ends with this command, so --detach would end the job too")
     if (job["array"] or "").isdecimal():
         notify(f"warning: --array {job['array']} is one element; write a range, such as 0-99")
     job = job_flags.given(job)
-    runs_once = not (detach or any(map(job.get, ("nodes", "array", "retries", "preemptible"))))
+    runs_once = not (
+        detach or any(map(job.get, ("nodes", "array", "grid", "retries", "preemptible")))
+    )
     if pty and not runs_once:
         raise BadInput("--pty is for one run on one node, so not -d, --nodes, --array or reruns")
     stdin = pty or (runs_once and not no_stdin and terminal.stdin_has_data())
@@ -74,7 +65,29 @@ def run(
         app = client.submit_spec(spec, key)
         if not detach:
             return follow_to_end(app, stdin=stdin, pty=pty)
-        print(app.id)
-        if app.view.reason:
-            notify(f"application {app.id}: {app.view.reason}")
+        _print_id(app)
         return 0
+
+
+@click.command()
+@click.argument("app_id", metavar="ID", type=options.APP_ID)
+@switch("--failed", "Run only the elements that failed or were killed.")
+@job_flags.job
+@click.option("-d", "--detach", is_flag=True, hidden=True, expose_value=False)
+@options.json_and_cluster
+def rerun(
+    app_id: str, failed: bool, as_json: bool, master: str | None, token_file: str | None, **job: Any
+) -> None:
+    """Submit an earlier job again, and print the new id.
+
+    The new job has the same command, shipped files and flags, except for the flags given here. It
+    gets your current environment, and starts with an empty output folder.
+    """
+    app = options.client(master, token_file).rerun(app_id, failed=failed, **job_flags.given(job))
+    options.print_json(app.view) if as_json else _print_id(app)
+
+
+def _print_id(app: App) -> None:
+    print(app.id)
+    if app.view.reason:
+        notify(f"application {app.id}: {app.view.reason}")

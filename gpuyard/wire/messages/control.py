@@ -4,6 +4,8 @@ Each connection opens with `Register`, which holds all that the worker knows. A 
 lost with the previous connection therefore needs no retry of its own.
 """
 
+from msgspec import Struct
+
 from ...model.devices import Reading
 from ...model.spec import Amounts, Program, Serving, Stopping
 from ...model.states import Allocation, ContainerId, Offer, Outcome, Place, Report
@@ -68,6 +70,14 @@ class Prepare(Message, frozen=True):
     id: ContainerId
 
 
+class OutputPlan(Struct, frozen=True, omit_defaults=True):
+    """Where a container's output folder is, and how it follows the job."""
+
+    shared: str | None = None  # The folder is at this path on every machine, and is not copied.
+    sync_s: float | None = None  # None: the worker's own setting applies.
+    restore: bool = False  # An earlier attempt may have left something in it.
+
+
 class Launch(Message, frozen=True):
     id: ContainerId
     allocation: Allocation
@@ -81,6 +91,8 @@ class Launch(Message, frozen=True):
     owner: str = ""
     may_be_root: bool = False
     firm: Amounts = frozenset()
+    output: OutputPlan | None = None
+    name: str = ""  # The application's name.
 
 
 class Recover(Message, frozen=True):

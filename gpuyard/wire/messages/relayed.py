@@ -1,6 +1,6 @@
 """The requests that the master passes on to a worker, and the replies that it passes back."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -62,8 +62,22 @@ class ReadHistory(Message, frozen=True):
     points: Annotated[int, Meta(gt=0, le=500)]
 
 
+class SyncOutput(Message, frozen=True):
+    """Asks a worker to upload a container's folder now. The caller repeats this until done."""
+
+    container: ContainerId
+    ticket: Name  # The caller picks this at random, so that a repeat starts no second upload.
+    folder: Literal["output", "work", "shared"] = "output"  # The others become temporary parts.
+    wait_s: Wait = 0
+    # The master sets the remaining fields.
+    tag: int = 0
+    owner: str = ""
+    may_be_root: bool = False
+    shared: str | None = None
+
+
 ChannelRequest = OpenChannel | WriteChannel | ReadChannel | CloseChannel
-Relayed = ReadLog | ReadHistory | ChannelRequest
+Relayed = ReadLog | ReadHistory | SyncOutput | ChannelRequest
 """What the master passes on to a worker."""
 
 
@@ -86,4 +100,9 @@ class History(Message, frozen=True):
     span_s: float
 
 
-RelayedReply = LogData | History | Written
+class Synced(Message, frozen=True):
+    done: bool
+    problem: str | None = None
+
+
+RelayedReply = LogData | History | Written | Synced

@@ -6,6 +6,7 @@ from ...model.spec import AppSpec
 from ...model.states import AppState, Role
 from ..codec import Message
 from .limits import After
+from .outputs import OutputReply
 from .refusal import Refusal
 from .relayed import RelayedReply
 from .requests import Cursor
@@ -94,6 +95,10 @@ class Details(Message, frozen=True):
     details: views.AppDetails
 
 
+class StoredSpec(Message, frozen=True):
+    spec: AppSpec
+
+
 class Outlined(Message, frozen=True):
     outline: views.Outline
 
@@ -130,7 +135,7 @@ class Ping(Message, frozen=True):
 
 
 _AboutApp = AppStatus | DriverSetup | Explanation | Containers | News | Details | Outlined
-_AboutWork = Apps | Services | Reasons | Reserved | Changes
+_AboutWork = Apps | Services | Reasons | Reserved | Changes | StoredSpec
 _AboutCluster = ClusterInfo | Workers | Gpus | CapacityReport | Queues | Usages | Tokens | Audit
-_AboutFile = FileStatus | FileData
+_AboutFile = FileStatus | FileData | OutputReply
 Reply = _AboutApp | _AboutWork | _AboutCluster | _AboutFile | RelayedReply | Ping | Refusal

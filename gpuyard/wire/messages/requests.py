@@ -13,6 +13,7 @@ from ...model.spec import AppSpec, Count, Digest, GroupSpec, Name, Priority, Pro
 from ...model.states import AppState, ContainerId, Role
 from ..codec import Message
 from .limits import PAGE_ROWS, After, Reason, Wait
+from .outputs import OutputRequest
 from .relayed import Relayed
 
 
@@ -206,6 +207,12 @@ class GetDetails(Message, frozen=True):
     app: Count
 
 
+class GetSpec(Message, frozen=True):
+    """Asks for what was submitted, without its environment, in order to submit it again."""
+
+    app: Count
+
+
 class GetOutline(Message, frozen=True):
     app: Count
 
@@ -282,10 +289,10 @@ AppChange = Kill | Finish | Detach | SetPriority | _GroupChange | FromAppMaster
 _ClusterChange = CreateToken | RevokeToken | ReloadQueues | Drain | Resume
 Change = AppChange | Submit | ReserveId | Retract | _ClusterChange
 
-_AppQuery = GetApp | GetNews | Why | GetDriverSetup | GetDetails | GetOutline
+_AppQuery = GetApp | GetNews | Why | GetDriverSetup | GetDetails | GetSpec | GetOutline
 _WorkQuery = ListApps | ListElements | ListContainers | ListServices | GetReasons | GetChanges
 _ClusterQuery = Hello | GetCapacity | ListWorkers | ListGpus | ListQueues | GetUsage
 _AccessQuery = ListTokens | ListAudit
 Query = _AppQuery | _WorkQuery | _ClusterQuery | _AccessQuery | PutFile | GetFile | Relayed
 
-Request = Change | Query
+Request = Change | Query | OutputRequest

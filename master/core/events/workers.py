@@ -164,11 +164,14 @@ def report(cluster: Cluster, worker: Worker, reported: Report) -> None:
     if container := worker.containers.get(reported.id):
         if reported.started:
             containers.started(cluster, container, reported.pid, reported.folder, reported.port)
+        if reported.used:
+            containers.measured(container, reported.used)
         if reported.outcome is None:
             if reported.ready is not None:
                 services.readiness_reported(cluster, container, reported.ready)
             return
         outcome = reported.outcome
+        container.has_output &= not reported.no_output
         begun = container.started_at is not None or container.rank is not None
         if outcome.state is ContainerState.WITHDRAWN and begun:
             reason = outcome.reason or f"worker {worker.name} lost track of it"

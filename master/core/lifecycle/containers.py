@@ -8,7 +8,16 @@ from msgspec.structs import replace
 
 from gpuyard.model.devices import any_simulated
 from gpuyard.model.spec import Policy, Program
-from gpuyard.model.states import Allocation, AppState, Cause, ContainerState, Outcome, WorkerState
+from gpuyard.model.states import (
+    Allocation,
+    AppState,
+    Cause,
+    ContainerState,
+    MeasuredUse,
+    Outcome,
+    WorkerState,
+    highest,
+)
 
 from ..queues import fair_share, pending
 from ..records import Container
@@ -119,6 +128,16 @@ def started(
         mark_running(cluster, app)
 
 
+def measured(container: Container, used: MeasuredUse) -> None:
+    """Notes a container's use so far. It is not worth a commit, and is saved with the end."""
+    if (before := container.used) and before.gpu_samples > used.gpu_samples:
+        # The worker daemon was restarted, and has forgotten the earlier samples.
+        samples, total = before.gpu_samples, before.gpu_utilization_sum
+        used = replace(used, gpu_samples=samples, gpu_utilization_sum=total)
+    peak = highest(used.gpu_memory_peak_mib, before.gpu_memory_peak_mib if before else None)
+    container.used = replace(used, gpu_memory_peak_mib=peak)
+
+
 def mark_running(cluster: Cluster, app: App) -> None:
     cluster.move(app, AppState.RUNNING)
     app.record.running_steady = None
@@ -156,6 +175,10 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
         outcome = replace(outcome, reason=container.stop_reason)
     container.outcome, container.program, container.ready = outcome, None, False
     container.ended_at = max(container.started_at or 0, cluster.wall - outcome.age_s)
+    container.has_output &= outcome.state is not ContainerState.WITHDRAWN
+    group.progress.has_output |= container.has_output
+    if container.used:
+        app.record.used = (app.record.used or MeasuredUse()) + container.used
     fair_share.update_account(cluster, app.record.user)
     fair_share.charge(cluster, app, container, -1)
     cluster.time_limited -= app.spec.time_limit_s is not None

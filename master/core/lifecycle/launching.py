@@ -35,6 +35,9 @@ def start(cluster: Cluster, container: Container) -> None:
     group, offer = cluster.group_of(container), cluster.workers[container.worker].offer
     cluster.effects.orders.append(Start(container.worker, container, group))
     program, record = container.program or group.spec.program, group.app.record
+    container.has_output = bool(program) and features.OUTPUT in offer.features
+    cluster.effects.containers[container.id] = container
+    cluster.effects.apps[record.id] = group.app
     if program and program.inherited and features.INHERIT not in offer.features:
         lack = f"is too old for {features.describe([features.INHERIT])}, so it uses its own"
         if not any(warning.endswith(lack) for warning in record.warnings):

@@ -28,6 +28,8 @@ def with_defaults(cluster: Cluster, group: GroupSpec) -> GroupSpec:
         raise GpuyardError(
             f"the master is too old for {features.describe(unknown)}. Ask an admin to upgrade it"
         )
+    if group.program and (needed := features.needed_by(group.program) - ask.features):
+        ask = replace(ask, features=ask.features | needed)
     if "cores" in group.unstated:
         ask = replace(ask, millicores=config.millicores_per_gpu * max(1, ask.gpus // WHOLE))
     if "memory" in group.unstated:

@@ -12,7 +12,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from gpuyard.wire.loop import Loop, Timer
+from .loop import Loop, Timer
 
 T = TypeVar("T")
 Result = Callable[[], T]

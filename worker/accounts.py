@@ -9,12 +9,15 @@ from gpuyard.driver.host import tree
 from gpuyard.model import keys
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.settings import Settings
-from gpuyard.wire.messages.control import Launch
 
 
 class Account(NamedTuple):
     entry: pwd.struct_passwd
     groups: list[int]
+
+    @property
+    def ids(self) -> tuple[int, int, list[int]]:
+        return self.entry.pw_uid, self.entry.pw_gid, self.groups
 
     @property
     def variables(self) -> dict[bytes, bytes]:
@@ -31,19 +34,19 @@ class Account(NamedTuple):
         os.chown(folder, *owner)
 
 
-def account_for(launch: Launch, settings: Settings) -> Account | None:
+def account_for(owner: str, may_be_root: bool, settings: Settings) -> Account | None:
     """Returns None if the container is to run under the worker's own account."""
     if os.geteuid() != 0:
         return None
-    entry, fallback = entry_named(launch.owner), settings[keys.FALLBACK_ACCOUNT]
-    if entry and entry.pw_uid == 0 and not (launch.may_be_root or settings[keys.ALLOW_ROOT]):
+    entry, fallback = entry_named(owner), settings[keys.FALLBACK_ACCOUNT]
+    if entry and entry.pw_uid == 0 and not (may_be_root or settings[keys.ALLOW_ROOT]):
         raise GpuyardError(
             f"it would run as root, which takes the master's own token or {keys.ALLOW_ROOT.name}. "
             "A job's token does not pass that right on"
         )
     if not (entry := entry or entry_named(fallback or "")):
         raise GpuyardError(
-            f"it runs each job as its owner, and has no Unix account named {launch.owner}. "
+            f"it runs each job as its owner, and has no Unix account named {owner}. "
             f"Add one, or set {keys.FALLBACK_ACCOUNT.name}"
         )
     return Account(entry, os.getgrouplist(entry.pw_name, entry.pw_gid)) if entry.pw_uid else None

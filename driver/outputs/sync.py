@@ -1,0 +1,79 @@
+"""Has the workers send what the master does not have yet, before an output folder is read."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from gpuyard.model.errors import Unavailable
+from gpuyard.model.outputs import Part, PartId, part_of
+from gpuyard.model.views import ContainerView
+from gpuyard.wire.messages import outputs, relayed, replies, requests
+from gpuyard.wire.messages.limits import LONG_POLL_S, PAGE_ROWS
+from gpuyard.wire.session import Session, expect
+
+SYNCS_IN_FLIGHT = 64
+
+
+def containers_of(session: Session, app: int, index: int | None) -> Iterator[ContainerView]:
+    after = 0
+    while True:
+        page = session.call(requests.ListContainers(app, after, index), replies.Containers).rows
+        yield from page
+        if len(page) < PAGE_ROWS:
+            return
+        after = page[-1].serial
+
+
+def parts_of(session: Session, app: int, index: int | None) -> dict[PartId, Part]:
+    found: dict[PartId, Part] = {}
+    while True:
+        request = outputs.ListOutputs(app, index, next(reversed(found), None))
+        page = session.call(request, outputs.Outputs).parts
+        found |= {part.id: part for part in page}
+        if len(page) < PAGE_ROWS:
+            return found
+
+
+def part_written_by(c: ContainerView) -> PartId:
+    return part_of(int(c.id.partition("-")[0]), c.serial, c.group, c.index, c.rank)
+
+
+def is_unsent(container: ContainerView, parts: dict[PartId, Part]) -> bool:
+    """Whether the container's worker may have output that is newer than the master's."""
+    part = parts.get(part_written_by(container))
+    is_sent = part and (part.writer, part.final) >= (container.serial, True)
+    return container.has_output and not is_sent
+
+
+def sync(
+    session: Session,
+    containers: Sequence[ContainerView],
+    folder: Literal["output", "work", "shared"] = "output",
+    patient: bool = False,
+) -> dict[str, str]:
+    """Waits until each container's folder is sent. Returns the problems, by container.
+
+    A `patient` caller waits for a disconnected worker until the master declares it dead.
+    """
+    ticket, todo = os.urandom(8).hex(), [c.id for c in reversed(containers)]
+    workers, unreachable = {c.id: c.worker for c in containers}, set[str | None]()
+    asked, problems = dict[int, str](), dict[str, str]()
+    while todo or asked:
+        while todo and len(asked) < SYNCS_IN_FLIGHT:
+            if workers[name := todo.pop()] in unreachable:
+                problems[name] = f"worker {workers[name]} is out of reach"
+            else:
+                asked[session.post(relayed.SyncOutput(name, ticket, folder, LONG_POLL_S))] = name
+        if not asked or (answer := session.take()) is None:
+            continue
+        name = asked.pop(answer[0])
+        try:
+            synced = expect(answer[1], relayed.Synced)
+        except Unavailable:
+            synced = relayed.Synced(done=False)
+            unreachable |= set() if patient else {workers[name]}
+        if not synced.done:
+            todo.append(name)
+        elif synced.problem:
+            problems[name] = synced.problem
+    return problems
