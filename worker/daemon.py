@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import assert_never
 
-from gpuyard.model import features, keys
+from gpuyard.model import keys
 from gpuyard.model.devices import Health, Reading
 from gpuyard.model.errors import BadInput, DuplicateWorker
 from gpuyard.model.settings import Settings
@@ -100,6 +100,7 @@ class WorkerDaemon:
             container_limit(settings),
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
+            on_log_end=lambda *_: None,
             on_reply=self._send,
             register_again=self._register_again,
         )
@@ -208,7 +209,7 @@ class WorkerDaemon:
             name_is_default=not options.name,
             problem=self._inventory.problem,
             refusing=self._unaccounted or self._availability.refusing or self._inventory.refusing,
-            features=features.OF_WORKER,
+            features=self._runner.features,
             folder_key=self.folder.key,
             lock_scope=f"{boot_id()} {device_locks.namespace()}",
             max_containers=self._runner.max_containers,

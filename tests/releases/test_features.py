@@ -30,6 +30,9 @@ SINCE_THE_FIRST_RELEASE = {
     **dict.fromkeys(
         ["Recover.id", "Recover.allocation", "Recover.tag", "Recover.otherwise"], features.RECOVER
     ),
+    **dict.fromkeys(["Program.stdout_file", "Program.stderr_file"], features.LOG_FILES),
+    "Program.grid": features.GRID,
+    "GetSpec.app": features.RECORD,
     "Ask.features": "it lists features, and the client checks each against the master's",
     **dict.fromkeys(["GetUsage.after", "ListGpus.after", "ListWorkers.after"], HARMLESS),
 }

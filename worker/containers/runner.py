@@ -16,6 +16,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
+from gpuyard.model import features
 from gpuyard.model.devices import GPU, Devices, Reading
 from gpuyard.model.errors import Forbidden, Unavailable
 from gpuyard.model.states import ContainerState, MeasuredUse, Outcome, Report
@@ -82,6 +83,7 @@ class Runner:
     max_containers: int
     on_report: Callable[[Report], object]
     on_output: Callable[[str], object]
+    on_log_end: Callable[[str, msgspec.Raw], object]
     on_reply: Callable[[RelayedReply | Refusal, int], object]
     register_again: Callable[[], object]
     heard_at: float = 0.0  # The send time of the last heartbeat that the master answered.
@@ -93,6 +95,10 @@ class Runner:
     @property
     def name(self) -> str:
         return self.order_builder.name
+
+    @property
+    def features(self) -> frozenset[str]:
+        return features.OF_WORKER
 
     def known(self) -> set[str]:
         return set(self._runs)
@@ -351,6 +357,8 @@ class Runner:
                 self._keeper_gone(run, keeper.adopted)
             elif message.op == "output":
                 self.on_output(run.record.id)
+            elif message.op == "log end":
+                self.on_log_end(run.record.id, message.body)
             elif message.op == "reply":
                 run.relayed.discard(message.ref)
                 self.on_reply(_REPLY.decode(message.body), message.ref)
