@@ -64,7 +64,7 @@ def invent(kind, rng, depth=0):
             fitting = [w for w in WORDS + ODD if not kind.pattern or re.match(kind.pattern, w)]
             return rng.choice(fitting or ODD)
         case inspect.BytesType():
-            return rng.choice([b"1", b"0", b"x", b"", b"\xff"])
+            return rng.choice([b"1", b"0", b"x", b"", b"\xff"]) * (kind.min_length or 1)
         case inspect.LiteralType():
             return rng.choice(kind.values)
         case inspect.EnumType():
@@ -114,9 +114,10 @@ def target(tmp_path, caplog):
 
 
 def valid(kind, rng):
-    while True:
+    for _ in range(100_000):
         with suppress(msgspec.ValidationError):
             return msgspec.convert(invent(inspect.type_info(kind), rng), kind)
+    raise AssertionError(f"`invent` cannot make a valid {kind.__name__}")
 
 
 @pytest.mark.parametrize("seed", range(8))
