@@ -1,8 +1,8 @@
 """Trains with DistributedDataParallel, saves when told to stop, and resumes from there.
 
-gpuyard run --nodes 2 --gpus 2 --preemptible --grace 60s -- torchrun examples/ddp.py CHECKPOINT
+gpuyard run --nodes 2 --gpus 2 --preemptible --grace 60s -- torchrun ddp.py {{output}}/saved.pt
 
-CHECKPOINT must be on a shared file system. The ranks talk through NCCL on GPUs, and gloo without.
+The output folder follows the job. The ranks talk through NCCL on GPUs, and gloo without.
 """
 
 import os

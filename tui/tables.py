@@ -1,17 +1,17 @@
 """Prints the tables and summaries of commands such as `apps`, `status` and `workers`."""
 
-import shlex
 import time
 from collections.abc import Sequence
 
 from rich.text import Text
 
 from gpuyard.driver.host.notices import printable
+from gpuyard.driver.monitoring.job_record import pairs, record_facts
 from gpuyard.model import views
 from gpuyard.model.devices import GPU
 from gpuyard.model.spec import EXECUTOR
 from gpuyard.model.states import label
-from gpuyard.model.units import format_duration, format_size, plural
+from gpuyard.model.units import format_duration, format_size
 
 from .layout import print_facts, print_table
 
@@ -45,10 +45,6 @@ def _counts(app: views.AppSummary) -> str:
     return ", ".join(f"{count:,} {label(state)}" for state, count in (app.elements or {}).items())
 
 
-def _pairs(values: dict[str, str] | None) -> str:
-    return " ".join(f"{name}={value}" if value else name for name, value in (values or {}).items())
-
-
 def apps(rows: list[views.AppSummary], if_none: str) -> None:
     show_queue = any(app.queue != "default" for app in rows)
 
@@ -56,7 +52,7 @@ def apps(rows: list[views.AppSummary], if_none: str) -> None:
         queue, state = app.queue if show_queue else None, _state(app.state)
         held = _simulated(f"{app.gpus:.3g}", app.simulated) if app.gpus else "-"
         reason = "; ".join(filter(None, [_counts(app), app.reason]))
-        first = app.id, app.name, app.user, queue, _pairs(app.grid), state
+        first = app.id, app.name, app.user, queue, pairs(app.grid), state
         return *first, held, _elapsed(app), app.exit_code, reason
 
     print_table("ID NAME USER QUEUE VALUES STATE GPUS TIME EXIT REASON", map(cells, rows), if_none)
@@ -67,37 +63,6 @@ def _container_cells(c: views.ContainerView, app: views.AppView) -> Sequence[obj
     memory = format_size(c.memory_mib) if c.memory_mib else None
     reason = None if (c.reason or "") in (app.reason or "") else c.reason
     return c.id, c.part, worker, state, c.cores or None, memory, c.devices, c.exit_code, reason
-
-
-def record_facts(app: views.AppView) -> dict[str, str | None]:
-    """Says what was run, what it asked for, and what it used."""
-    asked, used, git = [], [], app.git
-    if request := app.request:
-        asked = [
-            request.gpus and plural(float(f"{request.gpus:.3g}"), "GPU"),
-            request.cores and plural(request.cores, "core"),
-            request.memory_mib and f"{format_size(request.memory_mib)} of memory",
-            request.nodes > 1 and f"on each of {request.nodes} nodes",
-            app.time_limit_s and f"for up to {format_duration(app.time_limit_s)}",
-        ]
-    if usage := app.usage:
-        load, gpu_mib = usage.gpu_utilization_mean, usage.gpu_memory_peak_mib
-        used = [
-            usage.cpu_s is not None and f"{format_duration(usage.cpu_s)} of CPU time",
-            usage.memory_peak_mib and f"at most {format_size(usage.memory_peak_mib)} of memory",
-            gpu_mib is not None and f"at most {format_size(gpu_mib)} on a GPU",
-            load is not None and f"GPUs {load:.0f}% busy on average",
-        ]
-    return {
-        "Command": shlex.join(app.command or ()),
-        "Values": _pairs(app.grid),
-        "Run in": app.cwd,
-        "Commit": git.commit + ", with uncommitted changes" * git.dirty if git else None,
-        "Tags": _pairs(app.tags),
-        "Asked for": ", ".join(part for part in asked if isinstance(part, str)),
-        "Used": ", ".join(part for part in used if isinstance(part, str)),
-        "Output": app.output_folder,
-    }
 
 
 def status(app: views.AppView) -> None:

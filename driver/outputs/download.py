@@ -4,6 +4,7 @@ import errno
 import hashlib
 import itertools
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import msgspec
 
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.outputs import Item, PartId, merge
-from gpuyard.wire.messages.outputs import CurrentIndex, GetBlock, GetIndex
+from gpuyard.wire.messages.outputs import BUSY_PAUSE_S, Busy, CurrentIndex, GetBlock, GetIndex
 from gpuyard.wire.messages.replies import FileData, Reply
 from gpuyard.wire.session import Session, expect
 
@@ -62,18 +63,25 @@ def listing(session: Session, parts: Iterable[PartId]) -> Winners:
 def fetch(session: Session, wanted: Iterable[tuple[PartId, bytes]]) -> Iterator[bytes]:
     """Yields the blocks in order, and asks for the next few meanwhile."""
     todo, arrived = iter(wanted), dict[int, Reply]()
-    asked: deque[tuple[int, bytes]] = deque()
+    asked: deque[tuple[int, GetBlock]] = deque()
+
+    def reply_to(ref: int) -> Reply:
+        while ref not in arrived:
+            arrived.update(filter(None, [session.take()]))
+        return arrived.pop(ref)
+
     try:
         while True:
             for part, block in itertools.islice(todo, BLOCKS_IN_FLIGHT - len(asked)):
-                asked.append((session.post(GetBlock(part, block)), block))
+                asked.append((session.post(request := GetBlock(part, block)), request))
             if not asked:
                 return
-            ref, block = asked.popleft()
-            while ref not in arrived:
-                arrived.update(filter(None, [session.take()]))
-            data = expect(arrived.pop(ref), FileData).data
-            if hashlib.sha256(data).digest() != block:
+            ref, request = asked.popleft()
+            while isinstance(reply := reply_to(ref), Busy):
+                time.sleep(BUSY_PAUSE_S)
+                ref = session.post(request)
+            data = expect(reply, FileData).data
+            if hashlib.sha256(data).digest() != request.block:
                 raise GpuyardError("the master's copy of the output is damaged")
             yield data
     finally:

@@ -11,10 +11,11 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuyard.model import keys
 from gpuyard.model.errors import BadInput, GpuyardError, NotFound, Unavailable
 from gpuyard.model.outputs import Item, Part, PartId, Piece
 from gpuyard.model.spec import EXECUTOR
-from gpuyard.model.states import parse_id
+from gpuyard.model.states import ContainerState, parse_id
 from gpuyard.model.views import AppView, ContainerView
 from gpuyard.wire.messages.outputs import DiscardOutputs, Outputs
 from gpuyard.wire.session import Session
@@ -129,8 +130,16 @@ class _Get:
                 self._note(last, f"its latest files may be missing: {problems[last.id]}")
             parts = sync.parts_of(session, app, index)
         own = [part for part in parts.values() if part.id.number >= 0]
-        if containers and not own and not self.tally.problems and self._view.state.ended:
-            self.tally.problems.append("the output is empty, or it has expired or been discarded")
+        if own and all(part.discarded for part in own):
+            raise GpuyardError(f"the output of application {self._view.id} has been discarded")
+        had_files = self._view.state.ended and any(
+            c.state is ContainerState.EXITED for c in containers
+        )
+        if had_files and not (own or self.tally.problems):
+            raise GpuyardError(
+                f"the output of application {self._view.id} has expired "
+                f"({keys.KEEP_OUTPUTS.name}), or the job deleted its output folder"
+            )
         if not self.tally.problems:
             self.tally.problems += [part.problem for part in own if part.problem]
         self._fetch(own)

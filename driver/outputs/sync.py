@@ -41,7 +41,7 @@ def part_written_by(c: ContainerView) -> PartId:
 def is_unsent(container: ContainerView, parts: dict[PartId, Part]) -> bool:
     """Whether the container's worker may have output that is newer than the master's."""
     part = parts.get(part_written_by(container))
-    is_sent = part and (part.writer, part.final) >= (container.serial, True)
+    is_sent = part and (part.discarded or (part.writer, part.final) >= (container.serial, True))
     return container.has_output and not is_sent
 
 

@@ -66,6 +66,7 @@ class Part(Struct, frozen=True, omit_defaults=True):
     final: bool = False  # That container had ended, so it will write no other.
     file_bytes: int = 0
     problem: str | None = None
+    discarded: bool = False
 
 
 def part_of(app: int, serial: int, group: str, index: int | None, rank: int | None) -> PartId:

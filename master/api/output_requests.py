@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LANES = 8
-MAX_QUEUED = 16  # For each lane. This bounds the memory that waiting blocks take.
+MAX_QUEUED = 8  # For each lane. This bounds the memory that waiting blocks take.
 KEEP_TEMPORARY_S = 6 * 3600.0
 _FIRST = PartId(0, -1, 0)
 
@@ -57,6 +57,12 @@ class OutputRequests:
     _expiring: bool = False
 
     def handle(self, call: Call, request: outputs.OutputRequest) -> None:
+        if (
+            hasattr(request, "block")
+            and self.background.waiting(_lane(request.block)) >= MAX_QUEUED
+        ):
+            self.outbox.reply(call.peer, call.ref, outputs.Busy())
+            return
         if isinstance(request, outputs.UploadRequest):
             self._upload(call, request)
             return
@@ -107,10 +113,7 @@ class OutputRequests:
                 answer = Refusal(f"the master failed ({error!r}); its log has more")
             self.outbox.reply(call.peer, call.ref, answer)
 
-        lane = _lane(key)
-        if isinstance(key, bytes) and self.background.waiting(lane) >= MAX_QUEUED:
-            raise Unavailable("the master is busy with other outputs")
-        self.background.run(lane, work, done)
+        self.background.run(_lane(key), work, done)
 
     # Uploads
 
@@ -122,6 +125,10 @@ class OutputRequests:
             self.store.require_feature(features.OUTPUT)
             part = Part(part_id, home_of(self.settings, self.keyring.cluster_id))
             self._save(part, user, 0)
+        is_over = part.final and part.writer >= serial and not request.writer.temporary
+        if part.discarded or (is_over and isinstance(request, outputs.BeginUpload)):
+            # The worker may have deleted some of its copy since, so that copy must not count.
+            raise NotFound("the master wants no more of this output")
         objects, failed = self.store.outputs.objects(part), partial(self._failed, part_id, user)
 
         def begun(blocks: dict[bytes, int]) -> Message:
@@ -130,7 +137,9 @@ class OutputRequests:
             return outputs.StoredBlocks(blocks)
 
         match request:
-            case outputs.BeginUpload():
+            case outputs.BeginUpload(_, file_bytes):
+                held = self.store.outputs.owner_and_size(part_id)[1] + self._uploading[part_id]
+                self._check_quota(part_id, user, file_bytes - held)
                 self._run(call, part_id, partial(objects.blocks, serial), begun, failed)
             case outputs.PutBlock(_, block, data):
                 self._check_quota(part_id, user, len(data))
@@ -185,9 +194,9 @@ class OutputRequests:
 
     def _check_quota(self, part_id: PartId, user: str, more: int) -> None:
         quota_mib = self.settings[keys.OUTPUT_QUOTA]
-        if self._usage()[user] + more > quota_mib << 20:
+        if more > 0 and self._usage()[user] + more > quota_mib << 20:
             error = GpuyardError(
-                f"{user} has reached the quota of {format_size(quota_mib)} for outputs "
+                f"{user} would exceed the quota of {format_size(quota_mib)} for outputs "
                 f"({keys.OUTPUT_QUOTA.name}). `gpuyard discard ID` deletes an earlier job's"
             )
             self._failed(part_id, user, error)
@@ -216,7 +225,11 @@ class OutputRequests:
         while not chosen and (
             page := self.store.outputs.page(request.app, request.index, after, 100)
         ):
-            chosen = [part for part in page if part.id.number < 0 or not request.only_temporary]
+            chosen = [
+                p
+                for p in page
+                if not p.discarded and (p.id.number < 0 or not request.only_temporary)
+            ]
             after = page[-1].id
         if chosen and not request.only_temporary:
             cluster.audit(call.who.user, "discard", request.app, "")
@@ -225,9 +238,15 @@ class OutputRequests:
         def done(error: GpuyardError | None) -> None:
             self.outbox.reply(call.peer, call.ref, Refusal.of(error) if error else shown)
 
-        self._delete(chosen, done)
+        self._delete(chosen, done, remember=True)
 
-    def _delete(self, parts: list[Part], then: Callable[[GpuyardError | None], object]) -> None:
+    def _delete(
+        self,
+        parts: list[Part],
+        then: Callable[[GpuyardError | None], object],
+        remember: bool = False,
+    ) -> None:
+        """With `remember`, a row stays, so that a worker does not send its own copy again."""
         objects = list(map(self.store.outputs.objects, parts))
 
         def delete() -> None:
@@ -238,7 +257,7 @@ class OutputRequests:
             try:
                 result()
                 used, rows = self._usage(), [self.store.outputs.owner_and_size(p.id) for p in parts]
-                self.store.outputs.remove(parts)
+                self.store.outputs.remove(parts, remember)
                 for part, (user, size) in zip(parts, rows, strict=True):
                     used[user] -= size + self._uploading.pop(part.id, 0)
             except GpuyardError as error:

@@ -22,7 +22,6 @@ TABLE = """
         app INTEGER, element INTEGER, number INTEGER, owner TEXT NOT NULL, size INTEGER NOT NULL,
         at REAL NOT NULL, problem TEXT, record BLOB NOT NULL,
         PRIMARY KEY (app, element, number)) WITHOUT ROWID;
-    CREATE INDEX IF NOT EXISTS outputs_by_age ON outputs (at);
     CREATE INDEX IF NOT EXISTS output_problems ON outputs (app, element) WHERE problem IS NOT NULL;
 """
 _SAVE = upsert("outputs", "app, element, number", "owner, size, at, problem, record")
@@ -152,7 +151,15 @@ class OutputTable:
         problem = part.problem and part.problem.replace("\0", "")
         self._db.write([(_SAVE, [(*key, owner, size, at, problem, record)])])
 
-    def remove(self, parts: list[Part]) -> None:
-        keys = [(part.id.app, part.id.element, part.id.number) for part in parts]
-        if keys:
-            self._db.write([(f"DELETE FROM outputs WHERE {_ONE}", keys)])
+    def remove(self, parts: list[Part], remember: bool) -> None:
+        deleted, marked = [], []
+        for part in parts:
+            key = part.id.app, part.id.element, part.id.number
+            if remember and part.id.number >= 0:
+                marked.append((msgspec.json.encode(Part(part.id, part.home, discarded=True)), *key))
+            else:
+                deleted.append(key)
+        mark = f"UPDATE outputs SET size = 0, problem = NULL, record = ? WHERE {_ONE}"
+        batch = (f"DELETE FROM outputs WHERE {_ONE}", deleted), (mark, marked)
+        if parts:
+            self._db.write([statement for statement in batch if statement[1]])

@@ -11,6 +11,7 @@ from rich.text import Text
 from textual.geometry import Size
 
 from gpuyard.driver.monitoring.cluster_cache import Card
+from gpuyard.driver.monitoring.job_record import record_facts
 from gpuyard.model.devices import GPU
 from gpuyard.model.errors import GpuyardError
 from gpuyard.model.states import label
@@ -189,7 +190,9 @@ class AppPage(DetailPage):
         if service := cache.services.get(self._app_id):
             ready = f"{service.ready} of {plural(service.target, 'replica')} ready"
             yield from self.fact("Service", ready, *(f"  {each}" for each in service.endpoints))
-        yield from self.fact("Command", shlex.join(details.command) if details else None)
+        command = {"Command": shlex.join(details.command) if details else None}
+        for name, text in (record_facts(app) | command).items():
+            yield from self.fact(name, text)
         history = app.history[:1] + app.history[3:][-8:]
         steps = [(state(s.state), (f" {_clock(s.at)}  ", "faint")) for s in history]
         yield from self.fact("History", *(cell for step in steps for cell in step))

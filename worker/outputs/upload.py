@@ -43,7 +43,6 @@ class Known(Struct, array_like=True, gc=False):
 
 class State(Struct):
     known: dict[bytes, Known] = field(default_factory=dict)
-    changing: frozenset[bytes] = frozenset()  # These were being written during the last upload.
     problem: str | None = None
 
 
@@ -63,10 +62,11 @@ class Upload:
         self._writer = outputs.Writer(folder.container, folder.tag, temporary=kind == "copy")
         self._stored: dict[bytes, int] = {}
         self._known: dict[bytes, Known] = {}
-        self._changing: set[bytes] = set()
+        self._changing = False  # Some file could not be read, because it is being written.
         self._unreadable: dict[bytes, str] = {}
         self._packed: list[tuple[Known, bytes]] = []
-        self._packed_bytes = self._copied_bytes = self._in_flight = 0
+        self._packed_bytes = self._copied_bytes = 0
+        self._in_flight: dict[int, outputs.PutBlock] = {}
         self.is_complete = False  # Every file has reached the master.
 
     def run(self) -> State:
@@ -78,11 +78,13 @@ class Upload:
             return replace(before, problem=f"it has more than {error}")
         present = {path: known.signature for path, known in before.known.items() if known.signature}
         is_same = present == {path: signature(each) for path, each in found.items()}
-        if is_same and not final and not before.changing and not self._unreadable:
+        if is_same and not final and not self._unreadable:
             return before
-        self._stored = self._session.call(
-            outputs.BeginUpload(self._writer), outputs.StoredBlocks
-        ).blocks
+        foreign = {path for path, known in before.known.items() if not known.is_own}
+        files = (each for path, each in found.items() if path not in foreign)
+        size = sum(each.st_size for each in files if stat.S_ISREG(each.st_mode))
+        begin = outputs.BeginUpload(self._writer, size)
+        self._stored = self._session.call(begin, outputs.StoredBlocks).blocks
         reusable = self._worth_keeping()
         for path, each in found.items():
             old = before.known.get(path)
@@ -99,7 +101,7 @@ class Upload:
             problem = f"cannot read {printable(os.fsdecode(path))[:500]} ({why}){others}"
         self._commit(self._snapshot(), problem)
         self.is_complete = not (self._unreadable or self._changing)
-        return State(self._known, frozenset(self._changing), problem)
+        return State(self._known, problem)
 
     def _scan(self) -> Iterator[tuple[bytes, os.stat_result]]:
         """Yields the files, folders and links. Devices, pipes and sockets are left out."""
@@ -132,7 +134,7 @@ class Upload:
 
     def _failed(self, path: bytes, error: OSError) -> None:
         if isinstance(error, FileNotFoundError):
-            self._changing.add(path)
+            self._changing = True
         else:
             self._unreadable[path] = error.strerror or ""
 
@@ -172,7 +174,7 @@ class Upload:
         if not stat.S_ISREG(first.st_mode) or (
             careful and is_recent and _is_open_for_writing(descriptor)
         ):
-            self._changing.add(path)
+            self._changing = True
             return
 
         def has_changed() -> bool:
@@ -183,7 +185,7 @@ class Upload:
         for offset in range(0, first.st_size, BLOCK_BYTES):
             data = os.pread(descriptor, min(BLOCK_BYTES, first.st_size - offset), offset)
             if has_changed():
-                self._changing.add(path)
+                self._changing = True
                 return
             if first.st_size < SMALL_BYTES:
                 small = data
@@ -214,9 +216,9 @@ class Upload:
         """Decides what becomes of the files that the master has, but that were not read now."""
         missing = {p: old for p, old in self._before.known.items() if p not in self._known}
         largest = max((old.item.size for p, old in missing.items() if p not in found), default=0)
-        # A job that rotates its checkpoints deletes the old one while the new one is not yet sent.
-        is_rotating = bool(self._changing - self._before.changing) and self._kind == "sync"
-        keep_all = is_rotating and 2 * self._copied_bytes < largest
+        # A job may delete its old checkpoint while the new one is still being written. So while
+        # any file is changing, deletions wait until something of a like size has been sent.
+        keep_all = self._kind == "sync" and self._changing and 2 * self._copied_bytes < largest
         hidden = tuple(b"" if path == b"." else path + b"/" for path in self._unreadable)
         for path, old in missing.items():
             is_there = path in found or path in self._unreadable or path.startswith(hidden)
@@ -238,15 +240,19 @@ class Upload:
         block = hashlib.sha256(data).digest()
         if self._stored.get(block) != len(data):
             self._await_replies(BLOCKS_IN_FLIGHT - 1)
-            self._session.post(outputs.PutBlock(self._writer, block, data))
-            self._stored[block], self._in_flight = len(data), self._in_flight + 1
+            request = outputs.PutBlock(self._writer, block, data)
+            self._in_flight[self._session.post(request)], self._stored[block] = request, len(data)
         return block
 
     def _await_replies(self, leaving: int) -> None:
-        while self._in_flight > leaving:
+        while len(self._in_flight) > leaving:
             if answer := self._session.take():
-                self._in_flight -= 1
-                expect(answer[1], replies.Ping)
+                request = self._in_flight.pop(answer[0])
+                if isinstance(answer[1], outputs.Busy):
+                    time.sleep(outputs.BUSY_PAUSE_S)
+                    self._in_flight[self._session.post(request)] = request
+                else:
+                    expect(answer[1], replies.Ping)
 
     def _commit(self, snapshot: Snapshot | None, problem: str | None) -> None:
         self._await_replies(0)

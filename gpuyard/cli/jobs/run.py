@@ -64,7 +64,9 @@ def run(
         spec = job_spec(command, given, client.ship, stdin, terminal.window() if pty else None)
         app = client.submit_spec(spec, key)
         if not detach:
-            return follow_to_end(app, stdin=stdin, pty=pty)
+            code = follow_to_end(app, stdin=stdin, pty=pty)
+            _point_to_output(app)
+            return code
         _print_id(app)
         return 0
 
@@ -85,6 +87,15 @@ def rerun(
     """
     app = options.client(master, token_file).rerun(app_id, failed=failed, **job_flags.given(job))
     options.print_json(app.view) if as_json else _print_id(app)
+
+
+def _point_to_output(app: App) -> None:
+    wrote = any(c.has_output and c.exit_code is not None for c in app.view.containers)
+    if wrote and app.client.local:  # The output would vanish with this private cluster.
+        fetched = app.client.get(app.id)
+        notify("; ".join([f"the output is in {fetched.folder}", *fetched.problems]))
+    elif wrote and not app.view.output_folder:
+        notify(f"`gpuyard get {app.id}` fetches the output")
 
 
 def _print_id(app: App) -> None:

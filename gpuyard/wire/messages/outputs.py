@@ -21,6 +21,7 @@ class Writer(Struct, frozen=True):
 
 class BeginUpload(Message, frozen=True):
     writer: Writer
+    file_bytes: Count  # This lets the master refuse at once what is too large for the quota.
 
 
 class PutBlock(Message, frozen=True):
@@ -69,6 +70,12 @@ class CurrentIndex(Message, frozen=True):
     blocks: tuple[bytes, ...]
 
 
+class Busy(Message, frozen=True):
+    """Too many blocks are waiting for the master's store. The caller tries again shortly."""
+
+
+BUSY_PAUSE_S = 0.2
+
 UploadRequest = BeginUpload | PutBlock | CommitUpload
 OutputRequest = UploadRequest | ListOutputs | GetIndex | GetBlock | DiscardOutputs
-OutputReply = StoredBlocks | Outputs | CurrentIndex
+OutputReply = StoredBlocks | Outputs | CurrentIndex | Busy
