@@ -58,7 +58,9 @@ def peaks(daemons: dict[str, psutil.Process], found: dict[str, int]) -> Iterator
         while not done.wait(0.1):
             with suppress(psutil.Error):
                 children = daemons["worker"].children()
-                copying = [child for child in children if "outputs" in child.cmdline()[-1]]
+                copying = [
+                    child for child in children if "gpuyard.worker.outputs" in child.cmdline()
+                ]
                 for name, process in [*daemons.items(), *(("copier", each) for each in copying)]:
                     found[name] = max(found.get(name, 0), process.memory_info().rss >> 20)
 

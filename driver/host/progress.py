@@ -10,21 +10,20 @@ from gpuyard.model.units import format_bytes
 
 from .notices import notify, printable
 
-QUIET_S = 0.5
 LINE_EVERY_S = 10.0
 
 
 @contextmanager
-def progress_bar(what: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function that takes the bytes done and the total. A quick transfer shows nothing.
+def progress_bar(what: str, quiet_s: float = 0.5) -> Iterator[Callable[[int, int | None], None]]:
+    """Yields a function that takes the bytes done and the total. Nothing is shown for `quiet_s`.
 
     A terminal gets a bar, and anything else gets a line now and then.
     """
-    due, bar = time.monotonic() + QUIET_S, None
+    due, bar = time.monotonic() + quiet_s, None
 
     def show(done: int, total: int | None) -> None:
         nonlocal due, bar
-        if time.monotonic() < due:
+        if time.monotonic() < due and not (bar and done == total):
             return
         if not sys.stderr.isatty():
             due = time.monotonic() + LINE_EVERY_S
@@ -53,5 +52,4 @@ def _bar() -> Any:
         progress.TransferSpeedColumn(),
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),
-        transient=True,
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 import tarfile
 import tempfile
 from collections import Counter
@@ -156,9 +157,10 @@ def _upload(session: Session, file: IO[bytes], shipped: Shipped, name: str) -> N
     status = session.call(PutFile(shipped.digest, shipped.size), FileStatus)
     if status.complete:
         return
-    if shipped.size >= LARGE_BYTES:
+    is_large = shipped.size >= LARGE_BYTES
+    if is_large and not sys.stderr.isatty():
         notify(f"uploading {name} ({format_size(shipped.size >> 20)})")
-    with progress_bar(f"uploading {name}") as show:
+    with progress_bar(f"uploading {name}", 0 if is_large and sys.stderr.isatty() else 10) as show:
         while not status.complete:  # more than once only if the master restarts meanwhile
             sent, in_flight = file.seek(status.received), 0
             while not status.complete and (in_flight or sent < shipped.size):

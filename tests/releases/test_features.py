@@ -32,11 +32,24 @@ SINCE_THE_FIRST_RELEASE = {
     ),
     **dict.fromkeys(["Program.stdout_file", "Program.stderr_file"], features.LOG_FILES),
     "Program.grid": features.GRID,
+    **dict.fromkeys(["Launch.output", "AppSpec.output_sync_s"], features.OUTPUT),
+    "Launch.name": features.LOG_FILES,
+    **dict.fromkeys(["AppSpec.git", "Git.commit", "Git.dirty"], HARMLESS),
+    **dict.fromkeys(["Program.stated_env", "Program.clean_env"], HARMLESS),
     "GetSpec.app": features.RECORD,
     "Ask.features": "it lists features, and the client checks each against the master's",
     **dict.fromkeys(["GetUsage.after", "ListGpus.after", "ListWorkers.after"], HARMLESS),
 }
 """Each field that a daemon can be sent and that release 0.1.0 lacks, with its feature."""
+
+NEW_TYPES = {
+    **dict.fromkeys(
+        ["BeginUpload", "PutBlock", "CommitUpload", "Writer", "Snapshot"], features.OUTPUT
+    ),
+    **dict.fromkeys(["ListOutputs", "GetIndex", "GetBlock", "DiscardOutputs"], features.OUTPUT),
+    **dict.fromkeys(["SyncOutput", "PartId", "OutputPlan"], features.OUTPUT),
+}
+"""Types whose every field belongs to one feature."""
 
 LIST_FIELDS = """
 import json, sys
@@ -67,6 +80,7 @@ def test_every_new_field_that_a_daemon_is_sent_belongs_to_a_feature(old, tmp_pat
         for python in (old.python, sys.executable)
     )
     new = set(today["sent"]) - {*before["sent"], *before["reported"]}
+    new = {field for field in new if field.partition(".")[0] not in NEW_TYPES}
     assert new == SINCE_THE_FIRST_RELEASE.keys()
 
 
