@@ -131,7 +131,7 @@ def _missing_files(
             if not is_plain(path) or b"\0" in item.target:
                 raise OSError(errno.EINVAL, "the name is not a path within the folder")
             if item.kind == "folder":
-                target.folder(path)
+                target.folder(path, item.mode)
             elif item.kind == "link":
                 target.link(path, item.target)
             elif item.kind == "file" and target.has(path, item):

@@ -39,6 +39,7 @@ class Fetched(Struct, frozen=True):
     bytes: int
     skipped: int  # These files were there already.
     problems: list[str]
+    being_written: list[str]  # A running job has these files open, so they are old or missing.
 
 
 def get(
@@ -63,7 +64,14 @@ def get(
     tally = job.tally
     for path in sorted(job.paths - job.matched):
         tally.problems.append(f"application {view.id} has no file {printable(os.fsdecode(path))}")
-    return Fetched(to, tally.files, tally.bytes, tally.skipped, list(dict.fromkeys(tally.problems)))
+    return Fetched(
+        to,
+        tally.files,
+        tally.bytes,
+        tally.skipped,
+        list(dict.fromkeys(tally.problems)),
+        job.being_written,
+    )
 
 
 def discard(session: Session, app_id: int | str, only_temporary: bool = False) -> int:
@@ -91,6 +99,7 @@ class _Get:
         for path in (path for path in self.paths if not is_plain(path)):
             raise BadInput(f"{os.fsdecode(path)!r} is not a path within the job's folder")
         self.matched: set[bytes] = set()
+        self.being_written: list[str] = []
         self._done = 0
         self._total: int | None = None
         self.tally = Tally(on_bytes=self._advance)
@@ -179,7 +188,11 @@ class _Get:
         with self._target() as target:
             for element, own in itertools.groupby(parts, lambda part: part.id.element):
                 prefix = b"%d/" % element if element >= 0 and self._index is None else b""
-                self._fetch_element([part.id for part in own], target, prefix)
+                ranks = list(own)
+                self._fetch_element([part.id for part in ranks], target, prefix)
+                names = (name for part in ranks for name in part.being_written)
+                wanted = (name for name in names if self._wanted(prefix, name.encode()))
+                self.being_written += (prefix.decode() + name for name in wanted)
 
     def _fetch_element(self, parts: list[PartId], target: Target, prefix: bytes) -> None:
         done, skipped, files = self._done, self.tally.skipped, self.tally.files
@@ -220,7 +233,7 @@ class _Get:
         if entry.is_symlink():
             target.link(path, os.fsencode(os.readlink(entry.path)))
         elif entry.is_dir():
-            target.folder(path)
+            target.folder(path, entry.stat().st_mode)
         elif entry.is_file():
             found = entry.stat()
             item = Item(

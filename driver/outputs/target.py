@@ -30,13 +30,13 @@ class Target:
         os.close(self._last[1])
         os.close(self._top)
 
-    def folder(self, path: bytes) -> int:
+    def folder(self, path: bytes, mode: int = 0o777) -> int:
         """Opens a folder, creating it if need be. The descriptor lasts until the next call."""
         if path != self._last[0]:
             current = os.dup(self._top)
             for name in path.split(b"/") if path else ():
                 try:
-                    child = _open_folder(name, current)
+                    child = _open_folder(name, current, mode)
                 finally:
                     os.close(current)
                 current = child
@@ -104,7 +104,7 @@ def _partial(name: bytes) -> str:
     return f".gpuyard-{hashlib.sha256(name).hexdigest()[:16]}.part"
 
 
-def _open_folder(name: bytes, parent: int) -> int:
+def _open_folder(name: bytes, parent: int, mode: int) -> int:
     try:
         return os.open(name, _FOLDER, dir_fd=parent)
     except OSError as error:
@@ -112,5 +112,5 @@ def _open_folder(name: bytes, parent: int) -> int:
             if not stat.S_ISLNK(os.lstat(name, dir_fd=parent).st_mode):
                 raise
             os.unlink(name, dir_fd=parent)
-    os.mkdir(name, dir_fd=parent)
+    os.mkdir(name, mode & 0o777 | 0o700, dir_fd=parent)
     return os.open(name, _FOLDER, dir_fd=parent)

@@ -22,9 +22,9 @@ class _Cached(NamedTuple):
 _by_repository: dict[bytes, _Cached] = {}
 
 
-def current() -> Git | None:
+def current(folder: bytes = b".") -> Git | None:
     """Asks git at first. A program that submits many jobs asks again only if a file has changed."""
-    if (top := _repository()) is None:
+    if (top := _repository(folder)) is None:
         return None
     if (cached := _by_repository.get(top)) is None:
         _by_repository[top] = _Cached(git := _status(top))
@@ -43,9 +43,9 @@ def current() -> Git | None:
     return git
 
 
-def _repository() -> bytes | None:
+def _repository(folder: bytes) -> bytes | None:
     try:
-        folder = os.getcwdb()
+        folder = os.path.abspath(folder)
     except OSError:
         return None
     while not os.path.lexists(os.path.join(folder, b".git")):

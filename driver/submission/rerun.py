@@ -11,7 +11,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import JOB, AppSpec, Ask, GroupSpec, Program
 from gpuyard.model.units import CORE, WHOLE
 
-from . import job_spec, sweeps
+from . import git_state, job_spec, sweeps
 from .job_spec import JobOptions, Ship
 
 _REBUILT = ("env", "stated_env", "clean_env", "inherited", "stdin", "terminal", "grid")
@@ -38,19 +38,29 @@ def rerun_spec(
         raise BadInput("--grid and --nodes change what an element is, so they need the whole array")
     options = _options_of(old, job, given) | dict(given)
     options["env"] = _stated_again(before, given)
-    if "grid" not in given and before.grid:
-        options["grid"] = {name: list(map(os.fsdecode, values)) for name, values in before.grid}
+    grid = {name: list(map(os.fsdecode, values)) for name, values in before.grid}
+    options["grid"] = grid | dict(given.get("grid") or {})
+    if (
+        is_limit := str(given.get("array", "")).startswith("%")
+        and job.array
+        and "grid" not in given
+    ):
+        options["array"] = f"{_ranges(job)}{given['array']}"
     options["tags"] = dict(tag.partition("=")[::2] for tag in old.tags) | dict(
         given.get("tags") or {}
     )
     new = job_spec.job_spec(before.argv, cast(JobOptions, options), ship)
     (group,) = new.groups
-    if indices is not None and "array" not in given:
+    if indices is not None and (is_limit or "array" not in given):
         group = replace(group, array=sweeps.indices_from(indices))
     assert group.program
     group = replace(group, program=_overlaid(before, group.program, given))
-    # Files that were shipped before are still those of the earlier commit.
-    git = old.git if before.files and not given.get("upload") else new.git
+    assert group.program
+    git, cwd = new.git, group.program.cwd
+    if before.files and not given.get("upload"):  # The files are still the earlier commit's.
+        git = old.git
+    elif cwd and not group.program.files:
+        git = git_state.current(cwd) if os.path.isdir(cwd) else None
     return replace(new, groups=(group,), git=git)
 
 
@@ -87,10 +97,14 @@ def _options_of(spec: AppSpec, job: GroupSpec, given: JobOptions) -> dict[str, A
     if spec.output_sync_s:
         options["conf"] = {"gpuyard.app.outputSync": spec.output_sync_s}
     if job.array:
-        ranges = ",".join(f"{first}-{last}:{step}" for first, last, step in job.array.ranges)
         limit = f"%{job.count}" if job.count else ""
-        options["array"] = (limit if "grid" in given else ranges + limit) or None
+        options["array"] = (limit if "grid" in given else _ranges(job) + limit) or None
     return options
+
+
+def _ranges(job: GroupSpec) -> str:
+    assert job.array
+    return ",".join(f"{first}-{last}:{step}" for first, last, step in job.array.ranges)
 
 
 def _size_options(ask: Ask, job: GroupSpec, given: JobOptions) -> dict[str, Any]:

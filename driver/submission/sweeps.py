@@ -24,6 +24,8 @@ def parse_grid(given: GridOption) -> Grid:
             raise BadInput(
                 f"--grid {name}: gpuyard fills in {{{{{name}}}}} itself; use another name"
             )
+        if not isinstance(values, Iterable):
+            raise BadInput(f"grid: {name} needs a list of values, as in [{values!r}]")
         listed = [v.strip() for v in values.split(",")] if isinstance(values, str) else list(values)
         if not listed or "" in listed:
             raise BadInput(f"--grid {name}: a value is empty. {ADVICE}")

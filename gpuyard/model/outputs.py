@@ -65,7 +65,9 @@ class Part(Struct, frozen=True, omit_defaults=True):
     writer: int = 0  # The serial of the container that wrote the latest snapshot.
     final: bool = False  # That container had ended, so it will write no other.
     file_bytes: int = 0
-    problem: str | None = None
+    problem: str | None = None  # Why the latest files are not all here.
+    read_problem: str | None = None
+    being_written: tuple[str, ...] = ()  # Some files that the last upload had to leave out.
     discarded: bool = False
 
 
@@ -76,11 +78,18 @@ def part_of(app: int, serial: int, group: str, index: int | None, rank: int | No
 
 
 def merge(parts: Iterable[tuple[PartId, list[Item]]]) -> dict[bytes, tuple[PartId, Item]]:
-    """Returns each path's winner: the item from the latest attempt, and then the lowest rank."""
+    """Returns each path's winner: the item from the latest attempt, and then the lowest rank.
+
+    Within one attempt, a write beats a deletion, because the deletion was of an older version.
+    """
+
+    def strength(item: Item) -> tuple[int, bool]:
+        return item.attempt, item.kind != "deleted"
+
     winners: dict[bytes, tuple[PartId, Item]] = {}
     for part, items in parts:  # They come in order of rank.
         for item in items:
-            if item.path not in winners or item.attempt > winners[item.path][1].attempt:
+            if item.path not in winners or strength(item) > strength(winners[item.path][1]):
                 winners[item.path] = part, item
     leaves = {path for path, (_, item) in winners.items() if item.kind in ("file", "link")}
 

@@ -35,6 +35,7 @@ T = TypeVar("T")
 LANES = 8
 MAX_QUEUED = 8  # For each lane. This bounds the memory that waiting blocks take.
 KEEP_TEMPORARY_S = 6 * 3600.0
+_UNSENT, _UNREADABLE = "its output is still on its worker", "its output could not be read"
 _FIRST = PartId(0, -1, 0)
 
 
@@ -73,18 +74,26 @@ class OutputRequests:
         ownership.check_owner(self.keyring, call.who, record, "get or discard its output")
         match request:
             case outputs.ListOutputs(_, index, after):
-                parts = [replace(p, home="") for p in table.page(app_id, index, after, PAGE_ROWS)]
+                parts = list(map(_for_clients, table.page(app_id, index, after, PAGE_ROWS)))
                 self.outbox.reply(call.peer, call.ref, outputs.Outputs(parts))
             case outputs.GetIndex(part_id):
                 read = table.objects(self._existing(part_id)).current
-                self._run(call, part_id, read, lambda s: outputs.CurrentIndex(s.index if s else ()))
+                failed = partial(self._failed, part_id, record.user, _UNREADABLE)
+                self._run(call, part_id, read, partial(self._index, part_id, record.user), failed)
             case outputs.GetBlock(part_id, block):
                 get = partial(table.objects(self._existing(part_id)).get, block)
-                self._run(call, block, get, replies.FileData)
+                failed = partial(self._failed, part_id, record.user, _UNREADABLE)
+                self._run(call, block, get, replies.FileData, failed)
             case outputs.DiscardOutputs():
                 self._discard(call, request)
             case _:
                 assert_never(request)
+
+    def _index(self, part_id: PartId, user: str, snapshot: Snapshot | None) -> Message:
+        if (part := self._existing(part_id)).read_problem:
+            size = self.store.outputs.owner_and_size(part_id)[1]
+            self._save(replace(part, read_problem=None), user, size)
+        return outputs.CurrentIndex(snapshot.index if snapshot else ())
 
     def _existing(self, part_id: PartId) -> Part:
         if (part := self.store.outputs.find(part_id)) is None:
@@ -129,7 +138,10 @@ class OutputRequests:
         if part.discarded or (is_over and isinstance(request, outputs.BeginUpload)):
             # The worker may have deleted some of its copy since, so that copy must not count.
             raise NotFound("the master wants no more of this output")
-        objects, failed = self.store.outputs.objects(part), partial(self._failed, part_id, user)
+        objects, failed = (
+            self.store.outputs.objects(part),
+            partial(self._failed, part_id, user, _UNSENT),
+        )
 
         def begun(blocks: dict[bytes, int]) -> Message:
             stored = self.store.outputs.owner_and_size(part_id)[1]
@@ -138,16 +150,15 @@ class OutputRequests:
 
         match request:
             case outputs.BeginUpload(_, file_bytes):
-                held = self.store.outputs.owner_and_size(part_id)[1] + self._uploading[part_id]
-                self._check_quota(part_id, user, file_bytes - held)
+                self._check_quota(part, user, file_bytes - self._uploading[part_id])
                 self._run(call, part_id, partial(objects.blocks, serial), begun, failed)
             case outputs.PutBlock(_, block, data):
-                self._check_quota(part_id, user, len(data))
+                self._check_quota(part, user, len(data))
                 put = partial(objects.put, block, data)
                 self._run(call, block, put, lambda _: replies.Ping(), failed)
                 self._count_uploading(part_id, user, self._uploading[part_id] + len(data))
             case outputs.CommitUpload(_, snapshot):
-                commit = partial(objects.commit, serial, snapshot) if snapshot else int
+                commit = partial(objects.commit, serial, snapshot)
                 saved = partial(self._committed, part_id, user, serial, request)
                 self._run(call, part_id, commit, saved, failed)
 
@@ -164,25 +175,26 @@ class OutputRequests:
     def _committed(
         self, part_id: PartId, user: str, serial: int, request: outputs.CommitUpload, _: object
     ) -> Message:
-        part, size = self._existing(part_id), self.store.outputs.owner_and_size(part_id)[1]
-        snapshot: Snapshot | None = request.snapshot
-        if snapshot:
-            part, size = (
-                replace(part, file_bytes=snapshot.file_bytes),
-                sum(snapshot.blocks.values()),
-            )
-            self._count_uploading(part_id, user, 0)
-        if serial >= part.writer:
-            part = replace(part, writer=serial, final=request.final, problem=request.problem)
-        self._save(part, user, size)
+        part = replace(
+            self._existing(part_id),
+            writer=serial,
+            final=request.final,
+            file_bytes=request.snapshot.file_bytes,
+            problem=request.problem,
+            read_problem=None,
+            being_written=request.being_written,
+        )
+        self._count_uploading(part_id, user, 0)
+        self._save(part, user, sum(request.snapshot.blocks.values()))
         return replies.Ping()
 
-    def _failed(self, part_id: PartId, user: str, error: GpuyardError) -> None:
+    def _failed(self, part_id: PartId, user: str, what: str, error: GpuyardError) -> None:
         """Puts the problem where `status` shows it."""
-        part, problem = self._existing(part_id), f"its output is still on its worker: {error}"
-        if part.problem != problem and not isinstance(error, NotFound):
+        before, problem = self._existing(part_id), f"{what}: {error}"
+        part = replace(before, **{"problem" if what is _UNSENT else "read_problem": problem})
+        if part != before and not isinstance(error, NotFound):
             size = self.store.outputs.owner_and_size(part_id)[1]
-            self._save(replace(part, problem=problem), user, size)
+            self._save(part, user, size)
             log.warning("application %d: %s", part_id.app, problem)
 
     # The quota
@@ -192,14 +204,20 @@ class OutputRequests:
             self._used = Counter(self.store.outputs.bytes_by_user())
         return self._used
 
-    def _check_quota(self, part_id: PartId, user: str, more: int) -> None:
-        quota_mib = self.settings[keys.OUTPUT_QUOTA]
-        if more > 0 and self._usage()[user] + more > quota_mib << 20:
+    def _check_quota(self, part: Part, user: str, more: int) -> None:
+        """The snapshot that is being replaced does not count, or it could never be replaced."""
+        quota_mib, part_id = self.settings[keys.OUTPUT_QUOTA], part.id
+        replaced = self.store.outputs.owner_and_size(part_id)[1]
+        if more > 0 and self._usage()[user] - replaced + more > quota_mib << 20:
+            if self._uploading[part_id]:  # Half an upload must not use up the quota.
+                delete = self.store.outputs.objects(part).delete_uncommitted
+                self.background.run(_lane(part_id), delete)
+                self._count_uploading(part_id, user, 0)
             error = GpuyardError(
                 f"{user} would exceed the quota of {format_size(quota_mib)} for outputs "
                 f"({keys.OUTPUT_QUOTA.name}). `gpuyard discard ID` deletes an earlier job's"
             )
-            self._failed(part_id, user, error)
+            self._failed(part_id, user, _UNSENT, error)
             raise error
 
     def _count_uploading(self, part_id: PartId, user: str, size: int) -> None:
@@ -233,7 +251,7 @@ class OutputRequests:
             after = page[-1].id
         if chosen and not request.only_temporary:
             cluster.audit(call.who.user, "discard", request.app, "")
-        shown = outputs.Outputs([replace(part, home="") for part in chosen])
+        shown = outputs.Outputs(list(map(_for_clients, chosen)))
 
         def done(error: GpuyardError | None) -> None:
             self.outbox.reply(call.peer, call.ref, Refusal.of(error) if error else shown)
@@ -277,10 +295,10 @@ class OutputRequests:
         def is_expired(part: Part, at: float) -> bool:
             if part.id.number < 0:
                 return at < today - KEEP_TEMPORARY_S
-            if at >= today - keep_s or part.id.app in self.cluster().apps:
+            if part.id.app in self.cluster().apps:
                 return False
             record = self.store.app(part.id.app)
-            return record is None or record.history[-1].at < today - keep_s
+            return record is None or max(at, record.history[-1].at) < today - keep_s
 
         def go_on(error: GpuyardError | None) -> None:
             self._expiring = False
@@ -294,6 +312,11 @@ class OutputRequests:
         if page:
             self._delete([part for part, at in page if is_expired(part, at)], go_on)
             self._expiring = True
+
+
+def _for_clients(part: Part) -> Part:
+    """The URL may hold a password. A reader finds out for itself whether the part is readable."""
+    return replace(part, home="", read_problem=None)
 
 
 def _lane(key: PartId | bytes) -> str:

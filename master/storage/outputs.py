@@ -64,6 +64,11 @@ class PartObjects:
         self._objects.flush(self._folder)
         self._objects.delete(self._folder, sizes)
 
+    def delete_uncommitted(self) -> None:
+        sizes, snapshot = self._objects.sizes(self._folder), self.current()
+        used = {_latest(sizes), *(block.hex() for block in (snapshot.blocks if snapshot else ()))}
+        self._objects.delete(self._folder, sizes.keys() - used)
+
     def delete(self) -> None:
         self._objects.delete(self._folder, self._objects.sizes(self._folder))
 
@@ -148,7 +153,7 @@ class OutputTable:
 
     def save(self, part: Part, owner: str, size: int, at: float) -> None:
         key, record = (part.id.app, part.id.element, part.id.number), msgspec.json.encode(part)
-        problem = part.problem and part.problem.replace("\0", "")
+        problem = (part.read_problem or part.problem or "").replace("\0", "") or None
         self._db.write([(_SAVE, [(*key, owner, size, at, problem, record)])])
 
     def remove(self, parts: list[Part], remember: bool) -> None:

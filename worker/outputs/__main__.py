@@ -26,6 +26,7 @@ from .transfer import Result, Transfer
 from .upload import Known, State, Upload, signature
 
 MAX_RESTORE_TRIES = 20
+MAX_STORE_OUTAGE_S = 3600
 
 
 @contextmanager
@@ -74,6 +75,7 @@ def _upload(session: Session, transfer: Transfer) -> Result:
 
 def _restore(session: Session, transfer: Transfer) -> Result:
     folder, index, failures = transfer.folder, transfer.index, 0
+    failing_since = 0.0
     app = int(folder.container.partition("-")[0])
     os.chdir(folder.path)  # The job's account cannot reach this folder by its path yet.
     while True:
@@ -90,7 +92,10 @@ def _restore(session: Session, transfer: Transfer) -> Result:
         except NotFound:  # Another rank has started, and has replaced a file.
             if (failures := failures + 1) == MAX_RESTORE_TRIES:
                 raise
-        except Unavailable:
+        except Unavailable:  # The master's store may come back, and `status` says why it waits.
+            failing_since = failing_since or time.monotonic()
+            if time.monotonic() > failing_since + MAX_STORE_OUTAGE_S:
+                raise
             time.sleep(1)
     if tally.problems:
         return Result(tally.problems[0])

@@ -9,7 +9,7 @@ import hashlib
 import os
 import stat
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 
 from msgspec import Struct, field, msgpack
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from gpuyard.driver.host.notices import printable
 from gpuyard.model.errors import NotFound
 from gpuyard.model.outputs import BLOCK_BYTES, MAX_BLOCKS, MAX_FILES, Item, Piece, Snapshot
+from gpuyard.model.text import escaped
 from gpuyard.model.units import format_size
 from gpuyard.wire.messages import outputs, replies
 from gpuyard.wire.session import Session, expect
@@ -26,6 +27,7 @@ from ..files.work_folder import OutputFolder
 
 BLOCKS_IN_FLIGHT = 4
 SMALL_BYTES = BLOCK_BYTES // 4  # Files that are smaller than this share blocks.
+MAX_BYTES = MAX_BLOCKS * BLOCK_BYTES // 3  # Blocks may be only partly filled.
 MAX_QUIET_S = 300.0
 CLOCK_TICK_NS = 20_000_000
 """A file that changed this recently could change again without getting a later time."""
@@ -52,8 +54,13 @@ def signature(found: os.stat_result) -> Signature:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
-class _TooLarge(Exception):
-    pass
+def _is_unwritten(old: Known, found: os.stat_result) -> bool:
+    """A change of mode or a new hard link must not make an old file win against a new one."""
+    return old.item.kind == "file" and old.signature[:3] == signature(found)[:3]
+
+
+def _shown(path: bytes) -> str:
+    return printable(escaped(os.fsdecode(path)))[:400]
 
 
 class Upload:
@@ -62,7 +69,7 @@ class Upload:
         self._writer = outputs.Writer(folder.container, folder.tag, temporary=kind == "copy")
         self._stored: dict[bytes, int] = {}
         self._known: dict[bytes, Known] = {}
-        self._changing = False  # Some file could not be read, because it is being written.
+        self._changing: set[bytes] = set()  # These files are being written.
         self._unreadable: dict[bytes, str] = {}
         self._packed: list[tuple[Known, bytes]] = []
         self._packed_bytes = self._copied_bytes = 0
@@ -71,11 +78,7 @@ class Upload:
 
     def run(self) -> State:
         before, final = self._before, self._kind != "sync"
-        try:
-            found = dict(self._scan())
-        except _TooLarge as error:
-            self._commit(None, f"its output was not saved, because it has more than {error}")
-            return replace(before, problem=f"it has more than {error}")
+        found = self._within_limit(dict(self._scan()))
         present = {path: known.signature for path, known in before.known.items() if known.signature}
         is_same = present == {path: signature(each) for path, each in found.items()}
         if is_same and not final and not self._unreadable:
@@ -90,6 +93,8 @@ class Upload:
             old = before.known.get(path)
             if old and old.signature == signature(each) and reusable(old):
                 self._known[path] = old
+            elif old and not old.is_own and _is_unwritten(old, each):
+                self._known[path] = Known(old.item, signature(each), is_own=False)
             else:
                 self._read(path, each)
         self._send_packed()
@@ -98,16 +103,17 @@ class Upload:
         if self._unreadable:
             path, why = min(self._unreadable.items())
             others = f", and {len(self._unreadable) - 1} more" * (len(self._unreadable) > 1)
-            problem = f"cannot read {printable(os.fsdecode(path))[:500]} ({why}){others}"
+            where = f"The worker keeps {_shown(self._folder.path)} for some days"
+            problem = f"cannot copy {_shown(path)} ({why}){others}. {where}"
         self._commit(self._snapshot(), problem)
         self.is_complete = not (self._unreadable or self._changing)
         return State(self._known, problem)
 
     def _scan(self) -> Iterator[tuple[bytes, os.stat_result]]:
         """Yields the files, folders and links. Devices, pipes and sockets are left out."""
-        top, todo, count, size = self._folder.path, [b""], 0, 0
+        top, todo, count = self._folder.path, deque([b""]), 0
         while todo:
-            above = todo.pop()
+            above = todo.popleft()
             try:
                 with os.scandir(top + b"/" + above) as listing:
                     entries = sorted(listing, key=lambda entry: entry.name)
@@ -116,6 +122,10 @@ class Upload:
                     raise NotFound("the folder has been deleted from its worker") from None
                 self._failed(above.rstrip(b"/") or b".", error)
                 continue
+            if count + len(entries) > MAX_FILES:
+                self._unreadable[above.rstrip(b"/") or b"."] = f"the limit is {MAX_FILES:,} files"
+                continue
+            count += len(entries)
             for entry in entries:
                 path = above + entry.name
                 try:
@@ -125,16 +135,22 @@ class Upload:
                     continue
                 if stat.S_IFMT(found.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                     todo += [path + b"/"] * stat.S_ISDIR(found.st_mode)
-                    count, size = count + 1, size + found.st_size
                     yield path, found
-                if count > MAX_FILES:
-                    raise _TooLarge(f"{MAX_FILES:,} files")
-                if size > MAX_BLOCKS * BLOCK_BYTES // 3:  # Blocks may be only partly filled.
-                    raise _TooLarge(format_size(MAX_BLOCKS * BLOCK_BYTES // 3 >> 20))
+
+    def _within_limit(self, found: dict[bytes, os.stat_result]) -> dict[bytes, os.stat_result]:
+        """Leaves out the largest files, if the folder is too large as a whole."""
+        total = sum(each.st_size for each in found.values())
+        for path in (
+            sorted(found, key=lambda path: -found[path].st_size) if total > MAX_BYTES else ()
+        ):
+            if total > MAX_BYTES:
+                total -= found.pop(path).st_size
+                self._unreadable[path] = f"the limit is {format_size(MAX_BYTES >> 20)} in all"
+        return found
 
     def _failed(self, path: bytes, error: OSError) -> None:
         if isinstance(error, FileNotFoundError):
-            self._changing = True
+            self._changing.add(path)
         else:
             self._unreadable[path] = error.strerror or ""
 
@@ -151,7 +167,9 @@ class Upload:
         full, attempt = self._folder.path + b"/" + path, self._folder.attempt
         try:
             if stat.S_ISDIR(found.st_mode):
-                self._known[path] = Known(Item(path, "folder", attempt), signature(found))
+                self._known[path] = Known(
+                    Item(path, "folder", attempt, stat.S_IMODE(found.st_mode)), signature(found)
+                )
             elif stat.S_ISLNK(found.st_mode):
                 target = os.readlink(full)
                 if (target + b"/").startswith(self._folder.path + b"/"):  # The folder will move.
@@ -174,7 +192,7 @@ class Upload:
         if not stat.S_ISREG(first.st_mode) or (
             careful and is_recent and _is_open_for_writing(descriptor)
         ):
-            self._changing = True
+            self._changing.add(path)
             return
 
         def has_changed() -> bool:
@@ -185,15 +203,14 @@ class Upload:
         for offset in range(0, first.st_size, BLOCK_BYTES):
             data = os.pread(descriptor, min(BLOCK_BYTES, first.st_size - offset), offset)
             if has_changed():
-                self._changing = True
+                self._changing.add(path)
                 return
             if first.st_size < SMALL_BYTES:
                 small = data
             else:
                 pieces.append(Piece(self._send(data), 0, len(data)))
         old, mode = self._before.known.get(path), stat.S_IMODE(first.st_mode)
-        is_repacked = old and old.signature == signature(first)
-        attempt = old.item.attempt if old and is_repacked else self._folder.attempt
+        attempt = old.item.attempt if old and _is_unwritten(old, first) else self._folder.attempt
         item = Item(path, "file", attempt, mode, first.st_mtime_ns, tuple(pieces))
         is_settled = began_ns - first.st_ctime_ns > CLOCK_TICK_NS
         known = self._known[path] = Known(item, signature(first) if is_settled else (0,))
@@ -254,9 +271,10 @@ class Upload:
                 else:
                     expect(answer[1], replies.Ping)
 
-    def _commit(self, snapshot: Snapshot | None, problem: str | None) -> None:
+    def _commit(self, snapshot: Snapshot, problem: str | None) -> None:
         self._await_replies(0)
-        commit = outputs.CommitUpload(self._writer, snapshot, self._kind != "sync", problem)
+        final, changing = self._kind != "sync", tuple(map(_shown, sorted(self._changing)[:10]))
+        commit = outputs.CommitUpload(self._writer, snapshot, final, problem, changing)
         self._session.call(commit, replies.Ping)
 
 

@@ -1,5 +1,7 @@
 """The commands `gpuyard run` and `gpuyard rerun`, which submit a job."""
 
+import itertools
+import os
 import signal
 from typing import Any, cast
 
@@ -91,9 +93,15 @@ def rerun(
 
 def _point_to_output(app: App) -> None:
     wrote = any(c.has_output and c.exit_code is not None for c in app.view.containers)
-    if wrote and app.client.local:  # The output would vanish with this private cluster.
-        fetched = app.client.get(app.id)
-        notify("; ".join([f"the output is in {fetched.folder}", *fetched.problems]))
+    if app.client.local:  # The output would vanish with this private cluster.
+        from gpuyard.driver.outputs.sync import containers_of
+
+        with app.client.session() as session:
+            wrote = any(c.has_output for c in containers_of(session, int(app.id), None))
+        if wrote:  # Every private cluster's first job has the same id.
+            names = (f"gpuyard-{number}" for number in itertools.count(1))
+            fetched = app.client.get(app.id, to=next(itertools.filterfalse(os.path.lexists, names)))
+            notify("; ".join([f"the output is in {fetched.folder}", *fetched.problems]))
     elif wrote and not app.view.output_folder:
         notify(f"`gpuyard get {app.id}` fetches the output")
 

@@ -37,13 +37,16 @@ def get(
         notify(printable(problem))
     if len(done.problems) > PROBLEMS_SHOWN:
         notify(f"there are {len(done.problems) - PROBLEMS_SHOWN:,} more problems; --json lists all")
+    if done.being_written:
+        names = ", ".join(done.being_written[:PROBLEMS_SHOWN])
+        notify(f"the job is writing these, so they are out of date or missing: {printable(names)}")
     if as_json:
         print_json(done)
     elif done.files or done.skipped:
         copied = f"{plural(done.files, 'file')} ({format_bytes(done.bytes)})"
         skipped = f"; {done.skipped:,} unchanged" * bool(done.skipped)
         notify(f"copied {copied} to {printable(done.folder)}{skipped}")
-    elif not done.problems:
+    elif not (done.problems or done.being_written):
         notify("there are no files. A job saves its results in {{output}} or $GPUYARD_OUTPUT")
     return GpuyardError.exit_code if done.problems else 0
 

@@ -32,9 +32,10 @@ class PutBlock(Message, frozen=True):
 
 class CommitUpload(Message, frozen=True):
     writer: Writer
-    snapshot: Snapshot | None  # None: the previous snapshot stands.
+    snapshot: Snapshot
     final: bool
     problem: Reason | None = None
+    being_written: Annotated[tuple[Reason, ...], Meta(max_length=10)] = ()
 
 
 class ListOutputs(Message, frozen=True):

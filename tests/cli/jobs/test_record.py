@@ -36,6 +36,8 @@ def test_status_keeps_what_ran_and_what_it_used_and_shows_others_only_the_public
     assert 200 <= usage["memory_peak_mib"] < 300 and usage["cpu_s"] >= 0.3
     assert usage["gpu_utilization_mean"] is None and usage["gpu_memory_peak_mib"] is None
     assert "0.5 GPUs, 1 core, 8 GiB of memory, for up to 1h" in yard.cli("status", 1).out
+    yard.cli("rerun", 1, cwd="/")
+    assert yard.json("status", 2)["git"] == record["git"]
     seen = user(yard, "eve").status(1)
     assert (seen.command, seen.cwd, seen.git, seen.request.gpus) == (None, None, None, 0.5)
 
@@ -90,6 +92,9 @@ def test_a_grid_runs_each_combination_and_its_failed_elements_run_again_with_the
     assert found == {"3": "b 1\n", "4": "b 2\n", "5": "b 3\n"}
     assert "no element" in yard.cli("rerun", 2, "--failed", code=125).err
     assert [row.id for row in yard.client.elements(yard.client.rerun("1.4").id)] == ["3.4"]
+    assert sum(yard.client.rerun(1, failed=True, array="%1").view.elements.values()) == 3
+    rows = yard.client.elements(yard.client.rerun(1, grid={"seed": [9]}).id)
+    assert [row.grid for row in rows] == [{"lr": lr, "seed": "9"} for lr in "ab"]
 
 
 def test_rerun_keeps_every_flag_and_takes_the_callers_environment(yard):

@@ -126,6 +126,7 @@ def test_get_is_current_while_the_job_runs_but_never_takes_half_a_checkpoint(yar
     until(lambda: "writing" in job.logs())
     assert got(yard, job.id, to="b") == first
     assert got(yard, job.id, to="c") == first
+    assert "out of date or missing: best, ckpt-2" in yard.cli("get", job.id).err
     yard.open_gate()
     job.wait()
     assert got(yard, job.id, to="d") == dict.fromkeys(["ckpt-2", "best"], b"half\nrest\n")
@@ -150,6 +151,34 @@ def test_ranks_write_one_tree_and_each_element_has_its_own(yard):
     yard.cli("run", "--array", "7,9", "--", *in_output("echo {{index}} > n"))
     assert got(yard, 2, to="all") == {"7": None, "7/n": b"7\n", "9": None, "9/n": b"9\n"}
     assert got(yard, "2.9", to="one") == {"n": b"9\n"}
+
+
+def test_a_rank_that_deletes_or_links_its_copy_of_a_shard_does_not_undo_the_new_shard(yard):
+    yard.start_worker("w2", gpus=4)
+    script = """r=$GPUYARD_RANK n=$GPUYARD_ATTEMPT
+        mkdir tmp; echo $n > tmp/$r; rm -rf ckpt; mv tmp ckpt
+        echo $n > shard$r; chmod 600 shard*; : > $here/$n-$r
+        until [ -e $here/$n-0 -a -e $here/$n-1 ]; do sleep 0.02; done; [ $n = 2 ]"""
+    yard.cli("run", "--nodes", 2, "--retries", 1, "--", *in_output(script))
+    shards = dict.fromkeys(["ckpt/0", "ckpt/1", "shard0", "shard1"], b"2\n")
+    assert got(yard, 1) == {"ckpt": None, **shards}
+
+
+def test_a_checkpoint_of_over_half_the_quota_can_be_replaced(bare):
+    bare.start_master({"gpuyard.master.outputQuota": "10m"})
+    bare.start_worker()
+    script = "n=$GPUYARD_ATTEMPT; head -c 600000$n /dev/urandom > model; [ $n = 2 ]"
+    bare.cli("run", "--retries", 1, "--", *in_output(script))
+    assert len(got(bare, 1)["model"]) == 6_000_002
+
+
+def test_a_file_over_the_limit_is_named_and_the_rest_is_kept(yard):
+    yard.cli(
+        "run", "--", *in_output("truncate -s 300G huge; mkdir -m 700 own; echo 1 > own/result")
+    )
+    assert "cannot copy huge (the limit is 195" in yard.cli("get", 1, code=125).err
+    assert tree(yard.folder / "gpuyard-1") == {"own": None, "own/result": b"1\n"}
+    assert (yard.folder / "gpuyard-1/own").stat().st_mode & 0o777 == 0o700
 
 
 def test_over_the_quota_the_worker_keeps_its_copy_through_a_restart_until_there_is_room(bare):
@@ -205,7 +234,10 @@ def test_the_working_folder_comes_back_on_request_and_leaves_nothing_on_the_mast
 
 def test_a_private_cluster_hands_over_the_output_before_it_ends(bare):
     bare.cli("run", "--master", "local[1]", "--", *in_output("echo hi > f"))
+    only_the_first = in_output("[ {{index}} != 0 ] || echo ho > f")
+    bare.cli("run", "--master", "local[1]", "--array", "0-19", "--", *only_the_first)
     assert tree(bare.folder / "gpuyard-1") == {"f": b"hi\n"}
+    assert tree(bare.folder / "gpuyard-2") == {"0": None, "0/f": b"ho\n"}
 
 
 def test_a_standby_and_a_backup_have_the_outputs(bare, postgres):
@@ -250,7 +282,7 @@ def test_a_root_worker_reads_and_restores_only_with_the_owners_rights(master, op
 
     fetched, files = run(f"ln -s {secret}/key link; echo x > locked; chmod 0 locked; echo y > ok")
     assert files == {"link": f"-> {secret}/key", "ok": b"y\n"}
-    assert "cannot read locked (Permission denied)" in fetched.problems[0]
+    assert "cannot copy locked (Permission denied)" in fetched.problems[0]
     fetched, files = run(f"cd ..; rmdir output; ln -s {secret} output")
     assert files == {} and "Permission denied" in fetched.problems[0]
     assert (secret / "key").exists()
