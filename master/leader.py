@@ -22,8 +22,10 @@ from gpuyard.wire.messages.refusal import Refusal
 
 from .api.change_feed import ChangeFeed
 from .api.client_requests import ClientRequests
+from .api.log_ends import LogEnds
 from .api.outbox import REVOKED, Call, Outbox
 from .api.output_requests import OutputRequests
+from .api.relayed_requests import RelayedRequests
 from .api.relays import Relays
 from .api.watches import Watches
 from .api.worker_connections import WorkerConnections
@@ -68,7 +70,8 @@ class Leader:
         self._files = Files(store.db.blobs, settings[keys.MAX_FILE_SIZE])
         self._rate = SubmitRate(settings[keys.SUBMITS_PER_MINUTE])
         self._outbox = Outbox()
-        self._relays = Relays(self._outbox)
+        self._log_ends = LogEnds(store)
+        self._relays = Relays(self._outbox, self._log_ends)
         self._outputs = OutputRequests(
             cluster=lambda: self.cluster,
             store=store,
@@ -104,7 +107,9 @@ class Leader:
         for app in cluster.apps.values():
             if app.containers:
                 keyring.app_token(app.record)
-        self._workers = WorkerConnections(cluster, keyring, outbox, self._wire, self._relays)
+        self._workers = WorkerConnections(
+            cluster, keyring, outbox, self._wire, self._relays, self._log_ends
+        )
         self._watches = Watches(cluster, keyring, outbox, self._wire)
         self._feed = ChangeFeed(cluster, store, keyring, outbox)
         self._clients = ClientRequests(
@@ -114,6 +119,7 @@ class Leader:
             files=self._files,
             outbox=outbox,
             workers=self._workers,
+            relayed=RelayedRequests(cluster, store, keyring, self._workers, self._log_ends),
             watches=self._watches,
             feed=self._feed,
             info=self._info,
@@ -210,8 +216,8 @@ class Leader:
         effects = cluster.take_effects()
         tokens = self._keyring.take_changes()
         clock_is_due = cluster.apps and cluster.now > self._saved_at + SAVE_CLOCK_S
-        if effects.must_be_saved or tokens or clock_is_due:
-            self._store.save(effects, tokens, self._clock.reading())
+        if effects.must_be_saved or tokens or clock_is_due or self._log_ends.is_due(cluster.now):
+            self._store.save(effects, tokens, self._clock.reading(), self._log_ends.take())
             self._saved_at = cluster.now
         self._outbox.mark_saved()
         self._workers.dispatch(effects)

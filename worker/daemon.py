@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import assert_never
 
-from gpuyard.model import keys
+from gpuyard.model import features, keys
 from gpuyard.model.devices import Health, Reading
 from gpuyard.model.errors import BadInput, DuplicateWorker
 from gpuyard.model.settings import Settings
@@ -35,7 +35,7 @@ from .containers.availability import Availability, container_limit
 from .containers.command import free_port
 from .containers.keeper_pool import KeeperPool
 from .containers.launch_order import LaunchOrderBuilder
-from .containers.log_service import LogService
+from .containers.log_service import LogEndSender, LogService
 from .containers.runner import Runner
 from .devices.inventory import Inventory
 from .files.cache import Cache
@@ -89,7 +89,10 @@ class WorkerDaemon:
         self._order_builder = LaunchOrderBuilder(folder, settings, env, open_files, folder.name)
         background = Background(loop)
         self._availability = availability = Availability(loop, background, folder)
-        self._runner = Runner(
+        self._log_ends = LogEndSender(
+            background, folder, self._send, lambda container_id: self._runner.knows(container_id)
+        )
+        self._runner: Runner = Runner(
             loop,
             background,
             folder,
@@ -100,7 +103,7 @@ class WorkerDaemon:
             container_limit(settings),
             on_report=self._report,
             on_output=lambda container_id: self._logs.wake(container_id),
-            on_log_end=lambda *_: None,
+            on_log_end=self._log_ends.from_keeper,
             on_reply=self._send,
             register_again=self._register_again,
         )
@@ -152,6 +155,7 @@ class WorkerDaemon:
 
     def _report(self, report: Report) -> None:
         self._send(control.Update(report))
+        self._log_ends.reported(report)
         output, is_intact = self._runner.output_of(report.id)
         if output:
             self._uploader.follow(output, report, is_intact)
@@ -169,6 +173,7 @@ class WorkerDaemon:
             self._link.close()
         self._link, self._welcomed = None, False
         self._logs.forget_readers()
+        self._log_ends.disconnected()
 
     def _register_again(self) -> None:
         if self._offer:
@@ -297,6 +302,7 @@ class WorkerDaemon:
                 if conflict := runner.conflict(message, self._inventory.devices):
                     self._retry(f"refused to launch container {message.id}: {conflict}")
                 else:
+                    self._log_ends.launched(message.id)
                     runner.launch(message, self._inventory.to_hand_over())
             case control.Recover():
                 runner.recover(message)
@@ -307,6 +313,7 @@ class WorkerDaemon:
                 runner.stop(container_id, grace_s)
             case control.Forget(container_id):
                 runner.forget(container_id)
+                self._log_ends.forget(container_id)
             case ReadLog():
                 self._logs.read(message, packet.ref)
             case _ if isinstance(message, ChannelRequest):
@@ -338,6 +345,7 @@ class WorkerDaemon:
         self._order_builder.name, self._timeout_s = welcome.name, welcome.timeout_s
         self._runner.renew(welcome.sent_at)
         self._welcomed, self._failures, self._pace_s = True, 0, welcome.pace_s
+        self._log_ends.connected(features.OUTPUT in welcome.features)
         if self._ever_welcomed:
             log.info("registered again")
         else:

@@ -25,7 +25,7 @@ from gpuyard.wire.tokens import KeyPair, Token
 from ..host.notices import notify
 from ..submission.empty_values import refuse_empty
 from ..submission.job_spec import Argument, JobOptions, Path, job_spec, optional_duration
-from .follow import Event, Missing, Output, events
+from .follow import Event, Missing, Output, events, timestamp
 
 if TYPE_CHECKING:
     from ..outputs.get import Fetched
@@ -355,11 +355,13 @@ class Client:
         return self.call(requests.GetOutline(parse_app_id(app_id)), replies.Outlined).outline
 
     def read_log(self, container_id: str, stream: str) -> bytes:
-        which, offsets, chunks = _stream_number(stream), [1 << 48, 1 << 48], []
+        which, offsets, chunks = _stream_number(stream), [relayed.SKIP] * 2, []
         offsets[which] = 0
         while True:
-            request = relayed.ReadLog(container_id, (offsets[0], offsets[1]))
+            request = relayed.ReadLog(container_id, (offsets[0], offsets[1]), saved_end="fallback")
             data = self.call(request, relayed.LogData)
+            if data.note:
+                notify(data.note)
             chunks.append(data.streams[which])
             offsets[which] = data.offsets[which]
             if data.caught_up:
@@ -461,21 +463,46 @@ class App:
         self.view = self.client.call(request, replies.AppStatus).app
         return self.view
 
-    def output(self, *, follow: bool = False, container: str | None = None) -> Iterator[Output]:
-        """Yields output as `(container, stream, data)`: so far, or to the end with `follow`."""
+    def output(
+        self,
+        *,
+        follow: bool = False,
+        container: str | None = None,
+        stream: str | None = None,
+        tail: int | None = None,
+        timestamps: bool = False,
+    ) -> Iterator[Output]:
+        """Yields output as `(container, stream, data)`: so far, or to the end with `follow`.
+
+        The pieces of a container come in the order in which they were written, and each has the
+        attribute `time`. `stream` chooses one stream, `tail` starts at each container's last lines,
+        and `timestamps` puts the time in front of each line.
+        """
         refuse_empty(container=container)
         self.status()
-        for event in self.events(follow, container):
+        mid_line: dict[tuple[str, str], bool] = {}
+        for event in self.events(follow, container, tail_lines=tail, stream=stream):
             if isinstance(event, Missing):
                 notify(event.why)
+            elif isinstance(event, Output) and timestamps:
+                source, prefix = (event.container.id, event.stream), timestamp(event.time)
+                data = event.data[:-1].replace(b"\n", b"\n" + prefix) + event.data[-1:]
+                yield event.with_data(data if mid_line.get(source) else prefix + data)
+                mid_line[source] = not data.endswith(b"\n")
             elif isinstance(event, Output):
                 yield event
 
-    def logs(self, stream: str = "stdout", *, container: str | None = None) -> str:
-        """Returns the text of one stream so far, from all containers or one container or group."""
-        _stream_number(stream)
-        chunks = (each.data for each in self.output(container=container) if each.stream == stream)
-        return b"".join(chunks).decode(errors="replace")
+    def logs(
+        self,
+        stream: str | None = "stdout",
+        *,
+        container: str | None = None,
+        tail: int | None = None,
+        timestamps: bool = False,
+    ) -> str:
+        """Returns the text so far of one stream, or of both if `stream` is None; see `output`."""
+        found = self.output(container=container, stream=stream, tail=tail, timestamps=timestamps)
+        return b"".join(each.data for each in found).decode(errors="replace")
 
     def events(
         self,
@@ -483,12 +510,21 @@ class App:
         container: str | None = None,
         tail: int | None = None,
         last: int | None = None,
+        *,
+        tail_lines: int | None = None,
+        stream: str | None = None,
     ) -> Iterator[Event]:
         """Yields status changes and output.
 
         `tail` limits each stream to its last bytes, and `last` the number of ended containers
-        shown.
+        shown. `tail_lines` limits each container to its last lines.
         """
+        if stream is not None:
+            _stream_number(stream)
+        if tail_lines is not None:
+            if type(tail_lines) is not int or tail_lines < 0:
+                raise BadInput(f"tail is a number of lines, such as 100, and not {tail_lines!r}")
+            tail_lines = min(tail_lines, relayed.SKIP)
         view = self.view
         ended = sorted((c for c in view.containers if c.state.ended), key=lambda c: c.ended_at or 0)
         shown = [c for c in view.containers if not c.state.ended] + ended[-(last or 0) :]
@@ -499,7 +535,7 @@ class App:
 
         after = min(serials, default=1) - 1 if known else 0
         with self.client.session(FOREVER if to_the_end else PATIENCE_S) as session:
-            for event in events(session, view, wanted, to_the_end, tail, after):
+            for event in events(session, view, wanted, to_the_end, tail, after, tail_lines, stream):
                 if isinstance(event, views.AppView):
                     self.view = event
                 yield event

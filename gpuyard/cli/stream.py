@@ -1,5 +1,6 @@
 """Streams a running application's stdout and stderr to the user, and says why it waits."""
 
+import codecs
 import itertools
 import re
 import signal
@@ -7,45 +8,73 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 from gpuyard.driver.client.channel import STDIN, Channel
 from gpuyard.driver.client.client import App
-from gpuyard.driver.client.follow import Event, Missing, Output
+from gpuyard.driver.client.follow import STREAMS, Event, LogClosed, Missing, Output, timestamp
 from gpuyard.driver.host.notices import notify
+from gpuyard.driver.monitoring.log_lines import RawLine
 
 from ..model.errors import GpuyardError, Unavailable
 from ..model.json import to_json
 from ..model.spec import EXECUTOR
 from ..model.states import AppState, ContainerState
+from ..model.units import plural
 from ..model.views import AppView, ContainerView, exit_status
 from ..wire.messages.limits import LONG_POLL_S
 from ..wire.messages.replies import AppStatus
 from ..wire.messages.requests import Detach, GetApp, Kill
 from ..wire.session import FOREVER
 from . import terminal
+from .line_printer import LinePrinter
+
+MAX_NOTES = 10
+"""After this many notes about logs that cannot be read whole, the rest are only counted."""
 
 
 class Printer:
-    """Prints output unchanged, except that lines are labelled if several containers print."""
+    """Prints output unchanged, unless its lines need labels or times."""
 
-    def __init__(self, view: AppView, label: bool = True, as_json: bool = False) -> None:
+    def __init__(
+        self, view: AppView, label: bool = True, as_json: bool = False, timestamps: bool = False
+    ) -> None:
         self.missed = False
         self._label, self._as_json = label and isinstance(view.id, int), as_json
-        self._open_line: dict[str, str | None] = {}
+        self._timestamps = timestamps
+        self._on_terminal = {"stdout": sys.stdout.isatty()}
+        self._on_terminal["stderr"] = sys.stdout.isatty() or sys.stderr.isatty()
+        self._lines = LinePrinter(self._prefix)
+        self._undecoded: dict[tuple[str, str], Output] = {}  # The start of a cut character.
+        self._notes = self._unshown_ends = 0
         self._last_reason: object = None
         self._warned = set(map(_without_numbers, view.warnings))
 
     def show(self, events: Iterable[Event]) -> None:
-        for event in events:
-            if isinstance(event, Output):
-                self._write(event)
-            elif isinstance(event, Missing):
-                self.missed = True
-                notify(event.why)
-            else:
-                self._explain(event)
+        with closing(self._lines):
+            for event in events:
+                if isinstance(event, Output):
+                    self._write(event)
+                elif isinstance(event, Missing):
+                    self._note(event)
+                elif isinstance(event, LogClosed):
+                    self._close(event.container)
+                else:
+                    self._explain(event)
+        if (more := self._notes - MAX_NOTES) > 0:
+            notify(
+                f"the workers could not give {plural(more, 'more log')} either; the master had "
+                f"the end of {self._unshown_ends} of those"
+            )
+
+    def _note(self, missing: Missing) -> None:
+        self.missed |= not missing.has_end
+        self._notes += 1
+        if self._notes <= MAX_NOTES:
+            notify(missing.why)
+        else:
+            self._unshown_ends += missing.has_end
 
     def _explain(self, view: AppView) -> None:
         for warning in view.warnings:
@@ -60,34 +89,49 @@ class Printer:
                 notify(f"application {view.id}: {view.reason}")
 
     def _write(self, output: Output) -> None:
-        data, name = output.data, output.container.id
-        if self._as_json:  # Each object gets its own line, so that a reader can follow the stream.
-            text = data.decode(errors="replace")
-            row = {"container": name, "stream": output.stream, "text": text}
+        if self._as_json:
+            self._write_json(output)
+        elif self._timestamps or self._label_of(output.container, output.stream):
+            self._lines.add(output)
+        else:
+            self._lines.write_unchanged(output)
+
+    def _write_json(self, output: Output, is_last: bool = False) -> None:
+        """Each object gets its own line, so that a reader can follow the stream."""
+        name, stream = source = output.container.id, output.stream
+        start = self._undecoded.pop(source, None)
+        data = (start.data if start else b"") + output.data
+        text, used = codecs.utf_8_decode(data, "replace", is_last)
+        if used < len(data):
+            self._undecoded[source] = output.with_data(data[used:])
+        if text:
+            row = {"container": name, "stream": stream, "text": text, "time": output.time}
             print(to_json(row).decode(), flush=True)
-            return
-        label = _label(output.container) if self._label else b""
-        unfinished_by = self._open_line.get(output.stream)
-        data = data[:-1].replace(b"\n", b"\n" + label) + data[-1:]
-        if unfinished_by != name:
-            data = b"\n" * bool(unfinished_by and label) + label + data
-        self._open_line[output.stream] = None if data.endswith(b"\n") else name
-        stream = sys.stdout if output.stream == "stdout" else sys.stderr
-        stream.buffer.write(data)
-        stream.buffer.flush()
+
+    def _close(self, container_id: str) -> None:
+        self._lines.finish(container_id)
+        for stream in STREAMS:
+            if rest := self._undecoded.pop((container_id, stream), None):
+                self._write_json(rest, is_last=True)
+
+    def _prefix(self, line: RawLine) -> bytes:
+        label = self._label_of(line.container, line.stream)
+        return timestamp(line.time) + label if self._timestamps else label
+
+    def _label_of(self, container: ContainerView, stream: str) -> bytes:
+        """Ranks and elements are labelled only on a terminal, so a pipe gets their raw bytes."""
+        if not self._label:
+            return b""
+        if container.group == EXECUTOR:
+            return f"[executor {container.id}] ".encode()
+        part = container.index if container.rank is None else container.rank
+        wanted = self._on_terminal[stream] or self._timestamps
+        return f"[{part}] ".encode() if part is not None and wanted else b""
 
 
 def _without_numbers(text: str) -> str:
     """Returns the first sentence without its numbers, so that a countdown is shown only once."""
     return re.sub(r"[\d.]*\d", "", text.partition(". ")[0])
-
-
-def _label(container: ContainerView) -> bytes:
-    """Ranks and array elements are labelled only on a terminal, so a pipe gets their raw bytes."""
-    if container.group == EXECUTOR:
-        return f"[executor {container.id}] ".encode()
-    part = container.index if container.rank is None else container.rank
-    return f"[{part}] ".encode() if part is not None and sys.stdout.isatty() else b""
 
 
 def report_end(view: AppView, unseen: bool = False) -> int:

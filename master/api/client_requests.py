@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from gpuyard.model import features
 from gpuyard.model.devices import Devices
-from gpuyard.model.errors import BadInput, Forbidden, GpuyardError, NotFound, Unavailable
+from gpuyard.model.errors import BadInput, Forbidden, GpuyardError
 from gpuyard.model.spec import DRIVER, AppSpec
-from gpuyard.model.states import AppState, Role, WorkerState
+from gpuyard.model.states import AppState, Role
 from gpuyard.model.views import NewApplication
 from gpuyard.wire.messages import relayed, replies, requests
 from gpuyard.wire.messages.limits import PAGE_ROWS
@@ -21,7 +21,7 @@ from ..auth.keyring import Identity, Keyring
 from ..auth.submit_rate import SubmitRate
 from ..core.config import Queue
 from ..core.events import app_masters, apps, drain, services
-from ..core.records import AppRecord, shared_folder
+from ..core.records import AppRecord
 from ..core.state import App, Cluster
 from ..storage.files import Files
 from ..storage.store import Store
@@ -29,6 +29,7 @@ from ..views import cluster_views
 from ..views.app_views import AppViews, container_view
 from .change_feed import ChangeFeed
 from .outbox import REVOKED, Answer, Call, Outbox
+from .relayed_requests import RelayedRequests, check_writable, find_record
 from .watches import Watches
 from .worker_connections import WorkerConnections
 
@@ -41,6 +42,7 @@ class ClientRequests:
     files: Files
     outbox: Outbox
     workers: WorkerConnections
+    relayed: RelayedRequests
     watches: Watches
     feed: ChangeFeed
     info: Callable[[], replies.ClusterInfo]
@@ -63,7 +65,7 @@ class ClientRequests:
             if app_id:  # The key has been used before, so nothing new is submitted.
                 self.watches.attach(call, cluster.apps.get(app_id))
                 return partial(self._repeated_submit, app_id, request)
-        self._check_writable()
+        check_writable(cluster)
         match request:
             case requests.Submit():
                 app_id = self._submit(call, request)
@@ -113,9 +115,8 @@ class ClientRequests:
 
     def _query(self, call: Call, request: requests.Query) -> Answer | None:
         """Returns None if the reply comes later, from a worker or at the end of a long poll."""
-        if isinstance(request, relayed.ChannelRequest):
-            self._relay_channel(call, request)
-            return None
+        if isinstance(request, relayed.Relayed):
+            return self.relayed.answer(call, request)
         match request:
             case requests.Hello():
                 info = replace(self.info(), at=self.cluster.wall, features=features.OF_MASTER)
@@ -151,18 +152,11 @@ class ClientRequests:
                 return lambda: replies.Queues(cluster_views.queues(self.cluster))
             case requests.GetUsage():
                 return lambda: cluster_views.usage(self.cluster, self.store, request)
-            case relayed.ReadLog():
-                return self._read_log(call, request)
-            case relayed.ReadHistory(worker_name):
-                self._relay(call, request, "that history", worker_name)
-                return None
             case requests.GetDetails(app_id):
                 self._owned_app(call, app_id, "see its command and settings")
                 return lambda: replies.Details(self._views().details(app_id))
             case requests.GetSpec(app_id):
                 return self._spec_to_rerun(call, app_id)
-            case relayed.SyncOutput():
-                return self._sync_output(call, request)
             case requests.GetOutline(app_id):
                 return lambda: replies.Outlined(self._views().outline(self._record(app_id)))
             case requests.GetReasons(app_ids):
@@ -183,13 +177,6 @@ class ClientRequests:
                 return lambda: replies.Audit(self.store.audit(limit))
             case _:
                 assert_never(request)
-
-    def _check_writable(self) -> None:
-        if self.cluster.read_only:
-            raise Unavailable(self.cluster.read_only)
-
-    def _relay(self, call: Call, request: relayed.Relayed, what: str, worker_name: str) -> None:
-        self.workers.relays.add(call, request, what, worker_name, self.cluster.now)
 
     def _submit(self, call: Call, request: requests.Submit) -> int:
         who, spec = call.who, request.spec
@@ -276,11 +263,7 @@ class ClientRequests:
                 assert_never(request)
 
     def _record(self, app_id: int) -> AppRecord:
-        app = self.cluster.apps.get(app_id) or self.cluster.effects.apps.get(app_id)
-        record = app.record if app else self.store.app(app_id)
-        if record is None:
-            raise NotFound(f"there is no application {app_id}; see `gpuyard apps --all`")
-        return record
+        return find_record(self.cluster, self.store, app_id)
 
     def _owned_app(self, call: Call, app_id: int, verb: str) -> App | None:
         """Raises unless the caller may act on the application. Returns None if it has ended."""
@@ -347,26 +330,6 @@ class ClientRequests:
                 devices = container.allocation.among(app.spec.attachment.found)
         return replies.DriverSetup(app.spec, devices, self.keyring.tag(holder))
 
-    def _relay_channel(self, call: Call, request: relayed.ChannelRequest) -> None:
-        app = self._owned_app(call, int(request.container.partition("-")[0]), "connect to it")
-        container = app.containers.get(request.container) if app else None
-        if not (app and container and container.worker):
-            raise GpuyardError(f"container {request.container} is not running")
-        ownership.check_may_enter(call.who, app.record)
-        if isinstance(request, relayed.OpenChannel):
-            self._audit_channel(call.who.user, app, request)
-        self._relay(call, request, f"container {container.id}", container.worker)
-
-    def _audit_channel(self, user: str, app: App, request: relayed.OpenChannel) -> None:
-        """A browser opens many connections, so a port is audited once for each user."""
-        if not request.port:
-            self._check_writable()
-            self.cluster.audit(user, "exec", app.id, request.argv[0][:200].decode(errors="replace"))
-        elif (user, request.port) not in app.forwarded:
-            self._check_writable()
-            self.cluster.audit(user, "forward", app.id, f"port {request.port}")
-            app.forwarded |= {(user, request.port)}
-
     def _spec_to_rerun(self, call: Call, app_id: int) -> Answer:
         self._owned_app(call, app_id, "run it again")
         if (owner := self._record(app_id).user) != call.who.user:
@@ -374,44 +337,6 @@ class ClientRequests:
                 f"only {owner} can run application {app_id} again, as it uses their files"
             )
         return lambda: replies.StoredSpec(self.store.spec(app_id).without_secrets())
-
-    def _sync_output(self, call: Call, request: relayed.SyncOutput) -> Answer | None:
-        app_id, serial = map(int, request.container.split("-"))
-        self._owned_app(call, app_id, "get its files")
-        record, container = self._record(app_id), self.store.container(app_id, serial)
-        if request.folder != "output" and record.root:  # The worker would read the files as root.
-            ownership.check_may_enter(call.who, record)
-        if container is None or (request.folder == "shared" and not record.output_folder):
-            raise NotFound(f"container {request.container} has no such folder")
-        candidates = [self.cluster.workers.get(container.worker or "")]
-        if request.folder == "shared":
-            candidates += self.cluster.workers.values()
-        able = [w for w in candidates if w and features.OUTPUT in w.offer.features]
-        worker = min(able, key=lambda w: list(WorkerState).index(w.state), default=None)
-        if worker is None or worker.state is WorkerState.DEAD:
-            how = "is too old to send files" if candidates[0] and not able else "is gone"
-            return relayed.Synced(True, f"worker {container.worker} {how}")
-        request = replace(
-            request,
-            container=container.id,
-            tag=self.keyring.tag(container.id),
-            owner=record.user,
-            may_be_root=record.root,
-            shared=shared_folder(record, container),
-        )
-        self._relay(call, request, f"the folder of {container.id}", worker.name)
-        return None
-
-    def _read_log(self, call: Call, request: relayed.ReadLog) -> Answer | None:
-        app_id, serial = map(int, request.container.split("-"))
-        self._owned_app(call, app_id, "read its logs")
-        live = self.cluster.container(request.container)
-        container = live or self.store.container(app_id, serial)
-        if container is None or container.worker is None:
-            return relayed.LogData((b"", b""), (0, 0), caught_up=True, ended=True)
-        request = replace(request, container=container.id, live=container.outcome is None)
-        self._relay(call, request, f"the log of {container.id}", container.worker)
-        return None
 
 
 def _work_of(spec: AppSpec) -> list[object]:

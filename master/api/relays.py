@@ -12,6 +12,7 @@ from gpuyard.wire.listener import Peer
 from gpuyard.wire.messages.refusal import Refusal
 from gpuyard.wire.messages.relayed import ReadLog, Relayed
 
+from .log_ends import LogEnds
 from .outbox import Call, Outbox
 
 TIMEOUT_S = 3.0
@@ -27,11 +28,15 @@ class Relay:
     sent_to: Peer | None = None
 
 
+def out_of_reach(what: str, worker_name: str) -> Refusal:
+    return Refusal.of(Unavailable(f"{what} is on {worker_name}, now out of reach"))
+
+
 class Relays:
     """Open relays survive a reload of the cluster from disk, so every caller gets an answer."""
 
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
+    def __init__(self, outbox: Outbox, log_ends: LogEnds) -> None:
+        self._outbox, self._log_ends = outbox, log_ends
         self._open: dict[int, Relay] = {}
         self._log_reads: dict[str, set[int]] = {}  # by container
         # The numbers start at random, because keepers may still hold those of an earlier master.
@@ -45,10 +50,10 @@ class Relays:
         if isinstance(request, ReadLog):
             self._log_reads.setdefault(request.container, set()).add(ref)
 
-    def answered(self, ref: int, worker_name: str) -> Call | None:
-        """Returns the client's call, if this is the first answer and from the right worker."""
+    def answered(self, ref: int, worker_name: str) -> Relay | None:
+        """Closes and returns the relay, if this is the first answer and from the right worker."""
         relay = self._open.get(ref)
-        return self._close(ref).call if relay and relay.worker == worker_name else None
+        return self._close(ref) if relay and relay.worker == worker_name else None
 
     def container_ended(self, container_id: str) -> None:
         """Sends the container's open log reads again, marked to say that no more output will come.
@@ -69,12 +74,12 @@ class Relays:
             refs += (ref for ref, relay in self._open.items() if relay.worker in workers)
         return ((ref, self._open[ref]) for ref in refs if ref in self._open)
 
-    def expire(self, now: float, is_dead: Callable[[str], bool]) -> None:
+    def expire(self, now: float, is_away: Callable[[str, Relayed], bool]) -> None:
         for ref, relay in list(self._open.items()):
-            if relay.deadline <= now or is_dead(relay.worker):
-                why = f"{relay.what} is on {relay.worker}, now out of reach"
-                call = self._close(ref).call
-                self._outbox.reply(call.peer, call.ref, Refusal.of(Unavailable(why)))
+            if relay.deadline <= now or is_away(relay.worker, relay.request):
+                call, refusal = self._close(ref).call, out_of_reach(relay.what, relay.worker)
+                answer = self._log_ends.instead_of(refusal, relay.request, relay.worker)
+                self._outbox.reply(call.peer, call.ref, answer or refusal)
 
     def _close(self, ref: int) -> Relay:
         relay = self._open.pop(ref)

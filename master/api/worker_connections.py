@@ -5,13 +5,15 @@ import random
 from dataclasses import dataclass
 from typing import assert_never
 
+from gpuyard.model import features
 from gpuyard.model.errors import DuplicateWorker, GpuyardError
 from gpuyard.model.states import Place, WorkerState
 from gpuyard.wire.codec import Message
 from gpuyard.wire.listener import Listener, Peer, Sent
 from gpuyard.wire.messages import control
+from gpuyard.wire.messages.limits import LONG_POLL_S
 from gpuyard.wire.messages.refusal import Refusal
-from gpuyard.wire.messages.relayed import History, LogData, ReadHistory, Synced, Written
+from gpuyard.wire.messages.relayed import History, LogData, ReadHistory, Relayed, Synced, Written
 from gpuyard.wire.messages.replies import Ping
 
 from ..auth.keyring import Keyring
@@ -21,12 +23,15 @@ from ..core.lifecycle import launching
 from ..core.records import Container, shared_folder
 from ..core.resources.worker import Worker
 from ..core.state import Cluster, Effects
+from .log_ends import LogEnds, accepts_saved_end
 from .outbox import Call, Outbox
-from .relays import Relays
+from .relays import TIMEOUT_S, Relay, Relays
 
 log = logging.getLogger(__name__)
 
 HEARTBEATS_PER_SECOND = 200  # the target for the whole cluster
+REDIAL_S = 0.5
+"""A worker that only registers again is back within this time, so a read of a log waits for it."""
 
 
 @dataclass
@@ -41,10 +46,18 @@ class _Conflict:
 
 class WorkerConnections:
     def __init__(
-        self, cluster: Cluster, keyring: Keyring, outbox: Outbox, wire: Listener, relays: Relays
+        self,
+        cluster: Cluster,
+        keyring: Keyring,
+        outbox: Outbox,
+        wire: Listener,
+        relays: Relays,
+        log_ends: LogEnds,
     ) -> None:
         self._cluster, self._keyring, self._outbox, self._wire = cluster, keyring, outbox, wire
-        self.relays = relays
+        self.relays, self._log_ends = relays, log_ends
+        # When each disconnected worker should have been back. All of them redial a new master.
+        self._due_back = dict.fromkeys(cluster.workers, cluster.now + TIMEOUT_S)
         self._peers: dict[str, Peer] = {}
         self._names: dict[Peer, str] = {}
         # The boot id, time and daemon id of the latest registration, by worker instance.
@@ -73,6 +86,9 @@ class WorkerConnections:
                 pass  # The worker keeps its records, and reports them once the master can save.
             case control.Update(report):
                 workers.report(cluster, worker, report)
+            case control.SaveLogEnd():
+                if not cluster.read_only:
+                    self._log_ends.receive(cluster, worker.name, message)
             case control.Prepared(container_id, port):
                 if container := worker.containers.get(container_id):
                     launching.prepared(cluster, container, port)
@@ -82,13 +98,21 @@ class WorkerConnections:
             case Refusal(text) if not call.ref:
                 log.warning("worker %s could not read an order: %s", worker.name, text[:500])
             case LogData() | History() | Written() | Synced() | Refusal():
-                if caller := self.relays.answered(call.ref, worker.name):
-                    if self._keyring.identify(caller.peer.key):
-                        self._wire.send(caller.peer.route, message, caller.ref)
+                if relay := self.relays.answered(call.ref, worker.name):
+                    self._pass_back(relay, message)
                 else:
                     self._resolve_conflicts(worker, call.ref)
             case _:
                 assert_never(message)
+
+    def _pass_back(self, relay: Relay, reply: Message) -> None:
+        caller = relay.call
+        if not self._keyring.identify(caller.peer.key):
+            return
+        if answer := self._log_ends.instead_of(reply, relay.request, relay.worker):
+            self._outbox.reply(caller.peer, caller.ref, answer)
+        else:
+            self._wire.send(caller.peer.route, reply, caller.ref)
 
     def _interval_s(self) -> float:
         """Heartbeats slow down as the cluster grows, but four fit in a timeout, as in Spark."""
@@ -126,8 +150,11 @@ class WorkerConnections:
         self._registered[offer.instance] = offer.boot_id, message.sent_at, message.daemon
         self._disconnect(worker.name)
         self._peers[worker.name], self._names[peer] = peer, worker.name
+        self._due_back.pop(worker.name, None)
         timeout_s = cluster.config.worker_timeout_s
-        welcome = control.Welcome(worker.name, timeout_s, message.sent_at, self._interval_s())
+        welcome = control.Welcome(
+            worker.name, timeout_s, message.sent_at, self._interval_s(), features.OF_MASTER
+        )
         self._welcomes.append((worker.name, welcome))
 
     def _is_connected(self, worker_name: str) -> bool:
@@ -232,11 +259,18 @@ class WorkerConnections:
             if worker.heard_at < overdue and worker.state is WorkerState.ALIVE:
                 self._send(worker.name, Ping())  # A failed send marks the worker as disconnected.
         self._retry_conflicts()
-        self.relays.expire(self._cluster.now, self._is_dead)
+        self.relays.expire(self._cluster.now, self.is_away)
 
-    def _is_dead(self, worker_name: str) -> bool:
+    def is_away(self, worker_name: str, request: Relayed) -> bool:
+        """Whether a request should wait no longer for this worker."""
         worker = self._cluster.workers.get(worker_name)
-        return not worker or worker.state is WorkerState.DEAD
+        if not worker or worker.state is WorkerState.DEAD:
+            return True
+        if worker_name not in self._due_back or not accepts_saved_end(request):
+            return False
+        # A reader that follows a log would rather wait for a daemon's restart than miss lines.
+        patience_s = LONG_POLL_S if getattr(request, "wait_s", 0) else 0
+        return self._cluster.now >= self._due_back[worker_name] + patience_s
 
     def resync_all(self) -> None:
         for peer in (*self._names, *self._conflicts):
@@ -264,3 +298,4 @@ class WorkerConnections:
     def _disconnect(self, worker_name: str) -> None:
         if peer := self._peers.pop(worker_name, None):
             del self._names[peer]
+            self._due_back[worker_name] = self._cluster.now + REDIAL_S

@@ -11,6 +11,7 @@ from gpuyard.wire.messages.limits import CHUNK_BYTES
 from .store import Store
 
 PAGE_ROWS = 5000
+LOG_END_PAGE_ROWS = 200  # These rows are large.
 SKIPPED_IDS = 1_000_000
 """The copy skips this many application ids, because the source may go on giving out new ones."""
 
@@ -27,6 +28,7 @@ _KEYS = {
     "audit": "id",
     "meta": "name",
     "outputs": "app, element, number",
+    "log_ends": "app, serial",
 }
 
 
@@ -80,7 +82,8 @@ def _copy_outputs(old: Store, new: Store) -> None:
 
 def _copy_table(old: Store, new: Store, table: str, key: str) -> None:
     """Copies a table page by page. `key` must name the table's first columns."""
-    marks, order = ", ".join("?" * len(key.split())), f"ORDER BY {key} LIMIT {PAGE_ROWS}"
+    limit = LOG_END_PAGE_ROWS if table == "log_ends" else PAGE_ROWS
+    marks, order = ", ".join("?" * len(key.split())), f"ORDER BY {key} LIMIT {limit}"
     page = old.db.rows(f"SELECT * FROM {table} {order}")
     while page:
         new.db.write([(f"INSERT INTO {table} VALUES ({', '.join('?' * len(page[0]))})", page)])

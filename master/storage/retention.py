@@ -9,6 +9,7 @@ from gpuyard.model import keys
 from gpuyard.model.settings import Settings
 
 from ..core.state import Cluster
+from . import log_ends
 from .files import Files
 from .store import RESERVED_S, Store
 
@@ -19,6 +20,7 @@ def sweep(
     cluster: Cluster, store: Store, files: Files, settings: Settings, today: float
 ) -> Iterator[None]:
     yield from _applications(store, today - settings[keys.KEEP_HISTORY], settings[keys.KEEP_APPS])
+    yield from log_ends.expire(store.db, today - settings[keys.KEEP_OUTPUTS])
     before, expired = today - settings[keys.KEEP_ACCOUNTING], today - RESERVED_S
     cutoffs = [("usage", "until", before), ("audit", "at", before), ("reserved", "at", expired)]
     for table, column, oldest in cutoffs:
@@ -37,6 +39,7 @@ def _applications(store: Store, before: float, count: int) -> Iterator[None]:
         before = max(before, at)
     query = f"SELECT id FROM apps WHERE ended_at <= ? AND id + 0 < ? LIMIT {STEP_ROWS}"
     while old := db.rows(query, before, newest):
+        yield from log_ends.delete_for_apps(db, [app for (app,) in old])
         owned = f"SELECT app, serial FROM containers WHERE app IN ({', '.join('?' * len(old))})"
         while runs := db.rows(f"{owned} LIMIT {4 * STEP_ROWS}", *(app for (app,) in old)):
             db.write([("DELETE FROM containers WHERE app = ? AND serial = ?", runs)])

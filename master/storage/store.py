@@ -10,7 +10,7 @@ Until then, the operator can go back to the older release.
 import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ from gpuyard.model.views import AuditEntry, TokenView
 from ..core.events.recovery import Stored
 from ..core.records import Account, AppRecord, ClockReading, Container, WorkerRecord
 from ..core.state import Effects
-from . import outputs
+from . import log_ends, outputs
 from .database import Batch, StoreError, open_database, upsert
 from .environments import Env, Environments
 
@@ -62,7 +62,7 @@ MIGRATIONS = [
     # In format 2, `meta` has a row "feature NAME" for each feature that stored work needs.
     "SELECT 1",
 ]
-ADDED_TABLES = outputs.TABLE
+ADDED_TABLES = outputs.TABLE + log_ends.TABLE
 """Tables that release 0.1.0 lacks. They are created at each start, if they are missing."""
 FIRST_FORMAT, WITH_FEATURES = 1, 2
 TRIAL_BYTES = 256 << 10
@@ -122,17 +122,22 @@ class Store:
         return needed
 
     def save(
-        self, effects: Effects, tokens: Tokens | None = None, clock: ClockReading | None = None
+        self,
+        effects: Effects,
+        tokens: Tokens | None = None,
+        clock: ClockReading | None = None,
+        ends: Sequence[log_ends.Saved] = (),
     ) -> None:
         """Saves the whole batch or none of it. The batch is on disk when this returns."""
-        if not (effects.must_be_saved or tokens or clock):
+        if not (effects.must_be_saved or tokens or clock or ends):
             return
         groups = (group for app_id in effects.specs for group in effects.apps[app_id].spec.groups)
         if needed := {name for group in groups for name in group.ask.features} - self._features:
             self.raise_format(WITH_FEATURES)
         meta = [(f"feature {name}", b"") for name in needed]
         meta += [("clock", encode(clock))] if clock else []
-        self.db.write([s for s in (*self._batch(effects, tokens or {}), (_META, meta)) if s[1]])
+        batch = [*self._batch(effects, tokens or {}), (_META, meta), log_ends.statement(ends)]
+        self.db.write([statement for statement in batch if statement[1]])
         self._features |= needed
 
     def require_feature(self, name: str) -> None:

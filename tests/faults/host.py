@@ -10,6 +10,7 @@ from gpuyard.wire.background import Background
 from gpuyard.wire.machine import Machine
 from gpuyard.worker import daemon
 from gpuyard.worker.containers.keeper_pool import KeeperMessage
+from gpuyard.worker.files.logs import EndBuffer
 from gpuyard.worker.files.work_folder import Record
 from gpuyard.worker.keeper.container import RECORD_WITHIN_S
 from tests.faults.world import Life
@@ -44,7 +45,8 @@ class Keeper:
     def _start(self, order):
         self.order, self.running, self.outcome = order, True, None
         self._folder, self.record = order["folder"], msgspec.convert(order["record"], Record)
-        open(f"{self._folder}/stdout", "w").close()
+        with open(f"{self._folder}/stdout", "w") as file:
+            file.write(self.record.id)
         self.world.started(self)
         seconds, code = map(float, order["argv"])
         self._end_in(seconds, "EXITED", int(code))
@@ -66,6 +68,7 @@ class Keeper:
         if self.running:
             self.running, self.outcome = False, {"state": state, "exit_code": code}
             self.world.ended(self)
+            self._say({"op": "log end", "body": self._log_end()})
             hung_s = self.host.disk_hangs_s
             self.world.at(hung_s, self._save)
             self.world.at(
@@ -78,6 +81,11 @@ class Keeper:
                 json.dump(self._state(), file)
             self._say(self._state())
             self.saved, self.exists = True, self.daemon.alive
+
+    def _log_end(self):
+        end = EndBuffer()
+        end.add(0, self.record.id.encode(), 1.0)
+        return msgspec.Raw(json.dumps(end.snapshot(final=True)).encode())
 
     def _state(self):
         return {"op": "state", "started": True, "pid": 1, "outcome": self.outcome}

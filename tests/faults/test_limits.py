@@ -83,8 +83,8 @@ def test_the_oldest_ended_logs_go_first_when_space_is_short(bare):
     small = bare.client.run(["echo", "why it failed"], gpus=1)
     jobs = [bare.client.run(flood.split(), gpus=1) for _ in range(45)]
     assert {job.wait().state for job in jobs} == {"FINISHED"}
-    until(lambda: not jobs[0].logs())
-    assert "has cleaned up the log" in bare.cli("logs", jobs[0].id, code=125).err
+    until(lambda: len(jobs[0].logs()) < 500_000)
+    assert "has cleaned up the log" in bare.cli("logs", jobs[0].id).err
     assert small.logs() == "why it failed\n" and len(live.logs()) > 500_000
     last = until(lambda: (job := bare.client.run(["echo", "fine"])).wait() and job.logs())
     assert last == "fine\n"

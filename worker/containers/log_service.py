@@ -1,22 +1,29 @@
-"""Answers requests to read logs. A read that finds nothing new waits for the next output."""
+"""Answers requests to read logs, and sends the master the end of each log.
+
+A read that finds nothing new waits for the next output.
+"""
 
 import errno
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from gpuyard.model.errors import Unavailable
+from gpuyard.model.states import ContainerState, Report
 from gpuyard.wire.background import Background, Result
 from gpuyard.wire.loop import Loop, Timer
-from gpuyard.wire.messages.limits import CHUNK_BYTES
+from gpuyard.wire.messages.control import LogEnd, SaveLogEnd
 from gpuyard.wire.messages.refusal import Refusal
 from gpuyard.wire.messages.relayed import LogData, ReadLog
 
-from ..files import logs
+from ..files import log_reader, logs
 from ..files.logs import EXIT_FILE
+from ..files.work_folder import WorkFolder
 from .runner import Runner
 
 MAX_QUEUED = 256
@@ -52,7 +59,8 @@ class LogService:
             why = f"cannot read the log of {request.container}: {error.strerror}"
             self._loop.later(1, partial(self._send, Refusal.of(Unavailable(why)), ref))
             return
-        if any(data.streams) or data.ended or not (data.caught_up and request.wait_s):
+        has_news = any(data.streams) or data.ended or data.tailed
+        if has_news or not (data.caught_up and request.wait_s):
             self._send(data, ref)
         elif self._has_ended(request):
             self.read(request, ref)
@@ -91,14 +99,69 @@ class LogService:
 
 def _fetch(folder: Path, request: ReadLog, ended: bool, in_doubt: bool) -> LogData:
     cut_short = in_doubt and folder.exists() and not (folder / EXIT_FILE).exists()
-    read = logs.read_tail if request.tail else logs.read
-    (out, out_at, out_all), (err, err_at, err_all) = (
-        read(str(folder), stream, offset, min(request.tail or CHUNK_BYTES, CHUNK_BYTES))
-        for stream, offset in zip(logs.STREAMS, request.offsets, strict=True)
-    )
+    data = log_reader.read(str(folder), request)
     if cut_short:
-        if not (out or err):
+        if not (any(data.streams) or data.tailed):
             raise OSError(errno.EAGAIN, "its end has not reached the worker's disk; read it later")
-        return LogData((out, err), (out_at, err_at), caught_up=False, ended=False)
-    gone = ended and not logs.exists(str(folder))
-    return LogData((out, err), (out_at, err_at), out_all and err_all, ended, gone=gone)
+        return replace(data, caught_up=False)
+    return replace(data, ended=ended, gone=ended and not logs.exists(str(folder)))
+
+
+@dataclass
+class LogEndSender:
+    """Passes the end of each log to the master, and holds it until the container is forgotten."""
+
+    _background: Background
+    _folder: WorkFolder
+    _send: Callable[[SaveLogEnd], object]
+    _is_known: Callable[[str], bool]
+    _master_wants_them: bool = False
+    _held: dict[str, LogEnd] = field(default_factory=dict)
+    _launched: set[str] = field(default_factory=set)  # The containers that this daemon started.
+
+    def launched(self, container_id: str) -> None:
+        self._launched.add(container_id)
+
+    def from_keeper(self, container_id: str, body: msgspec.Raw) -> None:
+        with suppress(msgspec.DecodeError):  # A later release's keeper may send a longer end.
+            self._pass_on(container_id, msgspec.json.decode(body, type=LogEnd))
+
+    def reported(self, report: Report) -> None:
+        """Reads the end from the disk if the container has ended and no keeper could send it.
+
+        The keeper may have been killed, be of release 0.1.0, or have finished with no daemon there.
+        """
+        if report.outcome is None or report.lingering or not report.started:
+            return
+        held = self._held.get(report.id)
+        unheard = report.id not in self._launched or report.outcome.state is ContainerState.LOST
+        if unheard and not (held and held.final):
+            read = partial(log_reader.read_end, str(self._folder.container(report.id)))
+            self._background.run(f"end of log {report.id}", read, partial(self._read, report.id))
+
+    def _read(self, container_id: str, result: Result[LogEnd]) -> None:
+        with suppress(OSError):
+            if any((end := result()).streams):
+                self._pass_on(container_id, end)
+
+    def _pass_on(self, container_id: str, end: LogEnd) -> None:
+        if self._is_known(container_id):
+            self._held[container_id] = end
+        if self._master_wants_them:
+            self._send(SaveLogEnd(container_id, end))
+
+    def connected(self, master_wants_them: bool) -> None:
+        """Sends every end again, since the last connection or master may have lost any of them."""
+        self._master_wants_them = master_wants_them
+        self._launched = set(filter(self._is_known, self._launched))
+        held, self._held = self._held, {}
+        for container_id, end in held.items():
+            self._pass_on(container_id, end)
+
+    def disconnected(self) -> None:
+        self._master_wants_them = False
+
+    def forget(self, container_id: str) -> None:
+        if not self._is_known(container_id):
+            self._held.pop(container_id, None)
+            self._launched.discard(container_id)

@@ -2,12 +2,21 @@
 
 A stream is cut into segments, each named for the offset at which it starts. Past the limit, the
 second oldest segment is deleted, since a long run's start and its latest lines matter most.
+
+An index beside the two streams records their order. It is a list of *marks*, each of which holds a
+time and the offset that each stream had reached by then. A mark is written before the output that
+follows it. Any subset of the marks is still a true index, so a full index is thinned out.
 """
 
 import errno
 import os
 import stat
+import struct
+import threading
+from binascii import b2a_base64
+from collections import deque
 from contextlib import suppress
+from typing import Any
 
 STREAMS = ("stdout", "stderr")
 SEGMENTS = 8
@@ -15,6 +24,16 @@ EXIT_FILE = "exit.json"
 """The keeper writes the outcome of a container to this file, beside its logs."""
 OUTPUT_STATE_FILE = "output.state"
 """This file is beside the logs once the master has any of the container's output folder."""
+INDEX_FILE = "index"
+MARK = struct.Struct("<dQQ")
+MAX_MARKS = 1 << 18
+MARK_EVERY_S = 0.01
+"""Output on one stream gets a new mark if the last mark is at least this old."""
+END_BYTES, END_PIECES = 16 << 10, 512
+"""How much of the end of a log the master is sent, for both streams together."""
+
+Piece = tuple[int, int, float | None]
+"""A stream's number, a count of that stream's bytes, and the time at which they were written."""
 
 
 def _segment(folder: str, stream: str, start: int) -> str:
@@ -50,6 +69,10 @@ class LogWriter:
             self._segment_bytes = min(limit_bytes, share) // SEGMENTS
             self._file = create(folder, stream)
 
+    @property
+    def limit_bytes(self) -> int:
+        return self._segment_bytes * SEGMENTS
+
     def write(self, data: bytes) -> None:
         """Writes without ever failing. On a full disk the job goes on, and readers see a gap."""
         try:
@@ -77,31 +100,117 @@ class LogWriter:
         self._starts.append(self._offset)
 
 
+class IndexWriter:
+    """Writes marks without ever failing. A lost mark costs only the order of nearby lines."""
+
+    def __init__(self, folder: str, limit_bytes: int) -> None:
+        self._path = f"{folder}/{INDEX_FILE}"
+        self._limit = max(16, min(MAX_MARKS, limit_bytes // MARK.size))
+        self._file: int | None = None  # The first mark creates the file.
+        self._count = 0
+
+    def mark(self, at: float, offsets: list[int]) -> None:
+        with suppress(OSError):
+            if self._file is None:
+                self._file = open_plain(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+            if self._count >= self._limit:
+                self._file = self._thin_out(self._file)
+            written = os.pwrite(self._file, MARK.pack(at, *offsets), self._count * MARK.size)
+            self._count += written == MARK.size
+
+    def _thin_out(self, file: int) -> int:
+        """Keeps the newest quarter of the marks, and as many again spread evenly over the rest."""
+        quarter = self._limit // 4
+        marks = os.pread(file, self._count * MARK.size, 0)
+        split = max(0, len(marks) // MARK.size - quarter) * MARK.size
+        older, kept, due = marks[:split], bytearray(), 0
+        step = sum(MARK.unpack(older[-MARK.size :])[1:]) // quarter + 1 if older else 1
+        for at, out, err in MARK.iter_unpack(older):
+            if out + err >= due:
+                kept += MARK.pack(at, out, err)
+                due = ((out + err) // step + 1) * step
+        kept += marks[split:]
+        self._count = len(kept) // MARK.size
+        try:
+            with open(f"{self._path}.new", "wb", opener=open_plain) as new:
+                new.write(kept)
+            os.replace(f"{self._path}.new", self._path)  # A reader finishes with the old file.
+            thinned = open_plain(self._path, os.O_RDWR)
+        except OSError:  # The disk has no room for a second copy.
+            os.pwrite(file, kept, 0)
+            os.ftruncate(file, len(kept))
+            return file
+        self.close()
+        return thinned
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):
+                os.close(file)
+
+
+class EndBuffer:
+    """Holds the end of a log in memory. One thread adds to it, and another takes snapshots."""
+
+    def __init__(self) -> None:
+        self.offsets = [0, 0]  # Where each stream ends.
+        self._streams = [b"", b""]
+        self._pieces: deque[Piece] = deque(maxlen=END_PIECES)
+        self._lock = threading.Lock()
+
+    def add(self, stream: int, data: bytes, at: float | None) -> None:
+        with self._lock:
+            self.offsets[stream] += len(data)
+            self._streams[stream] = (self._streams[stream] + data[-END_BYTES:])[-END_BYTES:]
+            size = len(data)
+            if self._pieces and self._pieces[-1][::2] == (stream, at):
+                size += self._pieces.pop()[1]
+            self._pieces.append((stream, size, at))
+
+    def is_mid_line(self, stream: int) -> bool:
+        return self._streams[stream][-1:] not in (b"", b"\n")
+
+    def snapshot(self, final: bool) -> dict[str, Any]:
+        """Returns the message `LogEnd` as JSON. Each stream is entitled to half of the space."""
+        with self._lock:
+            offsets, streams, pieces = [*self.offsets], [*self._streams], [*self._pieces]
+        for stream, other in enumerate(reversed([*streams])):
+            kept = streams[stream][-max(END_BYTES // 2, END_BYTES - len(other)) :]
+            if len(kept) < offsets[stream]:  # Start at a line, unless that loses too much.
+                kept = kept[kept.find(b"\n", 0, len(kept) // 4) + 1 :]
+            streams[stream] = kept
+        left, newest_first = list(map(len, streams)), []
+        for stream, size, at in [*reversed(pieces), (1, END_BYTES, None), (0, END_BYTES, None)]:
+            if size := min(size, left[stream]):
+                left[stream] -= size
+                newest_first.append((stream, size, at))
+        return {
+            "streams": [b2a_base64(each, newline=False).decode() for each in streams],
+            "offsets": offsets,
+            "pieces": newest_first[::-1],
+            "final": final,
+        }
+
+
 def _starts(folder: str, stream: str) -> list[int]:
     suffixes = (name.removeprefix(f"{stream}.") for name in os.listdir(folder))
     return sorted([0, *(int(suffix) for suffix in suffixes if suffix.isdecimal())])
 
 
+def segments_of(folder: str, stream: str) -> list[tuple[int, str]]:
+    """Returns the first offset and the path of each of a stream's segments, in order."""
+    return [(start, _segment(folder, stream, start)) for start in _starts(folder, stream)]
+
+
 def segments(folder: str) -> list[str]:
-    return [_segment(folder, name, start) for name in STREAMS for start in _starts(folder, name)]
+    """Returns the paths of all the files that make up a log."""
+    paths = [path for stream in STREAMS for _, path in segments_of(folder, stream)]
+    return [*paths, f"{folder}/{INDEX_FILE}"]
 
 
 def exists(folder: str) -> bool:
     return os.path.lexists(_segment(folder, STREAMS[0], 0))
-
-
-def read_tail(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[bytes, int, bool]:
-    """Like `read`, but a reader that is far behind skips to a line near the end."""
-    start = offset
-    with suppress(OSError):
-        last = _starts(folder, stream)[-1]
-        start = max(offset, last + os.path.getsize(_segment(folder, stream, last)) - max_bytes)
-    data, after, caught_up = read(folder, stream, start, max_bytes)
-    if start > offset:
-        data = data[data.find(b"\n") + 1 :]
-        marker = f"[gpuyard: {after - len(data) - offset} bytes skipped; `gpuyard logs` has them]\n"
-        data = b"\n" * bool(offset) + marker.encode() + data
-    return data, after, caught_up
 
 
 def read(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[bytes, int, bool]:

@@ -15,6 +15,8 @@ from .container import KeptContainer
 from .protocol import LaunchOrder, now
 
 PR_SET_CHILD_SUBREAPER = 36
+FIRST_LOG_END_S, DEFAULT_SYNC_S = 1.0, 300.0
+"""The pause between copies of a running job's log end doubles from the first to the second."""
 
 
 class Keeper:
@@ -25,6 +27,8 @@ class Keeper:
         self._container: KeptContainer | None = None
         self._sent_state: dict[str, Any] | None = None  # The last state sent to this daemon.
         self._watched = self._terminated = self._reported = False
+        self._sent_log_end = 0, False  # The log's size at the time, and whether it was final.
+        self._log_end_at = self._log_end_pause_s = 0.0
         self._signals, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for number in spawn.HANDLED_SIGNALS:
@@ -47,6 +51,7 @@ class Keeper:
         for ref, body in container.channels.replies():
             self._send({"op": "reply", "ref": ref, "body": body})
         state = container.state()
+        self._send_log_end(container, ending=bool(state and state["outcome"]))
         if state and state != self._sent_state and (state["started"] or state["outcome"]):
             self._send(state)
             self._sent_state = state
@@ -57,10 +62,28 @@ class Keeper:
             return
         # The outcome is kept until the disk or a daemon has it.
         self._reported |= self._daemon is not None
-        if not container.recorder.done:
+        if not (container.recorder.done and container.recorder.idle):
             self._disconnect()  # A keeper that is still writing must not be given another job.
         elif container.recorder.saved or self._reported or self._terminated:
             self._container = None
+
+    def _send_log_end(self, container: KeptContainer, ending: bool) -> None:
+        """Sends the end of the log if it has changed, and either it is due or the job has ended.
+
+        A running container wakes the loop every second, so this needs no deadline of its own.
+        """
+        recorder, final = container.recorder, container.recorder.has_all_output
+        size = sum(recorder.end.offsets)
+        is_due = now() >= self._log_end_at and not self._outbox
+        if not (size and self._daemon and (ending or is_due)):
+            return
+        if (size, final) != self._sent_log_end:
+            self._sent_log_end = size, final
+            self._send({"op": "log end", "body": recorder.end.snapshot(final)})
+            output = container.order["record"].get("output")
+            longest_s = output["sync_s"] if output else DEFAULT_SYNC_S
+            self._log_end_pause_s = min(2 * self._log_end_pause_s, longest_s)
+            self._log_end_at = now() + self._log_end_pause_s
 
     def _disconnect(self) -> None:
         if self._daemon and not self._outbox:
@@ -92,6 +115,7 @@ class Keeper:
         self._daemon, self._inbox = self._listener.accept()[0], b""
         if container := self._container:
             container.recorder.unread, self._sent_state = True, None
+            self._sent_log_end, self._log_end_at = (0, False), 0
             container.channels.forget_requests()
             self._send({"op": "record", "body": container.order["record"]})
 
@@ -117,7 +141,8 @@ class Keeper:
         match message["op"], self._container:
             case "start", None:
                 self._container = KeptContainer(cast(LaunchOrder, message), self._wake)
-                self._sent_state = None
+                self._sent_state, self._sent_log_end = None, (0, False)
+                self._log_end_at, self._log_end_pause_s = now() + FIRST_LOG_END_S, FIRST_LOG_END_S
                 self._watched = self._reported = False
             case "stop", KeptContainer() as container:
                 if container.outcome is None or container.lingering:

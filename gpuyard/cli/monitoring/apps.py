@@ -61,17 +61,36 @@ def status(app_id: str, as_json: bool, **cluster: Any) -> int:
 @click.argument("app_id", metavar="ID", type=options.APP_ID)
 @switch("-f/--follow", "Keep printing until the application ends. Ctrl-C leaves it running.")
 @text("--container", "ID", "Print the output of only this container, or group (such as driver).")
+@typed("--tail", click.IntRange(0), "Start at the last N lines of each container.")
+@switch("--timestamps", "Begin each line with the time at which it was written.")
+@switch("--stdout", "Print only stdout.")
+@switch("--stderr", "Print only stderr.")
 @options.json_and_cluster
-def logs(app_id: str, follow: bool, container: str | None, as_json: bool, **cluster: Any) -> int:
-    """Print an application's stdout and stderr."""
+def logs(
+    app_id: str,
+    follow: bool,
+    container: str | None,
+    tail: int | None,
+    timestamps: bool,
+    stdout: bool,
+    stderr: bool,
+    as_json: bool,
+    **cluster: Any,
+) -> int:
+    """Print an application's stdout and stderr, in the order in which they were written.
+
+    The job's stdout goes to stdout, and its stderr to stderr. If a worker is gone, only the end of
+    each of its logs is printed.
+    """
     app = options.client(**cluster).app(app_id)
     known = [name for c in app.view.containers for name in (c.group, c.id)]
     if container and container not in known and not follow:
         hint = f"see `gpuyard status {app.id}`"
         raise BadInput(f"application {app.id} has no container {container}; {hint}")
-    printer = Printer(app.view, label=container in (None, "executor", "job"), as_json=as_json)
-    printer.show([app.view])
-    printer.show(app.events(follow, container))
+    stream = None if stdout == stderr else "stdout" if stdout else "stderr"
+    printer = Printer(app.view, container in (None, "executor", "job"), as_json, timestamps)
+    events = app.events(follow, container, tail_lines=tail, stream=stream)
+    printer.show(itertools.chain([app.view], events))
     return GpuyardError.exit_code if printer.missed else 0
 
 

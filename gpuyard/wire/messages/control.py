@@ -4,14 +4,16 @@ Each connection opens with `Register`, which holds all that the worker knows. A 
 lost with the previous connection therefore needs no retry of its own.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from ...model.devices import Reading
-from ...model.spec import Amounts, Program, Serving, Stopping
+from ...model.spec import Amounts, Count, Program, Serving, Stopping
 from ...model.states import Allocation, ContainerId, Offer, Outcome, Place, Report
 from ..codec import Message
 from .refusal import Refusal
-from .relayed import Relayed, RelayedReply
+from .relayed import Piece, Relayed, RelayedReply
 from .replies import Ping
 
 HEARTBEAT_S = 5.0
@@ -43,7 +45,27 @@ class Goodbye(Message, frozen=True):
     """The worker daemon is shutting down."""
 
 
-FromWorker = Register | Heartbeat | Update | Prepared | Goodbye | RelayedReply | Refusal
+_EndBytes = Annotated[bytes, Meta(max_length=16 << 10)]
+
+
+class LogEnd(Struct, frozen=True):
+    """The last bytes of a container's log, which the master keeps in case the worker goes."""
+
+    streams: tuple[_EndBytes, _EndBytes]
+    offsets: tuple[Count, Count]  # Where each stream ends.
+    pieces: Annotated[tuple[Piece, ...], Meta(max_length=1024)]
+    final: bool  # The container will write nothing more.
+
+
+class SaveLogEnd(Message, frozen=True):
+    """Only a master with the feature `output` is sent this."""
+
+    id: ContainerId
+    end: LogEnd
+
+
+_Report = Register | Heartbeat | Update | Prepared | SaveLogEnd | Goodbye
+FromWorker = _Report | RelayedReply | Refusal
 
 
 class Welcome(Message, frozen=True):
@@ -51,6 +73,7 @@ class Welcome(Message, frozen=True):
     timeout_s: float
     sent_at: float
     pace_s: float = 0
+    features: frozenset[str] = frozenset()  # The master's features.
 
 
 class Heard(Message, frozen=True):

@@ -1,5 +1,6 @@
 """The requests that the master passes on to a worker, and the replies that it passes back."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -9,6 +10,13 @@ from ...model.states import ContainerId
 from ..codec import Message
 from .limits import CHUNK_BYTES, Wait
 
+LAST_TIME = 1e11
+"""No time in a log is later than this, so every time can be shown as a date."""
+Piece = tuple[Literal[0, 1], Count, Annotated[float, Meta(ge=0, le=LAST_TIME)] | None]
+"""A stream's number, a count of that stream's next bytes, and the time that they were written."""
+SKIP = 1 << 48
+"""A reader that does not want a stream gives this as the stream's offset."""
+
 
 class ReadLog(Message, frozen=True):
     container: ContainerId
@@ -16,6 +24,9 @@ class ReadLog(Message, frozen=True):
     wait_s: Wait = 0
     tail: Count | None = None  # Start reading this many bytes before the end.
     live: bool = False  # The master says that the container is live. The worker may not know yet.
+    tail_lines: Count | None = None  # Start at the last lines. See `LogData.tailed`.
+    # Whether the master may answer with its copy of the end: if the worker cannot, or at once.
+    saved_end: Literal["never", "fallback", "only"] = "never"
 
 
 class OpenChannel(Message, frozen=True):
@@ -88,6 +99,18 @@ class LogData(Message, frozen=True):
     ended: bool  # No more output will be written.
     gone: bool = False
     exit_code: int | None = None  # The exit code of a channel's command.
+    pieces: tuple[Piece, ...] = ()  # The order of `streams`. Release 0.1.0 does not state it.
+    tailed: bool = False  # The worker has applied `tail_lines`. Otherwise the reader has to.
+    note: str | None = None  # This is set if the data comes from the master's copy of the end.
+
+    def in_order(self) -> Iterator[tuple[int, bytes, float | None]]:
+        """Yields the stream's number, the bytes and the time of each piece."""
+        taken = [0, 0]
+        rest = [(stream, len(data), None) for stream, data in enumerate(self.streams)]
+        for stream, size, at in (*self.pieces, *rest):
+            if data := self.streams[stream][taken[stream] : taken[stream] + size]:
+                taken[stream] += size
+                yield stream, data, at
 
 
 class Written(Message, frozen=True):
