@@ -157,6 +157,7 @@ ADMINS = {
     "Resume",
 }
 WORKERS = {kind.__name__ for kind in get_args(control.FromWorker)} | {"GetFile"}
+WORKERS |= {"BeginUpload", "PutBlock", "CommitUpload"}
 
 
 @pytest.mark.parametrize("role", [Role.USER, Role.CONTAINER, Role.WORKER])

@@ -75,7 +75,8 @@ def test_a_job_whose_log_folder_hangs_can_be_killed(master):
     worker = master.start_worker(gpus=1, via=PRIVATE_MOUNTS)
     job = master.running(master.gated(), gpus=1)
     with hung_mount(worker, next(master.home.glob("workers/*/*/apps/1/1"))):
-        assert "out of reach" in master.cli("logs", job.id, code=125).err
+        reader = master.start("logs", job.id)  # The master may have the end of the log by now.
+        assert reader.ends() in (0, 125) and "out of reach" in reader.err
         assert others_work(master) and killed(job) and others_work(master)
 
 
