@@ -81,7 +81,8 @@ class Scenario(World):
                 self.read_log(container)
 
         asked_at = self.now
-        self.ask(relayed.ReadLog(container, wait_s=LONG_POLL_S), answered)
+        at_the_end = len(container), 0  # A simulated container prints only its id.
+        self.ask(relayed.ReadLog(container, at_the_end, LONG_POLL_S), answered)
 
     def check(self):
         if len(self.trace) != getattr(self, "_checked", 0):  # only a start can make an overlap
