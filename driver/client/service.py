@@ -213,6 +213,7 @@ class Service:
         """Returns the end of the last failed replica's output, to the owner or an admin."""
         if self.view.last_failed is None:
             return []
-        data = self.client.call(relayed.ReadLog(self.view.last_failed, tail=16384), relayed.LogData)
+        read = relayed.ReadLog(self.view.last_failed, tail=16384, saved_end="fallback")
+        data = self.client.call(read, relayed.LogData)
         streams = (each.decode(errors="replace").splitlines() for each in data.streams)
         return [line for lines in streams for line in lines[-LAST_LINES:]]

@@ -33,6 +33,8 @@ SINCE_THE_FIRST_RELEASE = {
     **dict.fromkeys(["Program.stdout_file", "Program.stderr_file"], features.LOG_FILES),
     "Program.grid": features.GRID,
     **dict.fromkeys(["Launch.output", "AppSpec.output_sync_s"], features.OUTPUT),
+    **dict.fromkeys(["Welcome.features", "ReadLog.saved_end"], features.OUTPUT),
+    **dict.fromkeys(["ReadLog.tail_lines"], HARMLESS),
     "Launch.name": features.LOG_FILES,
     **dict.fromkeys(["AppSpec.git", "Git.commit", "Git.dirty"], HARMLESS),
     **dict.fromkeys(["Program.stated_env", "Program.clean_env"], HARMLESS),
@@ -47,7 +49,9 @@ NEW_TYPES = {
         ["BeginUpload", "PutBlock", "CommitUpload", "Writer", "Snapshot"], features.OUTPUT
     ),
     **dict.fromkeys(["ListOutputs", "GetIndex", "GetBlock", "DiscardOutputs"], features.OUTPUT),
-    **dict.fromkeys(["SyncOutput", "PartId", "OutputPlan"], features.OUTPUT),
+    **dict.fromkeys(
+        ["SyncOutput", "PartId", "OutputPlan", "SaveLogEnd", "LogEnd"], features.OUTPUT
+    ),
 }
 """Types whose every field belongs to one feature."""
 

@@ -5,6 +5,7 @@ A keeper exchanges lines of JSON with whichever daemon connects to its socket:
     in    start {...} | stop {grace_s} | renew {until} | watch | talk {ref, request}
     out   state {format, started, pid, outcome, at, lingering, shortage, unwritten}
           output | reply {ref, body} | record {body} (the first message to an adopting daemon)
+          log end {body} (now and then, and just before the final state)
 
 A daemon may be newer or older than its keepers, so fields are only ever added.
 """
