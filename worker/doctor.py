@@ -25,6 +25,7 @@ from gpuyard.wire import home
 from gpuyard.wire.machine import network_file_system
 
 from .accounts import entry_named
+from .containers import image_runtime
 from .devices import discovery, health_script, isolation
 from .devices.health import HealthChecker
 from .devices.probe import NVML_PROGRAM, run_bounded
@@ -47,9 +48,20 @@ def examine(settings: Settings, work_dir: Path, contact: Callable[[], home.Conta
     yield from _devices(settings)
     yield from _folder(work_dir)
     yield from _system()
+    yield _images(settings)
     if (name := settings[keys.FALLBACK_ACCOUNT]) and not entry_named(name):
         fix = f"add it, or correct {keys.FALLBACK_ACCOUNT.name}"
         yield Finding("accounts", "problem", f"there is no Unix account named {name}", fix)
+
+
+def _images(settings: Settings) -> Finding:
+    found, chosen = image_runtime.find(settings), settings[keys.IMAGE_RUNTIME]
+    if isinstance(found, image_runtime.ImageRuntime):
+        return Finding("images", "ok", f"--image uses {found.program}")
+    detail = f"this worker takes no job with --image: {found.why}"
+    if chosen in (None, "none"):  # Nobody asked this worker to run images.
+        return Finding("images", "ok", f"{detail}. To change that, {found.fix}")
+    return Finding("images", "problem", detail, found.fix)
 
 
 def _master(contact: Callable[[], home.Contact]) -> Findings:

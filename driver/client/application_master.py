@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple, Self, Unpack
 
 from msgspec.structs import replace
 
-from gpuyard.model import keys
+from gpuyard.model import features, keys
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
-from gpuyard.model.spec import GroupSpec, Policy
+from gpuyard.model.spec import GroupSpec, Policy, Program
 from gpuyard.model.states import AppState, Cause, ContainerState
 from gpuyard.model.text import unpacked
 from gpuyard.model.views import Capacity, ContainerView
@@ -27,6 +27,7 @@ from gpuyard.wire.session import FOREVER
 from .. import task
 from ..host.notices import printable
 from ..submission import job_spec, spark_spec
+from ..submission.app_environment import AppEnvironment
 from ..submission.empty_values import refuse_empty
 from .client import Client, open_client
 from .client_mode import ClientModeApp, main_script
@@ -73,6 +74,8 @@ class Container:
             raise GpuyardError(f"container {self.id} has been started; ask for another")
         program = job_spec.program_of(command, options, master.client.ship)
         files = {file.name: file for file in (*master._shipped, *program.files)}
+        runs_in = master._runs_in | AppEnvironment.of_program(program)
+        program = runs_in.with_gpuyard(like_this_python=True).applied_to(program)
         program = replace(program, files=tuple(files.values()))
         cwd = options.get("cwd") or ""
         if (master.on_cluster or master._shipped) and not os.path.isabs(cwd):
@@ -152,6 +155,9 @@ class ApplicationMaster:
                 assert session.peer
                 self._leader = session.peer
             self.conf, self._shipped = unpacked(spec.conf) | settings.text, spec.shipped
+            self._runs_in = AppEnvironment.of_app(spec)
+            if not self._attached:
+                self._runs_in |= AppEnvironment.of_settings(settings, self.client.ship)
             earlier, more = [], True
             while more:
                 events, more = self._read(0)
@@ -213,6 +219,8 @@ class ApplicationMaster:
             raise BadInput(f"{name!r} is not a name: use letters, digits, _ and -")
         prefer, avoid = tuple(prefer), frozenset(avoid)
         wanted = job_spec.group_spec(name, size, policy=Policy.GRANT, prefer=prefer, avoid=avoid)
+        needed = features.needed_by(self._runs_in.applied_to(Program((b"any",))))
+        wanted = replace(wanted, ask=replace(wanted.ask, features=needed))
         for number in range(1, len(self._asks) + 2):  # Find an unused or identical group.
             group = replace(wanted, name=name if number == 1 else f"{name}.{number}")
             outstanding = self._outstanding(group.name)

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 
 from msgspec import Struct
@@ -26,6 +26,7 @@ from gpuyard.wire.session import FOREVER, Session, expect
 
 from ..host.notices import notify
 from ..submission import spark_spec
+from ..submission.app_environment import AppEnvironment
 from .client import App, Client
 
 FINISH_PATIENCE_S = 60.0
@@ -85,13 +86,20 @@ class ClientModeApp:
     """A client-mode application. The constructor submits it and waits for the driver's devices."""
 
     def __init__(
-        self, client: Client, settings: Settings, name: str, shipped: tuple[Shipped, ...]
+        self,
+        client: Client,
+        settings: Settings,
+        name: str,
+        shipped: tuple[Shipped, ...],
+        variables: Mapping[str, object] | None = None,
     ) -> None:
+        runs_in = AppEnvironment.of_settings(settings, client.ship, variables)
+        runs_in = runs_in.with_gpuyard(like_this_python=True)
         amounts = tuple(settings.amounts(keys.DRIVER_AMOUNT).items())
         found = _discover(settings) if amounts else FoundDevices()
         attachment = Attachment(host_id(), socket.gethostname(), found.devices, found.chosen)
         driver = GroupSpec(DRIVER, Ask(resources=amounts)) if amounts else None
-        spec = spark_spec.app_spec(client, settings, name, driver, shipped, attachment)
+        spec = spark_spec.app_spec(client, settings, name, driver, shipped, attachment, runs_in)
         self._client = client
         self.app: App = client.submit_spec(spec)
         self.watcher = AppWatcher(client, self.app.view, attach=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from msgspec.structs import replace
 
-from gpuyard.model import keys
+from gpuyard.model import features, keys
 from gpuyard.model.devices import GPU, NAME
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import MAX_REPLICAS, REPLICA, AppSpec, GroupSpec, Policy, Serving
@@ -33,6 +33,14 @@ _ASK_FIELDS = {
     "gpu_memory": "gpu_memory_mib",
     "min_gpu_memory": "min_gpu_memory_mib",
 }
+_KEPT = {
+    "stdout": "stdout_file",
+    "stderr": "stderr_file",
+    "requirements": "requirements",
+    "image": "image",
+    "mount": "mounts",
+}
+"""An update keeps each of these fields of the program, unless its option is given."""
 
 
 class ServingOptions(TypedDict, total=False):
@@ -121,9 +129,11 @@ def _updated_group(
     if stated is None:  # The replicas stay in their folder, and keep its name.
         env = {name: value for name, value in env.items() if name != b"PWD"}
         env |= {b"PWD": before.env[b"PWD"]} if cwd and b"PWD" in before.env else {}
-    program = replace(
-        fresh, files=tuple(files.values()), env=env, cwd=cwd, raw=raw, inherited=before.inherited
-    )
+    kept = {field: getattr(before, field) for name, field in _KEPT.items() if name not in given}
+    stated_env = tuple(name for name in env if name in (*before.stated_env, *fresh.stated_env))
+    program = replace(fresh, files=tuple(files.values()), env=env, cwd=cwd, raw=raw, **kept)
+    program = replace(program, inherited=before.inherited, stated_env=stated_env)
+    ask = replace(ask, features=ask.features - features.needed_by(before))
     unstated, firm = old.unstated & new.unstated, old.firm | new.firm
     return replace(old, ask=ask, unstated=unstated, firm=firm, serving=serving, program=program)
 

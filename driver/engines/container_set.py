@@ -16,7 +16,8 @@ from gpuyard.model.units import CORE, WHOLE
 from ..client.application_master import ApplicationMaster, Container
 from ..host import processes
 from ..host.notices import notify
-from ..submission.job_spec import ProgramOptions, gpu_models
+from ..submission import app_environment
+from ..submission.job_spec import ProgramOptions, gpu_models, stated_variables
 
 POLL_S = 0.2
 MAX_FAILURES = 3  # consecutive failures allowed for each wanted container
@@ -112,9 +113,16 @@ def start_node(
     options: ProgramOptions | None = None,
 ) -> None:
     """Runs `node.py` with `words` in the container, in the current folder if its worker has it."""
-    python = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON") or sys.executable
     given: ProgramOptions = {"clean_env": settings[keys.CLEAN_ENV], **(options or {})}
-    given["env"] = {**settings.under(keys.EXECUTOR_ENV_PREFIX), **(given.get("env") or {}), **env}
+    chosen = (
+        settings[keys.REQUIREMENTS],
+        settings[keys.IMAGE],
+        given.get("requirements"),
+        given.get("image"),
+    )
+    default = app_environment.PYTHON if any(chosen) else sys.executable
+    python = settings[keys.PYTHON] or os.environ.get("PYSPARK_PYTHON") or default
+    given["env"] = {**settings.under(keys.EXECUTOR_ENV_PREFIX), **stated_variables(given), **env}
     given.setdefault("cwd_optional", given.get("cwd") is None)
     container.start([python, "-P", "-m", "gpuyard.driver.engines.node", *words], **given)
 

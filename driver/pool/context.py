@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -19,6 +19,7 @@ from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.settings import Settings
 from gpuyard.model.spec import Shipped
 from gpuyard.model.text import unpacked
+from gpuyard.model.units import WHOLE
 from gpuyard.wire.home import find_contact
 from gpuyard.wire.messages import replies, requests
 
@@ -28,13 +29,17 @@ from ..client.client_mode import AppWatcher, ClientModeApp, main_script
 from ..host import processes
 from ..host.notices import notify, printable
 from ..submission import spark_spec
+from ..submission.app_environment import AppEnvironment
 from ..submission.empty_values import refuse_empty
-from ..submission.job_spec import Path
+from ..submission.job_spec import Amount, Path, stated_variables
 from .io_thread import SET_GROUP_PATIENCE_S, IoThread
 from .task_scheduler import Pace, Task
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_TASK_GPUS = keys.TASK_AMOUNT.name.replace("*", GPU)
+_EXECUTOR_GPUS = keys.EXECUTOR_AMOUNT.name.replace("*", GPU)
 
 
 class Context(concurrent.futures.Executor):
@@ -42,6 +47,9 @@ class Context(concurrent.futures.Executor):
 
     Under `gpuyard submit` it joins the submitted application, and `conf` overrides its settings.
     Anywhere else it creates a new application, which ends when the Context is shut down.
+
+    `gpus` is the number of GPUs, or the share of one, that each task gets. `requirements`, `image`,
+    `mount`, `env` and `env_file` describe where tasks run, and mean the same as in `Client.run`.
 
     `initializer(*initargs)` runs once in each process that runs tasks, before the first one. Tasks
     find its result in `task_context().state`, and see the globals that it set.
@@ -63,16 +71,33 @@ class Context(concurrent.futures.Executor):
         token_file: Path | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[object] = (),
+        gpus: Amount | None = None,
+        requirements: Path | None = None,
+        image: Path | None = None,
+        mount: Path | Sequence[Path] | None = None,
+        env: Mapping[str, object] | Sequence[str] | None = None,
+        env_file: Path | Sequence[Path] | None = None,
     ) -> None:
         if not isinstance(conf or {}, Mapping):
             raise BadInput(f"conf is a dictionary of settings; did you mean master={conf!r}?")
-        refuse_empty(master=master, token_file=token_file)
+        refuse_empty(master=master, token_file=token_file, gpus=gpus, env=env, env_file=env_file)
+        refuse_empty(requirements=requirements, image=image, mount=mount)
+        variables = stated_variables({"env": env, "env_file": env_file})
         packed = functions.pack_function((initializer, tuple(initargs)), with_globals=True)
         self._with_globals = initializer is not None
         self._ids = itertools.count()
         self._last: tuple[bytes, bytes] | None = None
         self._lifecycle = lifecycle = _Lifecycle()
-        stated = Settings(conf or {}, {keys.MASTER.name: master})
+        mounts = [mount] if isinstance(mount, str | os.PathLike) else mount or ()
+        keywords = {
+            keys.MASTER.name: master,
+            keys.REQUIREMENTS.name: requirements,
+            keys.IMAGE.name: image,
+            keys.MOUNTS.name: ",".join(os.fspath(each) for each in mounts) or None,
+            _TASK_GPUS: gpus,
+        }
+        stated = Settings(conf or {}, keywords)
+        self._sizes_executors, self._variables = gpus is not None, variables
         with ExitStack() as cleanup:
             # Remove the variable, so that any other Context, even a child's, is a new application.
             if app_id := os.environ.pop(task.DRIVER_VARIABLE, None):
@@ -80,16 +105,23 @@ class Context(concurrent.futures.Executor):
                 parts = self._join(cleanup, int(app_id), stated)
             else:
                 parts = self._attach(cleanup, stated, token_file)
-            client, watcher, settings, shipped, devices = parts
+            client, watcher, settings, shipped, runs_in, devices = parts
             spark_spec.warn_of_waste(settings)
             self.app_id = watcher.app_id
             self.resources = addresses(devices)
             self.devices = list(range(len(devices.get(GPU, ()))))
             self.simulated = any_simulated(devices)
-            io_thread = IoThread(client, watcher, settings, shipped, packed)
+            io_thread = IoThread(client, watcher, settings, shipped, runs_in, packed)
             lifecycle.begin(io_thread, cleanup.pop_all())
         # Like a standard executor, a garbage-collected Context finishes its tasks and shuts down.
         weakref.finalize(self, lifecycle.shut_down, wait=False).atexit = False
+
+    def _sized(self, settings: Settings) -> Settings:
+        """With `gpus`, an executor holds the GPUs of one task, unless a setting says otherwise."""
+        per_task = settings.amounts(keys.TASK_AMOUNT).get(GPU)
+        if self._sizes_executors and per_task:
+            settings.text.setdefault(_EXECUTOR_GPUS, str(max(1, per_task // WHOLE)))
+        return spark_spec.checked(settings)
 
     def _join(self, cleanup: ExitStack, app_id: int, stated: Settings) -> "_Parts":
         client = cleanup.enter_context(Client(find_contact()))
@@ -102,18 +134,20 @@ class Context(concurrent.futures.Executor):
         changed = (name for name, value in stated.text.items() if value != submitted.get(name))
         if late := [name for name in changed if name.startswith(fixed)]:
             notify(f"warning: ignoring {', '.join(sorted(late))}: the driver is already running")
-        spark_spec.checked(settings)
+        self._sized(settings)
+        own = AppEnvironment.of_settings(stated, client.ship, self._variables)
+        runs_in = (AppEnvironment.of_app(spec) | own).with_gpuyard(like_this_python=True)
         added = client.ship(spark_spec.uploads_of(stated if spec.shipped else settings))
         shipped = {file.name: file for file in (*spec.shipped, *added)}
         watcher = AppWatcher(client, client.status(app_id), attach=False)
         cleanup.callback(watcher.stop)
-        return client, watcher, settings, tuple(shipped.values()), task.assigned_devices()
+        return client, watcher, settings, tuple(shipped.values()), runs_in, task.assigned_devices()
 
     def _attach(self, cleanup: ExitStack, settings: Settings, token_file: Path | None) -> "_Parts":
-        uploads = spark_spec.uploads_of(spark_spec.checked(settings))
+        uploads = spark_spec.uploads_of(self._sized(settings))
         client = cleanup.enter_context(open_client(settings[keys.MASTER], token_file, settings))
         shipped = client.ship(uploads)
-        attached = ClientModeApp(client, settings, main_script(), shipped)
+        attached = ClientModeApp(client, settings, main_script(), shipped, self._variables)
         lifecycle = self._lifecycle
         cleanup.callback(lambda: attached.finish(*lifecycle.ending))
         if devices := attached.setup.devices:
@@ -123,7 +157,8 @@ class Context(concurrent.futures.Executor):
             for name, value in visibility(devices).items():  # This works only before CUDA starts.
                 cleanup.callback(_restore_variable, name, os.environ.get(name))
                 os.environ[name] = value
-        return client, attached.watcher, settings, shipped, devices
+        runs_in = AppEnvironment.of_app(attached.setup.spec)
+        return client, attached.watcher, settings, shipped, runs_in, devices
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Schedules `fn(*args, **kwargs)` as a task. A task whose process dies is run again."""
@@ -251,7 +286,7 @@ class _Lifecycle:
         self.shut_down(wait=True)
 
 
-_Parts = tuple[Client, AppWatcher, Settings, tuple[Shipped, ...], Devices]
+_Parts = tuple[Client, AppWatcher, Settings, tuple[Shipped, ...], AppEnvironment, Devices]
 
 
 class _Packed(NamedTuple):

@@ -28,6 +28,7 @@ from ..client.client import Client
 from ..client.client_mode import AppWatcher
 from ..host.notices import notify
 from ..submission import environment, spark_spec
+from ..submission.app_environment import AppEnvironment
 from .dynamic_allocation import DynamicAllocation
 from .task_scheduler import PoolBroken, Task, TaskScheduler
 
@@ -62,6 +63,7 @@ class IoThread:
         watcher: AppWatcher,
         settings: Settings,
         shipped: tuple[Shipped, ...],
+        runs_in: AppEnvironment,
         initializer: bytes,
     ) -> None:
         self._client, self._watcher = client, watcher
@@ -88,7 +90,7 @@ class IoThread:
         self._last_reason: str | None = None
 
         url = str(Address(endpoint.advertise, self._listener.address.port))
-        program = _program(settings, shipped, url, Token(server.public, holder))
+        program = runs_in.applied_to(_program(settings, shipped, url, Token(server.public, holder)))
         count = self._allocation.target if self._allocation else settings[keys.EXECUTOR_INSTANCES]
         group = spark_spec.executor_group(settings, info.spark_placement, program, count)
         request = requests.SetGroup(self._app, group)

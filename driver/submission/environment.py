@@ -1,12 +1,15 @@
 """Collects the environment, umask and limits that a job inherits from its submitter."""
 
+import io
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from gpuyard.model.devices import VISIBILITY_VARIABLES
+from gpuyard.model.errors import BadInput
+from gpuyard.model.settings import read_text
 from gpuyard.model.spec import Inherited
 
 _NOT_INHERITED_PATTERNS = [
@@ -34,6 +37,40 @@ def for_job(extra: Mapping[str, object], clean: bool) -> dict[bytes, bytes]:
     env = {name: value for name, value in inherited.items() if not _NOT_INHERITED.fullmatch(name)}
     env |= {name: str(value) for name, value in extra.items()}
     return {os.fsencode(name): os.fsencode(value) for name, value in env.items() if name}
+
+
+def parse_variables(words: Iterable[str]) -> dict[str, str]:
+    """Parses each `NAME=VALUE`, and takes the value of a bare `NAME` from this process."""
+    found = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (name := name.strip()):
+            raise BadInput("--env takes NAME=VALUE or NAME, and one of its names is empty")
+        found[name] = value if equals else _own_value(name, "--env")
+    return found
+
+
+def _own_value(name: str, source: str) -> str:
+    if name not in os.environ:
+        raise BadInput(
+            f"{source} names {name}, which is not set here. Export it, or write it as NAME=VALUE"
+        )
+    return os.environ[name]
+
+
+def read_env_file(path: str) -> dict[str, str]:
+    """Reads a dotenv file. An error names a line by its number, since the text may be a secret."""
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    text = read_text(os.path.expanduser(path), "the --env-file", errors="surrogateescape")
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.error:
+            skipped = binding.original.string.removesuffix(binding.original.string.lstrip())
+            line = binding.original.line + skipped.count("\n")
+            raise BadInput(f"line {line} of {path} is not NAME=VALUE; check its quotes")
+    values = dotenv_values(stream=io.StringIO(text)).items()
+    return {name: _own_value(name, path) if value is None else value for name, value in values}
 
 
 def logical_folder() -> str:

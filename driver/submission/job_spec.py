@@ -28,6 +28,7 @@ from gpuyard.model.units import WHOLE, parse_amount, parse_cores, parse_duration
 
 from ..host.notices import notify, printable
 from . import environment, git_state, sweeps
+from .app_environment import AppEnvironment
 from .empty_values import refuse_empty
 
 if TYPE_CHECKING:
@@ -51,7 +52,11 @@ class SizeOptions(TypedDict, total=False):
 
 
 class ProgramOptions(TypedDict, total=False):
-    env: Mapping[str, object] | None
+    env: Mapping[str, object] | Sequence[str] | None
+    env_file: Path | Sequence[Path] | None
+    requirements: Path | None
+    image: Path | None
+    mount: Path | Sequence[Path] | None
     clean_env: bool
     cwd: Path | None
     cwd_optional: bool
@@ -208,6 +213,9 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
     upload, stated = options.get("upload", False), stated_variables(options)
     if overridden := stated.keys() & VISIBILITY_VARIABLES:
         notify(f"warning: ignoring --env {min(overridden)}, which is set to the devices assigned")
+    runs_in = AppEnvironment.parse(
+        options.get("requirements"), options.get("image"), options.get("mount"), ship
+    )
     if upload or options.get("files") or options.get("archives"):
         from .upload import uploads
 
@@ -238,6 +246,9 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
             stderr_file=None if stderr is None else os.fsencode(stderr),
             stated_env=tuple(map(os.fsencode, stated)),
             clean_env=clean,
+            requirements=runs_in.requirements,
+            image=runs_in.image,
+            mounts=runs_in.mounts,
         )
     except ValueError as error:
         raise BadInput(str(error)) from None
@@ -245,7 +256,13 @@ def program_of(command: Sequence[Argument], options: ProgramOptions, ship: Ship)
 
 def stated_variables(options: ProgramOptions) -> dict[str, object]:
     """The variables that the user named for the job, as opposed to those that it inherits."""
-    return dict(options.get("env") or {})
+    files, env = options.get("env_file") or (), options.get("env") or {}
+    stated: dict[str, object] = {}
+    for file in [files] if isinstance(files, str | os.PathLike) else files:
+        stated |= environment.read_env_file(os.fspath(file))
+    if not isinstance(env, Mapping):
+        env = environment.parse_variables([env] if isinstance(env, str) else env)
+    return stated | dict(env)
 
 
 def _here() -> str:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from gpuyard.model import keys
@@ -29,6 +29,7 @@ from gpuyard.wire.messages.replies import ClusterInfo
 
 from ..host.notices import notify, printable
 from . import environment, git_state
+from .app_environment import AppEnvironment
 from .engine_choice import LAUNCHER, needs_spark
 from .job_spec import gpu_models, stopping
 from .upload import Upload, uploads
@@ -168,11 +169,15 @@ def app_spec(
     driver: GroupSpec | None,
     shipped: tuple[Shipped, ...],
     attachment: Attachment | None = None,
+    runs_in: AppEnvironment | None = None,
 ) -> AppSpec:
     groups = [driver] if driver else []
-    if any(key.startswith(("spark.executor.", keys.CORES_MAX.name)) for key in settings.text):
+    runs_in = runs_in or AppEnvironment()
+    sized = any(key.startswith(("spark.executor.", keys.CORES_MAX.name)) for key in settings.text)
+    if sized or runs_in != AppEnvironment():
         # Executors start only with a Context, but this group gets an impossible size refused early.
-        program = Program((), entry=executor_entry(settings))
+        # It also tells the driver which environment its containers are to have.
+        program = runs_in.applied_to(Program((), entry=executor_entry(settings)))
         groups.append(executor_group(settings, client.info().spark_placement, program, 0))
     return AppSpec(
         printable(settings[keys.APP_NAME] or name),
@@ -202,7 +207,13 @@ def driver_words(settings: Settings, app: str, name: str, args: Sequence[str]) -
     return [name, *args] if engine in (None, "none") else [*LAUNCHER, str(engine), name, *args]
 
 
-def cluster_mode(client: Submitter, settings: Settings, app: str, args: Sequence[str]) -> AppSpec:
+def cluster_mode(
+    client: Submitter,
+    settings: Settings,
+    app: str,
+    args: Sequence[str],
+    variables: Mapping[str, object] | None = None,
+) -> AppSpec:
     scripts = settings.by_name(keys.DRIVER_SCRIPT)
     ignored = [keys.DRIVER_SCRIPT.name.replace("*", resource) for resource in scripts]
     if keys.DRIVER_RESOURCES_FILE in settings:
@@ -215,7 +226,9 @@ def cluster_mode(client: Submitter, settings: Settings, app: str, args: Sequence
         beside = os.fsencode(os.path.dirname(os.path.realpath(app)))
         env[b"PYTHONPATH"] = b":".join(filter(None, [env.get(b"PYTHONPATH"), beside]))
     name = os.path.basename(app)
-    return on_cluster(client, settings, name, driver_words(settings, app, name, args), env, shipped)
+    runs_in = AppEnvironment.of_settings(settings, client.ship, variables)
+    words = driver_words(settings, app, name, args)
+    return on_cluster(client, settings, name, words, env, shipped, runs_in)
 
 
 def on_cluster(
@@ -225,7 +238,13 @@ def on_cluster(
     words: Sequence[str],
     env: dict[bytes, bytes],
     shipped: tuple[Shipped, ...],
+    runs_in: AppEnvironment | None = None,
 ) -> AppSpec:
+    if runs_in is None:  # A REST client's paths are not those of this machine.
+        if any(key in settings for key in (keys.REQUIREMENTS, keys.IMAGE, keys.MOUNTS)):
+            raise BadInput("requirements and images can be given only to `gpuyard submit`")
+        runs_in = AppEnvironment()
+    runs_in = runs_in.with_gpuyard(like_this_python=False)
     named = named_driver_pythons(settings)
     entry = Entry("driver", os.fsencode([*named, sys.executable][0]), required=bool(named))
     try:
@@ -242,5 +261,5 @@ def on_cluster(
     firm = _stated(settings, keys.DRIVER_CORES, keys.DRIVER_MEMORY)
     if words[0] == LAUNCHER[0]:  # For an engine the setting sizes a heap, not the whole container.
         firm -= {"memory"}
-    driver = GroupSpec(DRIVER, ask, program, retries=retries, firm=firm)
-    return app_spec(client, settings, name, driver, shipped)
+    driver = GroupSpec(DRIVER, ask, runs_in.applied_to(program), retries=retries, firm=firm)
+    return app_spec(client, settings, name, driver, shipped, runs_in=runs_in)

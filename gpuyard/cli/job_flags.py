@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from gpuyard.driver.submission.environment import parse_variables
+
 from ..model import keys
 from ..model.arrays import parse_array
 from ..model.errors import BadInput
@@ -35,13 +37,32 @@ size = options.together(
     many("--resource", "NAME=N", "Reserve N of another resource."),
     many("--on", "LABEL=VALUE", "Use only workers that have this label."),
 )
+variables = options.together(
+    many("--env", "NAME[=VALUE]", "Set an environment variable. NAME alone passes your own value."),
+    many("--env-file", "FILE", "Set the environment variables that this dotenv file lists."),
+)
+environment = options.together(
+    text(
+        "--requirements",
+        "FILE",
+        "Run in a virtual environment built from this requirements.txt or pyproject.toml.",
+    ),
+    text(
+        "--image",
+        "REF",
+        "Run in this image: docker://NAME, oci-archive:FILE, docker-archive:FILE or FILE.sif.",
+    ),
+    many("--mount", "HOST[:INSIDE][:ro]", "Show this path of the worker inside the image."),
+    variables,
+)
+tag = many("--tag", "KEY=VALUE", "Label the application. Every user can see its tags.")
 program = options.together(
     many("--files", "A,B", "Ship these files and folders, and run in the folder that holds them."),
     many("--archives", "A#NAME", "Ship these archives, and unpack each one on the worker."),
     switch(
         "--upload", "Run in a copy of the files here that git does not ignore. Implies --clean-env."
     ),
-    many("--env", "K=V", "Set an environment variable."),
+    environment,
     switch("--clean-env", "Do not pass your own environment variables to the command."),
     text(
         "--cwd",
@@ -69,7 +90,7 @@ application = options.together(
     typed("--signal-target", _TARGET, "Signal every process (the default), or only the main one."),
     typed("--grace", DURATION, "Wait this long between that signal and SIGKILL. Default: 10s."),
     switch("--wait-for-workers", "Wait in the queue even if no known worker could run this."),
-    many("--tag", "KEY=VALUE", "Label the application. Every user can see its tags."),
+    tag,
     many(
         "--conf",
         "K=V",
@@ -102,11 +123,13 @@ job = options.together(
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns only the flags that were given, as keyword arguments for the Python API."""
     found = {k: v for k, v in flags.items() if v is not None and v is not False and v != ()}
-    for name in found.keys() & {"on", "resource", "env", "tag", "conf", "grid"}:
+    for name in found.keys() & {"on", "resource", "tag", "conf", "grid"}:
         pairs = parse_pairs(found[name], f"--{name}")
-        if name != "env" and len(pairs) < len(set(found[name])):
+        if len(pairs) < len(set(found[name])):
             raise BadInput(f"--{name} gives one name two values")
         found[name] = pairs
+    if "env" in found:
+        found["env"] = parse_variables(found["env"])
     for name in found.keys() & {"files", "archives", "after"}:
         found[name] = keys.paths(",".join(found[name]))
     return {_KEYWORDS.get(name, name): value for name, value in found.items()}

@@ -27,6 +27,12 @@ LOG_FILES = "log-files"
 """A worker also writes the log to `Program.stdout_file` and `Program.stderr_file`."""
 RECORD = "record"
 """The master answers `GetSpec`."""
+REQUIREMENTS = "requirements"
+"""A worker builds `Program.requirements`."""
+IMAGE = "image"
+"""A worker runs `Program.image` with `Program.mounts`. Only a worker with a runtime offers this."""
+SIF = "sif"
+"""A worker's image runtime reads SIF files."""
 
 _DESCRIPTIONS = {
     INHERIT: "the submitter's umask and limits",
@@ -36,10 +42,13 @@ _DESCRIPTIONS = {
     GRID: "--grid",
     LOG_FILES: "--stdout and --stderr",
     RECORD: "`gpuyard rerun`",
+    REQUIREMENTS: "--requirements",
+    IMAGE: "--image",
+    SIF: "a .sif image",
 }
 
 OF_MASTER = frozenset(_DESCRIPTIONS)
-OF_WORKER = frozenset({INHERIT, RECOVER, OUTPUT, GRID, LOG_FILES})
+OF_WORKER = frozenset({INHERIT, RECOVER, OUTPUT, GRID, LOG_FILES, REQUIREMENTS})
 
 
 def needed_by(program: Program) -> frozenset[str]:
@@ -49,8 +58,19 @@ def needed_by(program: Program) -> frozenset[str]:
         OUTPUT: b"GPUYARD_OUTPUT" in words or (b"{{output}}" in words and not program.raw),
         GRID: program.grid,
         LOG_FILES: program.stdout_file or program.stderr_file,
+        REQUIREMENTS: program.requirements,
+        IMAGE: program.image or program.mounts,
+        SIF: program.image and program.image.is_sif,
     }
     return frozenset(name for name, used in uses.items() if used)
+
+
+def missing_runtime(needed: frozenset[str], offered: frozenset[str]) -> str | None:
+    """Says what a worker lacks, if its release is new enough and only a program is missing."""
+    lacking = needed - offered
+    if not lacking or lacking - {IMAGE, SIF} or REQUIREMENTS not in offered:
+        return None
+    return "no Apptainer for a .sif image" if SIF in lacking else "no image runtime for --image"
 
 
 def describe(features: Iterable[str]) -> str:

@@ -35,6 +35,7 @@ JOB, DRIVER, EXECUTOR, REPLICA = "job", "driver", "executor", "replica"
 DEFAULT_GRACE_S = 10.0
 MAX_GROUPS = 256
 MAX_REPLICAS = 10_000
+MAX_REQUIREMENTS = 1 << 20
 
 
 class Ask(Struct, frozen=True, omit_defaults=True, cache_hash=True):
@@ -106,6 +107,47 @@ class Shipped(Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.name!r} is not a plain file name")
 
 
+class Requirements(Struct, frozen=True, omit_defaults=True):
+    """The packages of a virtual environment that the worker builds."""
+
+    text: Annotated[str, Meta(max_length=MAX_REQUIREMENTS)] = ""  # Its includes are filled in.
+    constraints: Annotated[str, Meta(max_length=MAX_REQUIREMENTS)] = ""
+    is_pyproject: bool = False
+    python: Text = ""  # A version or a range of versions. The default is the worker's own.
+    files: tuple[Shipped, ...] = ()  # The local packages and folders of wheels that `text` names.
+    with_gpuyard: bool = False  # Drivers and executors must be able to import gpuyard.
+
+
+class Image(Struct, frozen=True, omit_defaults=True):
+    # A docker:// reference, or only the format of `file`, such as "oci-archive:".
+    reference: Annotated[
+        str, Meta(pattern=r"^(docker://[!-~]{1,600}|(oci-archive|docker-archive|sif):)\Z")
+    ]
+    file: Shipped | None = None
+
+    def __post_init__(self) -> None:
+        if self.reference.startswith("docker://") == bool(self.file):
+            raise ValueError("an image comes either from a registry or from a file")
+
+    @property
+    def is_sif(self) -> bool:
+        return self.reference == "sif:"
+
+
+class Mount(Struct, frozen=True, omit_defaults=True):
+    """A path of the worker that appears inside an image."""
+
+    host: Path
+    inside: Path
+    read_only: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(
+            path.startswith(b"/") and b"\0" not in path for path in (self.host, self.inside)
+        ):
+            raise ValueError("a mount needs absolute paths")
+
+
 class Entry(Struct, frozen=True, omit_defaults=True):
     """Starts one of gpuyard's own Python programs, under the user's interpreter."""
 
@@ -141,6 +183,9 @@ class Program(Struct, frozen=True, omit_defaults=True):
     # `env` is erased when the job ends. These two fields let `rerun` build it again.
     stated_env: tuple[bytes, ...] = ()  # The names of the variables that were given with --env.
     clean_env: bool = False
+    requirements: Requirements | None = None
+    image: Image | None = None
+    mounts: Annotated[tuple[Mount, ...], Meta(max_length=100)] = ()
 
     def __post_init__(self) -> None:
         if not self.argv and self.entry is None:
@@ -154,6 +199,11 @@ class Program(Struct, frozen=True, omit_defaults=True):
             raise ValueError("a NUL byte cannot be part of a command or its environment")
         if b"" in self.env or b"=" in b"".join(self.env):
             raise ValueError("the name of an environment variable is empty or contains '='")
+
+    def all_files(self) -> list[Shipped]:
+        """Returns `files`, and the files from which the environment is built."""
+        image = [self.image.file] if self.image and self.image.file else []
+        return [*self.files, *image, *(self.requirements.files if self.requirements else ())]
 
 
 class Policy(StrEnum):
@@ -272,7 +322,7 @@ class AppSpec(Struct, frozen=True, omit_defaults=True):
     def files(self) -> list[Shipped]:
         groups = (*self.groups, self.fallback)
         programs = [group.program for group in groups if group and group.program]
-        return [*self.shipped, *(file for program in programs for file in program.files)]
+        return [*self.shipped, *(file for program in programs for file in program.all_files())]
 
     def without_secrets(self) -> "AppSpec":
         """Returns the spec without its variables and settings, to keep for an ended application."""

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from .devices import GPU, Devices
 from .errors import BadInput
-from .spec import Count, Name, Positive, Seconds
+from .spec import Count, Name, Positive, Seconds, Text
 
 ContainerId = Annotated[str, Meta(pattern=r"^[0-9]{1,18}-[0-9]{1,18}\Z")]
 """The application's id and the container's serial number within it: `42-3`."""
@@ -134,6 +134,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
     age_s: Seconds = 0  # How long ago it ended. This is not a time, because clocks may differ.
     cause: Cause | None = None  # This is set when the state alone does not say why.
+    build_failed: bool = False  # The container's environment could not be built.
 
     def __post_init__(self) -> None:
         if not self.state.ended:
@@ -179,6 +180,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     ready: bool | None = None  # Whether a replica is ready. None: not known yet.
     used: MeasuredUse | None = None
     no_output: bool = False  # The container has ended, and never wrote to its output folder.
+    building: Text | None = None  # What the worker is doing to the environment, before the start.
 
     @property
     def holding(self) -> bool:

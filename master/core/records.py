@@ -68,6 +68,7 @@ class Container(Struct, omit_defaults=True):
     doubt: str | None = None  # Why to distrust a worker that says this container never started.
     used: MeasuredUse | None = None
     has_output: bool = False  # It has written to its output folder, or may have.
+    building: str | None = None  # See `Report.building`.
 
     @property
     def id(self) -> str:

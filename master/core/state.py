@@ -120,7 +120,10 @@ class App:
 
     def files(self) -> list[Shipped]:
         programs = (container.program for container in self.containers.values())
-        return [*self.spec.files(), *(file for each in programs if each for file in each.files)]
+        return [
+            *self.spec.files(),
+            *(file for each in programs if each for file in each.all_files()),
+        ]
 
 
 @dataclass(eq=False, slots=True)

@@ -32,6 +32,11 @@ COMPLAINT_FILE = "cannot-start.txt"
 _BASICS = re.compile(
     rb"PATH|HOME|USER|LOGNAME|SHELL|LANG|LC_\w+|TZ|TMPDIR|XDG_RUNTIME_DIR|LD_LIBRARY_PATH"
 )
+_OF_THE_HOST = re.compile(
+    rb"PATH|MANPATH|SHELL|TMPDIR|LANG|LC_\w+|LD_\w+|XDG_\w+|PYTHON(PATH|HOME)|VIRTUAL_ENV|_?CONDA\w+"
+    rb"|(CUDA|JAVA|SPARK)_(HOME|PATH)|SSL_CERT_\w+|\w+_CA_BUNDLE|BASH_\S+|(APPTAINER|SINGULARITY)\w+"
+)
+"""These variables describe files outside an image, so they enter one only if given with --env."""
 _PLACEHOLDER = re.compile(rb"\{\{(\w+)\}\}")
 
 
@@ -72,6 +77,10 @@ def build(
         env = {name: env[name] for name in env.keys() - {b"TMPDIR", b"XDG_RUNTIME_DIR"}} | login
     env[b"PYTHONUNBUFFERED"] = b"1"  # Python would buffer prints, because stdout is a pipe.
     env |= program.env
+    if program.image:
+        stated = program.stated_env
+        env = {k: v for k, v in env.items() if k in stated or not _OF_THE_HOST.fullmatch(k)}
+        ours["NVIDIA_VISIBLE_DEVICES"] = "void"  # NVIDIA's images ask its hook for every GPU.
     for name in VISIBILITY_VARIABLES:
         env.pop(name.encode(), None)
     env[b"PWD"] = program.env.get(b"PWD", cwd)  # The keeper checks that this leads to `cwd`.

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,10 +19,13 @@ from gpuyard.wire.messages.control import Launch
 
 from ..accounts import Account
 from ..devices import isolation
+from ..environments.plan import Plan
 from ..files.work_folder import Record, WorkFolder
 from ..keeper.protocol import LaunchOrder
 from ..outputs import setup
-from . import command
+from . import command, image_runtime
+from .environment_plan import EnvironmentPlanner
+from .image_runtime import ImageRuntime, NoRuntime
 
 
 class Prepared(NamedTuple):
@@ -33,6 +36,7 @@ class Prepared(NamedTuple):
     forbidden: list[str] | None
     account: Account | None
     own_folder: Path
+    environment: Plan | None
 
 
 @dataclass
@@ -44,6 +48,10 @@ class LaunchOrderBuilder:
     name: str  # The worker daemon keeps this field and the next two up to date.
     master_ip: str = ""
     host: str = "localhost"
+    image_runtime: ImageRuntime | NoRuntime = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.image_runtime = image_runtime.find(self.settings)
 
     @property
     def master_url(self) -> str:
@@ -58,7 +66,13 @@ class LaunchOrderBuilder:
         return tuple(ranked[: math.ceil(launch.allocation.millicores / CORE)])
 
     def prepare(
-        self, launch: Launch, program: Program, offered: Devices, account: Account | None, own: Path
+        self,
+        launch: Launch,
+        program: Program,
+        offered: Devices,
+        account: Account | None,
+        own: Path,
+        planner: EnvironmentPlanner | None,
     ) -> Prepared:
         """Does the slow part of an order. `own` is the folder that the container may write in."""
         logs, devices = self.folder.container(launch.id), launch.allocation.among(offered)
@@ -70,6 +84,9 @@ class LaunchOrderBuilder:
         if self.settings[keys.ISOLATION]:
             forbidden = isolation.forbidden(offered, devices)
             devices = isolation.as_seen_inside(devices)
+        environment = None
+        if planner:
+            environment, devices = planner.plan(devices, output), planner.devices_inside(devices)
         identity = self.shared_env | command.place_variables(launch.place, devices, self.master_ip)
         identity |= {
             "GPUYARD_APP_ID": launch.id.partition("-")[0],
@@ -87,10 +104,10 @@ class LaunchOrderBuilder:
         )
         if account:
             account.take_ownership(own)
-        return Prepared(launch, program, built, devices, forbidden, account, own)
+        return Prepared(launch, program, built, devices, forbidden, account, own, environment)
 
     def order(self, prepared: Prepared, record: Record, lease_until: float | None) -> LaunchOrder:
-        launch, program, built, devices, forbidden, account, own = prepared
+        launch, program, built, devices, forbidden, account, own, environment = prepared
         inherited = program.inherited or {"limits": [("NOFILE", *self.open_files)]}
         return {
             "argv": [arg.decode("latin-1") for arg in built.argv],
@@ -102,6 +119,7 @@ class LaunchOrderBuilder:
             "terminal": program.terminal,
             "folder": str(self.folder.container(launch.id)),
             "inherited": to_builtins(inherited),
+            "environment": environment,
             "worker": self.name,
             "instance": self.folder.instance,
             "uuids": [device.uuid for held in devices.values() for device in held if device.uuid],

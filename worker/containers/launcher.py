@@ -5,7 +5,7 @@ record is written last, just before the keeper is told to start.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from gpuyard.model.devices import Devices
 from gpuyard.model.errors import GpuyardError
-from gpuyard.model.spec import Program
+from gpuyard.model.spec import Program, Shipped
 from gpuyard.model.states import Cause, ContainerState, Outcome
 from gpuyard.wire.background import Background, Result
 from gpuyard.wire.messages.control import Launch
@@ -28,6 +28,7 @@ from ..keeper.protocol import SHORTAGES
 from ..outputs import setup
 from . import readiness
 from .availability import DISK_TIMEOUT_S, HUNG
+from .environment_plan import EnvironmentPlanner
 from .keeper_pool import KeeperConnection, KeeperPool
 from .launch_order import LaunchOrderBuilder, Prepared
 
@@ -65,12 +66,14 @@ class Launcher:
     keeper: KeeperConnection | None = None
     cancelled: threading.Event = field(default_factory=threading.Event)
     _account: Account | None = None
+    _planner: EnvironmentPlanner | None = None
 
     @property
     def _is_slow(self) -> bool:
         """Whether the launch has steps that may take any time, and so has no time limit."""
-        output = self.launch.output
-        return bool(self.program.files or (output and (output.restore or output.shared)))
+        output, program = self.launch.output, self.program
+        has_files = program.files or program.requirements or program.image
+        return bool(has_files or (output and (output.restore or output.shared)))
 
     def begin(self) -> None:
         if self._is_slow:
@@ -117,7 +120,9 @@ class Launcher:
         self._make_folder()
         own = self.folder.container(self.launch.id, lent=bool(self._account))
         if self.program.files:
-            self._provide_files(own)
+            self._provide_files(self.program.files, own, own / "work")
+        if self.program.requirements or self.program.image:
+            self._stage_environment(own)
         plan, settings = self.launch.output, self.order_builder.settings
         if plan and plan.shared:
             setup.make_shared(self.launch, self._account)
@@ -127,12 +132,21 @@ class Launcher:
             logs, url = self.folder.container(self.launch.id), self.order_builder.master_url
             setup.restore(self.launch, output, logs, url, self.cancelled.is_set)
 
-    def _provide_files(self, own: Path) -> None:
-        self.folder.set_aside(own / "work")
-        for file in sorted(self.program.files, key=lambda file: not file.spread):
+    def _stage_environment(self, own: Path) -> None:
+        runtime = self.order_builder.image_runtime
+        planner = EnvironmentPlanner(self.folder, runtime, self.launch, self.program, self._account)
+        self.folder.set_aside(planner.scratch)
+        planner.scratch.mkdir(parents=True)
+        if files := planner.files_to_fetch():
+            self._provide_files(files, own, planner.scratch / "files")
+        self._planner = planner
+
+    def _provide_files(self, files: Sequence[Shipped], own: Path, target: Path) -> None:
+        self.folder.set_aside(target)
+        for file in sorted(files, key=lambda file: not file.spread):
             try:
-                (own / "work").mkdir(parents=True, exist_ok=True)
-                self.cache.provide(file, own.parent, own / "work", self.cancelled, self.alone)
+                target.mkdir(parents=True, exist_ok=True)
+                self.cache.provide(file, own.parent, target, self.cancelled, self.alone)
             except Exception as error:  # No error may leave the container waiting for ever.
                 if isinstance(error, OSError) and error.errno in SHORTAGES:
                     raise
@@ -140,7 +154,7 @@ class Launcher:
                 raise GpuyardError(f"cannot set up {name}: {error}") from None
         if self._account:
             with suppress(OSError):  # The job itself will report what it cannot open.
-                self._account.take_ownership(own / "work", recursive=True)
+                self._account.take_ownership(target, recursive=True)
 
     def _find_keeper(self, _: None = None) -> None:
         serving = self.launch.serving
@@ -159,7 +173,9 @@ class Launcher:
             self._make_folder()
         account, launch = self._account, self.launch
         own = self.folder.container(launch.id, lent=bool(account))
-        prepared = self.order_builder.prepare(launch, self.program, self.offered, account, own)
+        prepared = self.order_builder.prepare(
+            launch, self.program, self.offered, account, own, self._planner
+        )
         built, uid = prepared.command, account.entry.pw_uid if account else None
         record = replace(self.record, keeper=keeper.name, uid=uid)
         output = setup.describe(launch, own, account, self.order_builder.settings)

@@ -38,6 +38,7 @@ from ..files.work_folder import FORMAT, OutputFolder, Record, WorkFolder
 from ..keeper.protocol import now
 from . import command, ports, readiness
 from .availability import DISK_TIMEOUT_S, Availability, fault_from
+from .image_runtime import ImageRuntime
 from .keeper_pool import KeeperConnection, KeeperMessage, KeeperPool
 from .launch_order import LaunchOrderBuilder
 from .launcher import Launcher, Ready
@@ -98,7 +99,10 @@ class Runner:
 
     @property
     def features(self) -> frozenset[str]:
-        return features.OF_WORKER
+        runtime = self.order_builder.image_runtime
+        return features.OF_WORKER | (
+            runtime.features if isinstance(runtime, ImageRuntime) else set()
+        )
 
     def known(self) -> set[str]:
         return set(self._runs)
@@ -478,7 +482,7 @@ class Runner:
         return text[:MAX_REASON].decode(errors="replace")
 
     def _update(self, run: _Run, message: KeeperMessage) -> None:
-        run.ended_at, serving = message.at, run.record.serving
+        run.ended_at, serving, port = message.at, run.record.serving, run.record.port
         run.report = replace(
             run.report,
             started=message.started,
@@ -486,14 +490,15 @@ class Runner:
             outcome=message.outcome,
             lingering=message.lingering,
             port=run.record.port,
+            building=message.building,
             used=message.used + run.gpu_use if message.used else run.report.used,
             no_output=message.no_output or _never_ran(message),
         )
         if run.checking and message.outcome:
             run.checking.set()
-        elif not (run.checking or message.outcome) and serving and run.record.port:
+        elif message.started and not (run.checking or message.outcome) and serving and port:
             host, on_change = self.order_builder.host, partial(self._set_ready, run)
-            run.checking = readiness.watch(self.loop, serving, host, run.record.port, on_change)
+            run.checking = readiness.watch(self.loop, serving, host, port, on_change)
         if message.lingering and message.outcome:
             log.warning("container %s: %s", run.record.id, message.outcome.reason)
         self.on_report(self._with_age(run))

@@ -1,4 +1,4 @@
-"""Deletes the folders of containers that ended long ago, and cached files past their limit.
+"""Deletes the folders of containers that ended long ago, and whatever exceeds a cache's limit.
 
 When space is short, the cleaner also deletes the large logs of ended containers, oldest first. It
 works in a thread, since finding and deleting can each take minutes.
@@ -17,7 +17,7 @@ from gpuyard.model import keys
 from gpuyard.model.settings import Settings
 from gpuyard.wire.loop import Loop
 
-from . import logs
+from . import environment_cache, logs
 from .work_folder import WorkFolder
 
 RECENT_S = 60  # A cached file that was used this recently may still be being copied.
@@ -48,6 +48,8 @@ class Cleaner:
         keep_s = self._settings[keys.KEEP_FOLDERS] if self._settings[keys.CLEANUP] else 1e12
         try:
             self._trim_cache(keep_s, 0 if short_of_space else self._settings[keys.CACHE_SIZE] << 20)
+            limit_mib = 0 if short_of_space else self._settings[keys.ENVIRONMENT_CACHE_SIZE]
+            environment_cache.trim(self._folder, self._known, keep_s, limit_mib << 20)
             for apps in self._folder.app_folders():
                 self._delete(apps, list(self._expired(apps, time.time() - keep_s)))
             if short_of_space and self._settings[keys.CLEANUP]:

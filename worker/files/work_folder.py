@@ -8,11 +8,13 @@
         unsent/42-3         an ended container whose output the master does not have yet
         keepers/            the keepers' sockets
         cache/              shipped files, by hash
+        environments/       virtual environments and images; see environment_cache.py
         apps/42/files/      those files, copied or unpacked for one application
         apps/42/3/          stdout, stderr, exit.json, resources.json, output/ and work/
 
 A container that runs as another account is *lent* a folder that it can reach, for resources.json,
-output/, work/ and files/. That is NAME@HOST.jobs/CLUSTER/, or a folder in /var/tmp if need be.
+output/, work/, files/ and environments/. That is NAME@HOST.jobs/CLUSTER/, or a folder in /var/tmp
+if need be.
 
 If the host name changes, the folder is found by its machine.json; see `gpuyard/wire/machine.py`.
 
@@ -50,6 +52,7 @@ from .logs import EXIT_FILE, read_small
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+SCRATCH = "environment"  # In a container's folder, this holds an image's /tmp and similar files.
 LEAST_FREE_BYTES = 256 << 20  # A small volume needs only a twentieth of its size.
 
 
@@ -194,6 +197,12 @@ class WorkFolder:
     def container(self, container_id: str, lent: bool = False) -> Path:
         return (self._lent if lent else self._apps).joinpath(*container_id.split("-"))
 
+    def environments(self, lent: bool = False) -> Path:
+        return (self._lent if lent else self.path) / "environments"
+
+    def environment_folders(self) -> list[Path]:
+        return [self.environments(lent=top == self._lent) for top in self.app_folders()]
+
     def make_way_for(self, container_id: str) -> None:
         """Moves away an old container's folder, as a master restored from backup reuses ids."""
         with self.cleaning:
@@ -264,6 +273,9 @@ class WorkFolder:
 
     def forget(self, container_id: str) -> None:
         (self._records / container_id).unlink(missing_ok=True)
+        for lent in (False, True):
+            with suppress(OSError):  # Podman keeps the job's variables in there.
+                self.set_aside(self.container(container_id, lent) / SCRATCH)
         with suppress(OSError):
             os.utime(self.container(container_id))  # The cleaner counts the age from here.
 

@@ -6,6 +6,7 @@ process of the container is dead. Only then does it save and report the outcome.
 The keeper's loop enforces the lease, so it never waits for a disk or for a user's path. A child or
 a thread enters the job's folder, and a thread writes the logs and the outcome.
 
-This package may import only the standard library, `files.logs` and `gpuyard.driver.host`. It
-imports them at its start, so reinstalling gpuyard cannot disturb a running keeper.
+This package may import only the standard library, `environments`, `files.logs` and
+`gpuyard.driver.host`. It imports them at its start, so reinstalling gpuyard cannot disturb a
+running keeper.
 """

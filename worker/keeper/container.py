@@ -30,6 +30,9 @@ class KeptContainer:
         self.channels = channels.Channels(order)
         self._pid: int | None = None
         self._error_pipe: int | None = None  # This is open until the child execs or fails.
+        self._start_error = b""
+        self._building: str | None = None
+        self._build_failed = False
         self._memory = MemoryLimit(order["memory_limit"]) if order["memory_limit"] else None
         self._memory_used: int | None = None  # This is set once the limit is exceeded.
         self._shared_memory = shared_memory.SharedMemory((order["account"] or [os.geteuid()])[0])
@@ -66,6 +69,7 @@ class KeptContainer:
     def _fork(self) -> None:
         try:
             self._error_pipe, child_end = os.pipe()
+            os.set_blocking(self._error_pipe, False)
             try:
                 self._pid = spawn.start(self.order, self._pipes.streams, child_end)
             finally:
@@ -93,15 +97,23 @@ class KeptContainer:
 
     def _fail(self, error: CannotStart) -> None:
         self._state, self._exit_code, self._reason = "FAILED", error.exit_code, error.reason
+        self._build_failed = error.build_failed
 
-    def _read_start_error(self) -> None:
-        if self._error_pipe is not None:
-            error = os.read(self._error_pipe, 1 << 16)
-            os.close(self._error_pipe)
-            self._error_pipe, self.started = None, self._pid is not None and not error
-            self.channels.accepting = self.started
-            if error:
-                self._fail(CannotStart.decode(error))
+    def _read_start_error(self, child_is_dead: bool = False) -> None:
+        """Reads what the child says before it becomes the job; see `spawn.start`."""
+        if self._error_pipe is None:
+            return
+        while data := channels.read(self._error_pipe):
+            *steps, self._start_error = (self._start_error + data).split(b"\n")
+            if steps:
+                self._building = steps[-1].decode() or None
+        if data is None and not child_is_dead:
+            return
+        os.close(self._error_pipe)
+        self.started = self._pid is not None and not (self._start_error or self._building)
+        self.channels.accepting, self._error_pipe, self._building = self.started, None, None
+        if self._start_error:
+            self._fail(CannotStart.decode(self._start_error))
 
     def sources(self) -> channels.Sources:
         found: channels.Sources = {}
@@ -127,6 +139,10 @@ class KeptContainer:
         self._leader_alone = running and self.order["target"] == "leader"
         chosen = signal.Signals[f"SIG{self.order['signal']}"] if running else signal.SIGTERM
         pids = [self._pid] if self._leader_alone and self._pid else processes.descendants()
+        plan = self.order.get("environment")
+        if plan and plan["image"] and self.started and running:
+            # The runtime forwards signals, so the job would get this one twice.
+            pids = [pid for pid in pids if pid != self._pid] or pids
         hang_up = [signal.SIGHUP] if self.order["terminal"] else []  # A shell ignores the others.
         processes.signal_all(pids, chosen, *hang_up, signal.SIGCONT)
 
@@ -186,6 +202,7 @@ class KeptContainer:
     def _inspect(self) -> None:
         """Measures memory. It runs in a thread, as reading a hung process's maps can hang."""
         used = self._memory.exceeded() if self._memory else None
+        used = None if self._building else used  # The limit is for the job, and not for its build.
         if used or now() >= self._attribute_at:
             self._shared_memory.attribute()
             self._attribute_at = now() + shared_memory.EVERY_S
@@ -209,7 +226,7 @@ class KeptContainer:
             code = os.waitstatus_to_exitcode(status)
             self.channels.exited(pid, shown := processes.exit_code(code))
             if pid == self._pid:
-                self._read_start_error()
+                self._read_start_error(child_is_dead=True)
             if pid == self._pid and self._exit_code is None:
                 self._exit_code = shown
                 if code < 0 and self._state == "EXITED":
@@ -217,7 +234,7 @@ class KeptContainer:
                     self._reason = f"was ended by {name} on {self.order['worker']}"
 
     def _finish(self) -> None:
-        self._read_start_error()
+        self._read_start_error(child_is_dead=True)
         for resource in (*self._locks, self.channels):
             if resource:
                 resource.close()
@@ -231,6 +248,7 @@ class KeptContainer:
         if self.outcome is None:
             self.outcome = {"state": self._state, "exit_code": self._exit_code}
             self.outcome |= {"reason": self._reason, "cause": self._cause}
+            self.outcome |= {"build_failed": True} if self._build_failed else {}
             self._ended_at, self._final_use = now(), self._usage.totals() if self.started else None
         self.recorder.save(self._message())
 
@@ -251,5 +269,6 @@ class KeptContainer:
             "pid": self._pid if self.started else None,
             "lingering": self.lingering,
             "shortage": self._shortage,
+            "building": self._building,
             "used": self._final_use if self.outcome else self._usage.report,
         }

@@ -3,7 +3,7 @@
 A keeper exchanges lines of JSON with whichever daemon connects to its socket:
 
     in    start {...} | stop {grace_s} | renew {until} | watch | talk {ref, request}
-    out   state {format, started, pid, outcome, at, lingering, shortage, unwritten}
+    out   state {format, started, pid, outcome, at, lingering, shortage, unwritten, building}
           output | reply {ref, body} | record {body} (the first message to an adopting daemon)
 
 A daemon may be newer or older than its keepers, so fields are only ever added.
@@ -12,6 +12,8 @@ A daemon may be newer or older than its keepers, so fields are only ever added.
 import errno
 import time
 from typing import Any, TypedDict
+
+from ..environments.plan import Plan
 
 FORMAT = 1
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
@@ -35,6 +37,7 @@ class LaunchOrder(TypedDict):
     log_files: list[str | None]  # Where else to write stdout and stderr, as Latin-1 text.
     output: str | None  # The output folder, if the worker is to send it to the master.
     inherited: dict[str, Any]  # The submitter's umask, nice value and resource limits.
+    environment: Plan | None
     worker: str
     instance: str
     uuids: list[str]  # The devices to lock.

@@ -31,7 +31,7 @@ def _can_borrow(which: int, limits: tuple[int, int]) -> bool:
 def can_start(order: LaunchOrder) -> bool:
     """Whether `subprocess` can do all that must be done between the fork and the exec."""
     confined = order["account"] or order["cpus"] or order["forbidden"] is not None
-    plain = not (confined or order["terminal"] or order["fallback"])
+    plain = not (confined or order["terminal"] or order["fallback"] or order.get("environment"))
     in_place = order["env"].get("PWD") == order["cwd"] == os.path.normpath(order["cwd"])
     limits = all(_can_borrow(*each) for each in spawn.limits_to_set(order).items())
     return _RELEASES_THE_GIL and plain and in_place and limits and not spawn.nicer_by(order)

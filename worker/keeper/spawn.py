@@ -14,6 +14,10 @@ from typing import NoReturn
 
 from gpuyard.driver.host import processes
 
+from ..environments.builds import BuildFailed, Command
+from ..environments.environment import Environment
+from ..environments.mounts import MissingMount
+from ..environments.plan import Plan
 from ..files import logs
 from . import landlock
 from .protocol import LaunchOrder
@@ -23,14 +27,16 @@ Streams = tuple[int | None, int, int] | str
 
 HANDLED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_MAX_QUOTED = 1500  # This much of a failed build's output goes into the reason.
 
 
 class CannotStart(Exception):
-    def __init__(self, exit_code: int, reason: str) -> None:
-        self.exit_code, self.reason = exit_code, reason
+    def __init__(self, exit_code: int, reason: str, build_failed: bool = False) -> None:
+        self.exit_code, self.reason, self.build_failed = exit_code, reason, build_failed
 
     def encode(self) -> bytes:
-        return json.dumps([self.exit_code, self.reason.encode(errors="replace").decode()]).encode()
+        reason = self.reason.encode(errors="replace").decode()
+        return json.dumps([self.exit_code, reason, self.build_failed]).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "CannotStart":
@@ -46,7 +52,11 @@ def clean_signals() -> None:
 
 
 def start(order: LaunchOrder, streams: Streams, error_pipe: int | None) -> int:
-    """Forks and returns the pid. A child that cannot start writes why to `error_pipe` or stderr."""
+    """Forks and returns the pid. A child that cannot start writes why to `error_pipe` or stderr.
+
+    Before that, the child writes a line to the pipe for each build that it waits for, and an empty
+    line when the builds are over. A command of `gpuyard exec` has no pipe, and builds nothing.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)  # The child resets handlers first.
     try:
         with processes.tagging(order["tag"]):
@@ -68,7 +78,7 @@ def _run_child(order: LaunchOrder, streams: Streams, error_pipe: int | None) -> 
             if error_pipe is not None:  # The log is how a later daemon knows that the job ran.
                 os.close(logs.create(order["folder"], logs.STREAMS[0]))
             _confine(order, streams)
-            _run(order)
+            _run(order, error_pipe)
         except CannotStart as error:
             failure = error
         except Exception as error:
@@ -122,18 +132,55 @@ def command_of(order: LaunchOrder) -> tuple[list[bytes], dict[bytes, bytes], byt
     return list(map(_raw, order["argv"])), env, _raw(order["cwd"])
 
 
-def _run(order: LaunchOrder) -> NoReturn:
+def _run(order: LaunchOrder, error_pipe: int | None) -> NoReturn:
     argv, env, _ = command_of(order)
     env[b"PWD"] = _enter_folder(order, env.get(b"PWD", b""))
     if order["fallback"] and not os.access(argv[0], os.X_OK):
         argv[0], warning = map(_raw, order["fallback"])
         os.write(2, warning)
+    plan = order.get("environment")
+    if plan and error_pipe is not None:
+        _build(plan, order["worker"], error_pipe)
     try:
-        path = find_program(argv[0], env)
         _inherit(order)
+        if plan:
+            argv, env = _enter(plan, argv, env, order["worker"], is_main=error_pipe is not None)
+        path = find_program(argv[0], env)
         _execute(path, argv, env)
     except (OSError, ValueError) as error:
         raise _cannot_run(argv[0], f"on worker {order['worker']}", error) from None
+
+
+def _build(plan: Plan, worker: str, error_pipe: int) -> None:
+    try:
+        Environment(plan).build(lambda step: os.write(error_pipe, f"{step}\n".encode()))
+    except MissingMount as error:
+        raise _cannot_mount(worker, error) from None
+    except BuildFailed as error:
+        os.write(2, f"{error}\n".encode(errors="replace"))
+        words = " ".join("".join(c if c.isprintable() else " " for c in str(error)).split())
+        if len(words) > _MAX_QUOTED:
+            words = f"{words[: _MAX_QUOTED // 3]} ... {words[-_MAX_QUOTED * 2 // 3 :]}"
+        why = f"cannot build its environment on worker {worker}: {words}"
+        raise CannotStart(125, why, build_failed=True) from None
+    os.write(error_pipe, b"\n")
+
+
+def _enter(
+    plan: Plan, argv: list[bytes], env: dict[bytes, bytes], worker: str, is_main: bool
+) -> tuple[list[bytes], dict[bytes, bytes]]:
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
+    job = Command(list(map(os.fsdecode, argv)), variables)
+    try:
+        job = Environment(plan).enter(job, variables["PWD"], is_main)
+    except MissingMount as error:
+        raise _cannot_mount(worker, error) from None
+    env = {os.fsencode(name): os.fsencode(value) for name, value in job.env.items()}
+    return list(map(os.fsencode, job.argv)), env
+
+
+def _cannot_mount(worker: str, error: MissingMount) -> CannotStart:
+    return CannotStart(125, f"cannot mount a path on worker {worker}: {str(error)[-1000:]}")
 
 
 def _enter_folder(order: LaunchOrder, logical: bytes) -> bytes:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from gpuyard.driver.client.client import Client
@@ -31,13 +31,20 @@ OWN_EXIT_WAIT_S = 1.0
 
 
 def run_client_mode(
-    client: Client, settings: Settings, uploads: list[Upload], app: str, args: Sequence[str]
+    client: Client,
+    settings: Settings,
+    uploads: list[Upload],
+    app: str,
+    args: Sequence[str],
+    variables: Mapping[str, object],
 ) -> int:
-    attached = ClientModeApp(client, settings, os.path.basename(app), client.ship(uploads))
+    name, shipped = os.path.basename(app), client.ship(uploads)
+    attached = ClientModeApp(client, settings, name, shipped, variables)
     exit_code, reason = 125, None
     try:
         with scratch_folder() as folder, killed_on_interrupt(attached.app) as interrupted:
-            program = _program(settings, uploads, spark_spec.driver_words(settings, app, app, args))
+            words = spark_spec.driver_words(settings, app, app, args)
+            program = _program(settings, uploads, words, variables)
             driver = _start(client, attached, program, folder)
             exit_code = _supervise(driver, attached, interrupted)
     except GpuyardError as error:
@@ -53,8 +60,10 @@ def run_client_mode(
     return exit_code if exit_code and view.state is AppState.FAILED else exit_status(view)
 
 
-def _program(settings: Settings, uploads: list[Upload], argv: list[str]) -> Program:
-    env = {os.fsencode(name): os.fsencode(value) for name, value in os.environ.items()}
+def _program(
+    settings: Settings, uploads: list[Upload], argv: list[str], variables: Mapping[str, object]
+) -> Program:
+    env = {os.fsencode(k): os.fsencode(str(v)) for k, v in {**os.environ, **variables}.items()}
     env[b"PWD"] = os.fsencode(environment.logical_folder())
     importable = [
         u.path.parent if u.path.suffix == ".py" else u.path for u in uploads if u.importable

@@ -8,16 +8,16 @@ import click
 from gpuyard.driver.client.client import Client, open_client
 from gpuyard.driver.host.notices import notify
 from gpuyard.driver.monitoring import spark_formats
-from gpuyard.driver.submission import spark_spec
+from gpuyard.driver.submission import job_spec, spark_spec
 from gpuyard.driver.submission.engine_choice import needs_spark
 
 from ... import __version__
 from ...model import keys
-from ...model.errors import NotFound
+from ...model.errors import BadInput, NotFound
 from ...model.keys import Key
 from ...model.settings import Settings, read_properties
 from ...model.spec import DRIVER
-from .. import options
+from .. import job_flags, options
 from ..monitoring import apps
 from ..options import switch, text
 from ..stream import follow_to_end, report_end
@@ -105,6 +105,12 @@ def settings_from(given: dict[str, Any]) -> Settings:
     flags[keys.SUPERVISE.name] = given["supervise"] or None
     flags[keys.WAIT_FOR_WORKERS.name] = given["wait_for_workers"] or None
     flags[keys.SIMULATE_GPUS.name] = given["simulate_gpus"]
+    flags |= {keys.REQUIREMENTS.name: given["requirements"], keys.IMAGE.name: given["image"]}
+    tags = job_spec.tags_of(job_flags.given({"tag": given["tag"]}).get("tags", {}))
+    for flag, key, items in (("--mount", keys.MOUNTS, given["mount"]), ("--tag", keys.TAGS, tags)):
+        if any("," in item for item in items):
+            raise BadInput(f"{flag} sets the list {key.name}, so its value cannot hold a comma")
+        flags[key.name] = ",".join(items) or None
     stated = options.layers(given["conf"], given["properties_file"])
     return Settings(environment, _defaults_file() if use_defaults else {}, *stated, flags)
 
@@ -113,6 +119,7 @@ def settings_from(given: dict[str, Any]) -> Settings:
 @options.together(*(text(f"--{flag}", form, help) for flag, (_, form, help) in FLAGS.items()))
 @options.together(*(click.option(f"--{flag}", hidden=True) for flag in JVM_FLAGS))
 @click.option("--gpus", hidden=True)
+@options.together(job_flags.environment, job_flags.tag)
 @switch("--supervise", "In cluster mode, run the driver again if it fails.")
 @options.conf("-c")
 @switch("--load-spark-defaults", "Read spark-defaults.conf even if --properties-file is given.")
@@ -157,12 +164,14 @@ def submit(ctx: click.Context, /, app: str | None, args: tuple[str, ...], **give
         for name, value in sorted(settings.redacted().items()):
             notify(f"{name}={value}")
     uploads = spark_spec.uploads_of(spark_spec.checked(settings), app)
+    variables = job_spec.stated_variables({"env": given["env"], "env_file": given["env_file"]})
     with open_client(settings[keys.MASTER], given["token_file"], settings) as client:
         if settings[keys.DEPLOY_MODE] == "client":
             if settings[keys.SUPERVISE]:
                 notify("warning: ignoring --supervise, which needs --deploy-mode cluster")
-            return run_client_mode(client, settings, uploads, app, args)
-        submitted = client.submit_spec(spark_spec.cluster_mode(client, settings, app, args))
+            return run_client_mode(client, settings, uploads, app, args, variables)
+        spec = spark_spec.cluster_mode(client, settings, app, args, variables)
+        submitted = client.submit_spec(spec)
         if ctx.info_name == "submit":
             print(submitted.id, flush=True)
         else:

@@ -5,6 +5,7 @@ repeated request asks for nothing more. A grant is a container with no program y
 the grant's resources, and tells the worker only when the grant is started.
 """
 
+from gpuyard.model import features
 from gpuyard.model.errors import BadInput, GpuyardError
 from gpuyard.model.spec import DRIVER, GroupSpec, Policy, Program
 from gpuyard.model.states import AppState, Cause
@@ -51,6 +52,11 @@ def start(cluster: Cluster, app: App, container_id: str, program: Program) -> No
     """Starts a grant. One that expired or was lost is ignored, since its end is reported."""
     container = app.containers.get(container_id)
     if container and container.unused:
+        offer = cluster.workers[container.worker or ""].offer
+        if lacking := features.needed_by(program) - offer.features:
+            why = features.missing_runtime(lacking, offer.features)
+            why = f"has {why}" if why else f"is too old for {features.describe(lacking)}"
+            raise GpuyardError(f"container {container.id} is on worker {offer.name}, which {why}")
         containers.give_program(cluster, container, program)
         launching.start(cluster, container)
 

@@ -162,6 +162,7 @@ def _note_health(cluster: Cluster, worker: Worker, readings: dict[str, Reading])
 
 def report(cluster: Cluster, worker: Worker, reported: Report) -> None:
     if container := worker.containers.get(reported.id):
+        containers.note_build(cluster, container, reported.building)
         if reported.started:
             containers.started(cluster, container, reported.pid, reported.folder, reported.port)
         if reported.used:

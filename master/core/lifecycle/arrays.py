@@ -44,4 +44,5 @@ def verdict(elements: Elements, app_id: int) -> Verdict:
     bad = total - ended.get(AppState.FINISHED, 0)
     state = AppState.FAILED if AppState.FAILED in ended else AppState.KILLED
     summary = f"{bad} of {total} elements did not succeed; the first, {app_id}.{index}"
-    return Verdict(state, first.exit_code, f"{summary}: {first.reason}")
+    pointer = f"; see `gpuyard logs {app_id}.{index}`" if first.exit_code else ""
+    return Verdict(state, first.exit_code, f"{summary}: {first.reason}{pointer}")

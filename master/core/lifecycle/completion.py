@@ -137,7 +137,8 @@ def ended(cluster: Cluster, container: Container, outcome: Outcome, counts: bool
     if elements := group.progress.elements:
         _rerun_or_end(group, elements, container, outcome)
         too_many = elements.ended.get(AppState.FAILED, 0) >= MAX_FAILED_STARTS
-        if too_many and app.record.state is AppState.ACCEPTED and container.verdict:
+        hopeless = outcome.build_failed or (too_many and app.record.state is AppState.ACCEPTED)
+        if hopeless and container.verdict:
             conclude(cluster, app, container.verdict)
     elif verdict := app.record.verdict:
         if _failed_sooner(container, outcome, verdict):
@@ -316,10 +317,13 @@ def _pool_failure(cluster: Cluster, group: Group, container: Container, outcome:
         elsewhere = replace(group.shape, unfit=progress.unfit)
         if not admission.could_hold(cluster, elsewhere, alive=True):
             give_up = f"no worker can start its {name}s; {what}"
+    if outcome.build_failed:  # The other workers would only repeat the build.
+        give_up = what
     if 0 <= limit <= failures:
         key = keys.MAX_EXECUTOR_RETRIES.name
         give_up = give_up or f"{plural(failures, f'{name} failure')} ({key}={limit}); {what}"
-    if give_up and not group.active:
+    running = (each for each in group.active.values() if each.started_at is not None)
+    if give_up and not (any(running) if outcome.build_failed else group.active):
         conclude(cluster, group.app, Verdict(AppState.FAILED, reason=give_up))
     elif failures >= abs(limit):  # Nothing else bounds the retries, so slow down a crash loop.
         pending.back_off(cluster, group, failures - abs(limit))

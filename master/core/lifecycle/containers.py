@@ -96,6 +96,9 @@ def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
     elif group.app.record.verdict and not container.stopping:
         kind, within_s = TimerKind.CONTAINER_TIME_UP, EXIT_TIMEOUT_S
     elif limit_s is not None and since is not None and group.spec.program and not group.spec.pool:
+        if group.spec.gang and _has_build(group):
+            cluster.timers.cancel(TimerKind.CONTAINER_TIME_UP, container.id)
+            return
         if container.started_steady is None:  # Release 0.1.0 started it, so it counts from now.
             container.started_steady = cluster.now
             cluster.changed(group.app, container)
@@ -104,6 +107,26 @@ def set_deadlines(cluster: Cluster, group: Group, container: Container) -> None:
     else:
         return
     cluster.timers.set(kind, container.id, cluster.now + within_s)
+
+
+def _has_build(group: Group) -> bool:
+    program = group.spec.program
+    may_build = program is not None and bool(program.requirements or program.image)
+    return may_build and any(container.building for container in group.live.values())
+
+
+def note_build(cluster: Cluster, container: Container, building: str | None) -> None:
+    """Notes what delays a container's start. A gang's time counts from its last build's end."""
+    if container.building == building:
+        return
+    group, container.building = cluster.group_of(container), building
+    cluster.changed(group.app, container)
+    if group.spec.gang and group.app.spec.time_limit_s is not None:
+        for rank in group.active.values():
+            if rank.started_at is not None:
+                rank.started_steady = cluster.now
+                cluster.changed(group.app, rank)
+                set_deadlines(cluster, group, rank)
 
 
 def give_program(cluster: Cluster, container: Container, program: Program) -> None:
@@ -174,6 +197,7 @@ def end(cluster: Cluster, container: Container, outcome: Outcome) -> None:
     if outcome.state is ContainerState.KILLED and not outcome.reason:
         outcome = replace(outcome, reason=container.stop_reason)
     container.outcome, container.program, container.ready = outcome, None, False
+    container.building = None
     container.ended_at = max(container.started_at or 0, cluster.wall - outcome.age_s)
     container.has_output &= outcome.state is not ContainerState.WITHDRAWN
     group.progress.has_output |= container.has_output

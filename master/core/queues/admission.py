@@ -47,6 +47,10 @@ def _malformed(group: GroupSpec) -> str | None:
     granted, replaces = group.policy is Policy.GRANT, group.policy is Policy.REPLACE
     if not group.is_client_driver and not group.ask.millicores:
         return "runs a program, so it needs some part of a core"
+    if group.program and group.program.mounts and not group.program.image:
+        return (
+            "has --mount, which needs --image; without an image it sees all of the worker's files"
+        )
     if granted and (group.program or group.count is None or group.retries != 0):
         return "is an application master's, so it needs a count, and no program or retries"
     if group.serving and (group.name != REPLICA or not replaces or group.grows):

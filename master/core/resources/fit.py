@@ -103,6 +103,8 @@ class Hardware:
         if self.empty.memory_mib < ask.memory_mib:
             memory = format_size(ask.memory_mib)
             return Obstacle(f"does not have {memory} of memory", ObstacleCode.HARDWARE)
+        if missing := features.missing_runtime(ask.features, self.features):
+            return Obstacle(missing)
         if lacking := ask.features - self.features:
             return Obstacle(f"too old for {features.describe(lacking)}", ObstacleCode.TOO_OLD)
         return tuple(needs)

@@ -71,6 +71,8 @@ class Explainer:
             if group.progress.rerun:
                 parts.append(f"stopping, to run again; {group.progress.last_failure}")
         for container in () if parts else app.containers.values():
+            if container.building:
+                return f"worker {container.worker} is {container.building}"
             if container.state == "LAUNCHING" and cluster.wall - container.placed_at > SLOW_START_S:
                 return f"worker {container.worker} is setting it up"
         return "; ".join(filter(None, parts)) or idle_gpus.warning(cluster, app.id)
@@ -151,8 +153,9 @@ class Explainer:
 
     def _too_old(self, group: Group) -> str:
         needed, counts = group.spec.ask.features, self._cluster.index.hardware_counts
-        lacking = {name for hardware in counts for name in needed - hardware.features}
-        count = sum(alike for hardware, alike in counts.items() if needed - hardware.features)
+        old = [each for each in counts if not features.missing_runtime(needed, each.features)]
+        lacking = {name for hardware in old for name in needed - hardware.features}
+        count = sum(counts[hardware] for hardware in old if needed - hardware.features)
         verb = "is" if count == 1 else "are"
         what = features.describe(lacking)
         return f"{plural(count, 'worker')} {verb} too old for {what}" if count else ""
