@@ -64,13 +64,17 @@ def read_env_file(path: str) -> dict[str, str]:
     from dotenv.parser import parse_stream
 
     text = read_text(os.path.expanduser(path), "the --env-file", errors="surrogateescape")
-    for binding in parse_stream(io.StringIO(text)):
+    bindings = list(parse_stream(io.StringIO(text)))
+    for binding in bindings:
         if binding.error:
             skipped = binding.original.string.removesuffix(binding.original.string.lstrip())
             line = binding.original.line + skipped.count("\n")
             raise BadInput(f"line {line} of {path} is not NAME=VALUE; check its quotes")
-    values = dotenv_values(stream=io.StringIO(text)).items()
-    return {name: _own_value(name, path) if value is None else value for name, value in values}
+    # A bare name is left out, because dotenv would then expand ${NAME} to nothing.
+    assignments = "".join(each.original.string for each in bindings if each.value is not None)
+    values = dotenv_values(stream=io.StringIO(assignments))
+    names = filter(None, (each.key for each in bindings))
+    return {n: (values[n] or "") if n in values else _own_value(n, path) for n in names}
 
 
 def logical_folder() -> str:

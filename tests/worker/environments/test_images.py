@@ -39,8 +39,8 @@ def yard(master, runtime):
 
 
 def started_by(yard):
-    """Returns the pids of all that the workers' keepers have started, however deep."""
-    keepers = [p for p in yard.processes() if "gpuyard.worker.keeper" in p.cmdline()]
+    """Returns the pids of all that the worker's keepers have started, however deep."""
+    keepers = psutil.Process(yard.workers["w1"].pid).children()
     return {child.pid for keeper in keepers for child in keeper.children(recursive=True)}
 
 
