@@ -37,6 +37,7 @@ bench-all: bench
 	$(BIN)/python -m benchmarks.delays
 	$(BIN)/python -m benchmarks.chaos
 	$(BIN)/python -m benchmarks.environments
+	$(BIN)/python -m benchmarks.outputs
 	$(BIN)/python -m tests.faults.scenario 10000
 
 $(BIN)/python:

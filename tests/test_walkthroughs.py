@@ -42,11 +42,12 @@ def start_daemon(yard, command, shown, env):
     return daemon.out
 
 
-@pytest.mark.parametrize(("name", "commands"), [("walkthrough", 12), ("setup", 9)])
+@pytest.mark.parametrize(("name", "commands"), [("walkthrough", 20), ("setup", 9)])
 def test_each_command_prints_what_the_page_shows(bare, name, commands):
     page, url = (ROOT / f"docs/{name}.md").read_text(), None
-    for script in re.findall(r"(?s)```python\n(.*?)```", page):
-        bare.write("train.py", script)
+    for file, script in re.findall(r"(?s)as `(\w+\.py)`.*?```python\n(.*?)```", page):
+        bare.write(f"project/{file}", script)
+    folder = bare.write("project/requirements.txt", "").parent
     assert len(list(steps(page))) == commands
     for machine, command, shown in steps(page):
         env = {
@@ -61,5 +62,5 @@ def test_each_command_prints_what_the_page_shows(bare, name, commands):
             url = url or re.search(r"gpuyard://[\w.]+:\d+", printed)[0]
         else:
             command = command.replace("gpuyard://head:7077", url)
-            run = bare.spawn(["sh", "-c", f"{{ {command}; }} 2>&1"], env)
-            assert (run.ends(), lines(run.out)) == (int("wait" in command), lines(shown)), command
+            run = bare.spawn(["sh", "-c", f"{{ {command}; }} 2>&1"], env, cwd=folder)
+            assert (run.ends(), lines(run.out)) == (int("FAILED:" in shown), lines(shown)), command

@@ -4,9 +4,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpuyard.model.arrays import MAX_ELEMENTS, Indices, parse_array
+from gpuyard.model.arrays import MAX_ELEMENTS, PLACEHOLDERS, Grid, Indices, grid_size, parse_array
 from gpuyard.model.errors import BadInput
-from gpuyard.model.grids import PLACEHOLDERS, Grid, grid_size
 from gpuyard.model.spec import Program
 
 from ..host.notices import notify

@@ -136,6 +136,7 @@ def _without_numbers(text: str) -> str:
 
 def report_end(view: AppView, unseen: bool = False) -> int:
     """Says how the application ended, unless it simply succeeded, and returns the exit status."""
+    unseen = unseen and view.elements is None  # An array's reason names the element to look at.
     pointer = f"; see `gpuyard logs {view.id}`" if unseen and view.exit_code else ""
     if view.state is not AppState.FINISHED or view.reason:
         notify(f"application {view.id} {view.state}: {view.reason}{pointer}")

@@ -1,6 +1,10 @@
-"""The indices of a job array. They are stored as ranges, so a million take no extra space."""
+"""The indices of a job array, and the values of a sweep that they stand for.
+
+Indices are stored as ranges, so a million take no extra space.
+"""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Annotated
@@ -13,6 +17,11 @@ MAX_ELEMENTS = 10_000_000
 MAX_RANGES = 10_000
 
 Index = Annotated[int, Meta(ge=0, lt=10**15)]
+Grid = tuple[tuple[str, tuple[bytes, ...]], ...]
+"""Each name with its values. The last name's values change fastest from index to index."""
+
+PLACEHOLDERS = ("gpus", "local_gpus", "resources_file", "rank", "index", "port", "output")
+"""The placeholders that every command may use. A grid adds its own names to them."""
 
 
 class Indices(Struct, frozen=True):
@@ -54,3 +63,15 @@ def parse_array(text: str) -> tuple[Indices, int | None]:
         return Indices(tuple(ranges)), int(limit) if percent else None
     except ValueError as error:
         raise BadInput(f"{text[:100]!r} is not an array: {error}") from None
+
+
+def grid_size(grid: Grid) -> int:
+    return math.prod(len(values) for _, values in grid)
+
+
+def values_at(grid: Grid, index: int) -> dict[str, bytes]:
+    chosen = {}
+    for name, values in reversed(grid):
+        index, position = divmod(index, len(values))
+        chosen[name] = values[position]
+    return dict(reversed(chosen.items()))

@@ -11,9 +11,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from .arrays import Indices
+from .arrays import Grid, Indices
 from .devices import GPU, NAME, Devices
-from .grids import Grid
 from .units import CORE, WHOLE, format_size, plural, ratio
 
 Name = Annotated[str, Meta(pattern=NAME)]

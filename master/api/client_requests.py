@@ -231,7 +231,7 @@ class ClientRequests:
             case requests.Demand(_, _, group):
                 app_masters.ask(cluster, app, group)
             case requests.StartContainer(_, _, container_id, program):
-                self.files.require(app.record.user, list(program.files))
+                self.files.require(app.record.user, program.all_files())
                 app_masters.start(cluster, app, container_id, program)
             case requests.StopContainer(_, _, container_id, grace_s):
                 app_masters.stop(cluster, app, container_id, grace_s)
@@ -250,8 +250,8 @@ class ClientRequests:
             case requests.SetPriority(_, priority):
                 apps.set_priority(cluster, app, who.user, who.role is Role.ADMIN, priority)
             case requests.SetGroup(_, group):
-                files = group.program.files if group.program else ()
-                self.files.require(app.record.user, list(files))
+                files = group.program.all_files() if group.program else []
+                self.files.require(app.record.user, files)
                 if app.record.service:
                     services.update(cluster, app, who.user, group)
                 else:

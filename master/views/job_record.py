@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpuyard.model import views
-from gpuyard.model.grids import values_at
+from gpuyard.model.arrays import values_at
 from gpuyard.model.settings import redact_arguments
 from gpuyard.model.spec import AppSpec
 from gpuyard.model.states import MeasuredUse

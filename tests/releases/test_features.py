@@ -35,6 +35,8 @@ SINCE_THE_FIRST_RELEASE = {
     **dict.fromkeys(["Launch.output", "AppSpec.output_sync_s"], features.OUTPUT),
     **dict.fromkeys(["Welcome.features", "ReadLog.saved_end"], features.OUTPUT),
     **dict.fromkeys(["ReadLog.tail_lines"], HARMLESS),
+    "Program.requirements": features.REQUIREMENTS,
+    **dict.fromkeys(["Program.image", "Program.mounts"], features.IMAGE),
     "Launch.name": features.LOG_FILES,
     **dict.fromkeys(["AppSpec.git", "Git.commit", "Git.dirty"], HARMLESS),
     **dict.fromkeys(["Program.stated_env", "Program.clean_env"], HARMLESS),
@@ -52,6 +54,8 @@ NEW_TYPES = {
     **dict.fromkeys(
         ["SyncOutput", "PartId", "OutputPlan", "SaveLogEnd", "LogEnd"], features.OUTPUT
     ),
+    "Requirements": features.REQUIREMENTS,
+    **dict.fromkeys(["Image", "Mount"], features.IMAGE),
 }
 """Types whose every field belongs to one feature."""
 

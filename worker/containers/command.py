@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from gpuyard.driver import boot
 from gpuyard.driver.task import DRIVER_VARIABLE, devices_env
+from gpuyard.model.arrays import values_at
 from gpuyard.model.devices import (
     GPU,
     VISIBILITY_VARIABLES,
@@ -21,7 +22,6 @@ from gpuyard.model.devices import (
     resources_file,
     visibility,
 )
-from gpuyard.model.grids import values_at
 from gpuyard.model.spec import Program
 from gpuyard.model.states import Place
 from gpuyard.model.units import CORE, ratio

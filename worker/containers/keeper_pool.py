@@ -38,6 +38,7 @@ class KeeperMessage(Struct):
     lingering: bool = False
     at: float | None = None  # The time of the outcome, by `protocol.now`.
     shortage: str | None = None
+    building: str | None = None
     unwritten: bool = False  # The last of the output has not reached the disk yet.
     no_output: bool = False
     used: MeasuredUse | None = None

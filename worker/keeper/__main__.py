@@ -52,7 +52,8 @@ class Keeper:
             self._send({"op": "reply", "ref": ref, "body": body})
         state = container.state()
         self._send_log_end(container, ending=bool(state and state["outcome"]))
-        if state and state != self._sent_state and (state["started"] or state["outcome"]):
+        has_news = state and (state["started"] or state["outcome"] or state["building"])
+        if state and has_news and state != self._sent_state:
             self._send(state)
             self._sent_state = state
         if self._watched and container.recorder.unread:
