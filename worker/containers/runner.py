@@ -251,13 +251,17 @@ class Runner:
             launcher.begin()
 
     def _start(self, run: _Run, ready: Ready) -> None:
+        until = None if run.record.lease_s is None else self.heard_at + run.record.lease_s
+        if until is not None and now() >= until:  # The master may be running the job elsewhere.
+            why = f"its lease ran out while worker {self.name} was setting it up"
+            self._conclude(run, _ended(Outcome(ContainerState.WITHDRAWN, reason=why)))
+            return
         run.launcher, run.record = None, ready.record
         run.report = replace(run.report, folder=ready.folder)
         if ready.keeper.closed:
             self._keeper_gone(run, adopted=False)
             return
         self._attach(run, ready.keeper)
-        until = None if run.record.lease_s is None else self.heard_at + run.record.lease_s
         ready.keeper.send("start", **self.order_builder.order(ready.prepared, run.record, until))
 
     def _withdraw(self, run: _Run, fault: str) -> None:
