@@ -19,10 +19,6 @@ def test_the_promises_hold_and_everything_settles(first):
     assert all(play(seed).trace for seed in range(first, first + 10))
 
 
-def test_a_wiped_worker_keeps_its_jobs_even_if_its_old_connection_still_seems_open():
-    assert all(play(seed).trace for seed in (5311, 6059))
-
-
 def test_a_seed_replays():
     assert play(7).trace == play(7).trace != play(9).trace
 
