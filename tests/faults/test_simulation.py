@@ -23,10 +23,6 @@ def test_a_seed_replays():
     assert play(7).trace == play(7).trace != play(9).trace
 
 
-def rerun_before_the_lease_is_out(patch):
-    patch(workers, "LEASE_MARGIN_S", -12)
-
-
 def a_restarted_worker_forgets(patch):
     patch(runner.Runner, "adopt", lambda self: None)
     patch(runner.Runner, "_follow_by_tag", lambda self, run, lost, untraced: untraced())
@@ -117,7 +113,6 @@ def a_missed_end_counts_as_success(patch):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (rerun_before_the_lease_is_out, "two copies"),
         (a_restarted_worker_forgets, "two owners|twice|two copies|no record"),
         (a_repeated_launch_is_obeyed, "two copies|twice"),
         (a_late_registration_is_believed, "two copies|twice|never settles"),

@@ -37,6 +37,7 @@ SINCE_THE_FIRST_RELEASE = {
     **dict.fromkeys(["ReadLog.tail_lines"], HARMLESS),
     "Program.requirements": features.REQUIREMENTS,
     **dict.fromkeys(["Program.image", "Program.mounts"], features.IMAGE),
+    "Outcome.build_failed": "only a worker sets it",
     "Launch.name": features.LOG_FILES,
     **dict.fromkeys(["AppSpec.git", "Git.commit", "Git.dirty"], HARMLESS),
     **dict.fromkeys(["Program.stated_env", "Program.clean_env"], HARMLESS),

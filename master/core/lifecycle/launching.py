@@ -39,10 +39,18 @@ def start(cluster: Cluster, container: Container) -> None:
     cluster.effects.containers[container.id] = container
     cluster.effects.apps[record.id] = group.app
     if program and program.inherited and features.INHERIT not in offer.features:
-        lack = f"is too old for {features.describe([features.INHERIT])}, so it uses its own"
-        if not any(warning.endswith(lack) for warning in record.warnings):
-            record.warnings += (f"worker {offer.name} {lack}",)
-            cluster.changed(group.app)
+        _warn_of_old_worker(cluster, group, offer.name, features.INHERIT, "it uses its own")
+    if group.progress.has_output and features.OUTPUT not in offer.features:
+        _warn_of_old_worker(cluster, group, offer.name, features.OUTPUT, "the job has none there")
+
+
+def _warn_of_old_worker(
+    cluster: Cluster, group: Group, name: str, feature: str, result: str
+) -> None:
+    record, lack = group.app.record, f"is too old for {features.describe([feature])}, so {result}"
+    if not any(warning.endswith(lack) for warning in record.warnings):
+        record.warnings += (f"worker {name} {lack}",)
+        cluster.changed(group.app)
 
 
 def prepared(cluster: Cluster, container: Container, port: int) -> None:

@@ -91,8 +91,8 @@ class TestFeatures:
         assert sim.placement(job) == [("b", ["0"])]
 
     def test_a_master_refuses_what_it_does_not_know_by_name(self, sim):
-        with pytest.raises(GpuyardError, match="master is too old for the feature image"):
-            sim.submit(needing("image"))
+        with pytest.raises(GpuyardError, match="master is too old for the feature invented"):
+            sim.submit(needing("invented"))
 
     def test_only_work_that_needs_a_feature_keeps_an_older_master_out(self, sim, monkeypatch):
         sim.run()
