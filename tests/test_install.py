@@ -28,7 +28,17 @@ def test_it_runs_beside_a_users_own_worker_py_and_driver_py(bare, source):
             run("git", *step, cwd=checkout)
         package = f"git+file://{checkout}"
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "-q", package)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        "venv/bin/python",
+        "install",
+        "-q",
+        "--no-compile",
+        package,
+    )
     shutil.rmtree(checkout)
 
     (site,) = bare.folder.glob("venv/lib/*/site-packages")

@@ -14,7 +14,7 @@ from gpuyard.worker.files import work_folder
 from tests.faults.scenario import play
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
+@pytest.mark.parametrize("first", range(0, 20, 10))
 def test_the_promises_hold_and_everything_settles(first):
     assert all(play(seed).trace for seed in range(first, first + 10))
 

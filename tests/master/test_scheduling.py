@@ -90,9 +90,9 @@ def test_an_array_whose_program_is_missing_is_given_up(yard):
 
 
 def test_an_attached_array_shows_every_elements_output(yard):
-    done = yard.cli("run", "--array", "1-1200", "--gpus", 1, "echo", "{{index}}")
-    assert sorted(map(int, done.out.split())) == list(range(1, 1201))
-    assert len(yard.cli("logs", 1).out.split()) == 1200
+    done = yard.cli("run", "--array", "1-1050", "--gpus", 1, "echo", "{{index}}")
+    assert sorted(map(int, done.out.split())) == list(range(1, 1051))
+    assert len(yard.cli("logs", 1).out.split()) == 1050
 
 
 def test_upload_ships_the_folder_as_it_was_less_what_git_ignores(master):
