@@ -21,6 +21,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 4
 
 test-all: test $(VENV)/installed-engines
+	$(BIN)/pytest -n 4 -m slow
 	$(BIN)/pytest -n 3 -m engines
 
 lint: $(VENV)/installed-dev

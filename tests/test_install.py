@@ -11,7 +11,8 @@ from tests.cli.jobs.test_submit import ANSWER
 from tests.support.harness import ROOT
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.engines)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_it_runs_beside_a_users_own_worker_py_and_driver_py(bare, source):
     def run(*argv, **options):
         subprocess.run(argv, check=True, **options)

@@ -127,6 +127,7 @@ def a_missed_end_counts_as_success(patch):
         (a_missed_end_counts_as_success, "a false end"),
     ],
 )
+@pytest.mark.slow
 def test_it_catches_a_planted_bug(monkeypatch, plant, symptom):
     plant(monkeypatch.setattr)
     with pytest.raises(AssertionError, match=symptom):

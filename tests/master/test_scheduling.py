@@ -89,6 +89,7 @@ def test_an_array_whose_program_is_missing_is_given_up(yard):
     )
 
 
+@pytest.mark.slow
 def test_an_attached_array_shows_every_elements_output(yard):
     done = yard.cli("run", "--array", "1-1050", "--gpus", 1, "echo", "{{index}}")
     assert sorted(map(int, done.out.split())) == list(range(1, 1051))

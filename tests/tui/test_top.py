@@ -8,6 +8,8 @@ import subprocess
 import sys
 import time
 
+import pytest
+
 from gpuyard.tui.top.app import Top
 from tests.support import busy_cluster
 from tests.support.harness import GPUYARD, PATIENCE_S, ROOT, until
@@ -65,6 +67,7 @@ def drive(client, script, size=(80, 24), **options):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_every_screen_of_a_busy_cluster(bare):
     busy_cluster.fill(bare)
 

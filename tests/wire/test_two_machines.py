@@ -44,6 +44,7 @@ def machines(bare):
             subprocess.run(["ip", "netns", "delete", namespace])
 
 
+@pytest.mark.slow
 def test_drivers_and_executors_find_each_other(bare, machines):
     head, node = machines
     bare.start("master", **head).says("listening at gpuyard://head:7077")

@@ -21,6 +21,7 @@ def predict(endpoint):
     return json.loads(http(f"http://{endpoint}/predict?x=2,3").text)
 
 
+@pytest.mark.slow
 def test_the_model_server_from_start_to_stop(bare):
     settings = {"spark.worker.timeout": "4s"}
     bare.start_master(settings)
@@ -114,6 +115,7 @@ def test_a_crash_loop_is_reported_with_its_last_lines(yard):
     until(lambda: "out of luck" in yard.cli("service", "status", "loop").out)
 
 
+@pytest.mark.slow
 def test_a_replica_that_hangs_is_replaced_even_after_its_worker_restarts(yard):
     service = yard.client.start_service(
         "web", SERVER, ready_path="/", unready_timeout="100ms", grace=0

@@ -26,6 +26,7 @@ def start_pair(yard, url):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])
+@pytest.mark.slow
 def test_the_standby_takes_over_and_no_job_is_lost(bare, postgres, how):
     leader, standby = start_pair(bare, postgres.database())
     long, short = (
@@ -70,6 +71,7 @@ def test_a_leader_that_wakes_commits_and_launches_nothing(bare, postgres):
     assert bare.client.run(["true"]).wait().id == 2
 
 
+@pytest.mark.slow
 def test_a_database_outage_pauses_scheduling_and_harms_nothing(bare):
     database = Postgres()
     try:
@@ -86,6 +88,7 @@ def test_a_database_outage_pauses_scheduling_and_harms_nothing(bare):
         database.close()
 
 
+@pytest.mark.slow
 def test_a_cluster_moves_to_postgresql_under_running_jobs_and_is_backed_up(yard, postgres):
     running = yard.running(yard.gated(), gpus=4)
     queued = yard.client.run(["cat", "note"], gpus=1, files=[yard.write("note", "hello")])

@@ -38,6 +38,7 @@ def sign_in(page, client):
     page.get_by_role("button", name="Sign in").click()
 
 
+@pytest.mark.slow
 def test_the_page_shows_a_busy_cluster_and_keeps_up(bare, page):
     _, users = busy_cluster.fill(bare)
     page.goto(f"{bare.web}/")
