@@ -91,8 +91,7 @@ class OutputRequests:
 
     def _index(self, part_id: PartId, user: str, snapshot: Snapshot | None) -> Message:
         if (part := self._existing(part_id)).read_problem:
-            size = self.store.outputs.owner_and_size(part_id)[1]
-            self._save(replace(part, read_problem=None), user, size)
+            self._save(replace(part, read_problem=None), user)
         return outputs.CurrentIndex(snapshot.index if snapshot else ())
 
     def _existing(self, part_id: PartId) -> Part:
@@ -193,8 +192,7 @@ class OutputRequests:
         before, problem = self._existing(part_id), f"{what}: {error}"
         part = replace(before, **{"problem" if what is _UNSENT else "read_problem": problem})
         if part != before and not isinstance(error, NotFound):
-            size = self.store.outputs.owner_and_size(part_id)[1]
-            self._save(part, user, size)
+            self._save(part, user)
             log.warning("application %d: %s", part_id.app, problem)
 
     # The quota
@@ -225,8 +223,10 @@ class OutputRequests:
         if size:
             self._uploading[part_id] = size
 
-    def _save(self, part: Part, user: str, size: int) -> None:
+    def _save(self, part: Part, user: str, size: int | None = None) -> None:
+        """Without `size`, the part keeps the size that it has."""
         used, before = self._usage(), self.store.outputs.owner_and_size(part.id)[1]
+        size = before if size is None else size
         self.store.outputs.save(part, user, size, self.cluster().wall)
         used[user] += size - before
 
